@@ -20,7 +20,7 @@ MAKEFLAGS += --no-print-directory --no-builtin-rules
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := all
 
-include scripts/libraries.mk
+include scripts/build/libraries.mk
 
 # These come after CXXFLAGS, so that a site's -ffast-math cannot break the promise.
 EXACT_FLAGS := -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math
@@ -29,13 +29,20 @@ SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=
 PREPROCESS = -std=c++20 -Iinclude -Isrc $(LIBRARY_CPPFLAGS) $(CPPFLAGS)
 COMPILE = $(CXX) $(PREPROCESS) $(WARNINGS) $(CXXFLAGS) $(EXACT_FLAGS) $(SANITIZE_FLAGS) -pthread
 LINK = $(CXX) $(SANITIZE_FLAGS) -pthread $(LDFLAGS)
+PRECOMPILED ?= $(BUILD)/precompiled
+KIND = plain
+FLAGS_hot = $(if $(SANITIZE),,-O3)
+KIND_FLAGS = $(FLAGS_$(KIND)) -include $(PRECOMPILED)/$(KIND).hpp
 
+# The files below some folders, at any depth, that match some patterns.
+find = $(sort $(foreach pattern,$(2),$(shell find $(1) -type f -name '$(pattern)')))
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
 MAIN_OBJECT := $(call objects,src/cli/main.cpp)
-COMMON_SOURCES := $(filter-out src/cli/main.cpp src/cuda/%,$(wildcard src/*/*.cpp))
+COMMON_SOURCES := $(filter-out src/cli/main.cpp src/backend/cuda/%,$(call find,src,*.cpp))
 # Plain loops that rely on the vectoriser.
-HOT_SOURCES := $(wildcard src/cpu/*.cpp) \
-	$(patsubst %,src/data/%.cpp,element image resample scaler survey synthetic transform)
+HOT_SOURCES := $(wildcard src/backend/cpu/*.cpp) \
+	$(patsubst %,src/data/%.cpp,element scaler survey readers/synthetic) \
+	$(wildcard src/data/image/*.cpp)
 
 # Most of a compiler's time goes into headers, so a folder's other files are compiled as one unit.
 # UNITY=0 compiles each alone: slower from the start, and quicker after a small change.
@@ -46,19 +53,19 @@ units = $(call objects,$(filter $(OWN_UNITS),$(1)) \
 COMMON_OBJECTS := $(call units,$(COMMON_SOURCES))
 
 # Sets CUDA_OBJECTS and CUDA_LIBS: the back end, or its stub.
-include src/cuda/build.mk
+include src/backend/cuda/build.mk
 include src/formats/build.mk
 include tests/build.mk
-include scripts/lint.mk
+include scripts/build/lint.mk
 
 # Debian's Python packages are for its own interpreter, which may not be the first on the PATH.
 PYTHON ?= $(shell python3 -c 'import pytest, xdist, h5py, PIL' 2>/dev/null && echo python3 || \
 	echo /usr/bin/python3)
 CUDA_TEST_NEEDS := $(if $(NO_CUDA),,cuda-test)
 
-# Installs what some groups of scripts/deps.sh lack. A second make then finds the new libraries.
+# Installs what some groups of scripts/build/deps.sh lack. A second make then finds the new libraries.
 need = CXX='$(CXX)' PYTHON='$(PYTHON)' PROTOC='$(PROTOC)' ONNX_PROTO='$(abspath $(ONNX_PROTO))' \
-	scripts/deps.sh $(1) -- $(LIBRARY_CPPFLAGS) $(CPPFLAGS) $(filter -L%,$(LIBRARY_LIBS)) $(LDFLAGS)
+	scripts/build/deps.sh $(1) -- $(LIBRARY_CPPFLAGS) $(CPPFLAGS) $(filter -L%,$(LIBRARY_LIBS)) $(LDFLAGS)
 
 .PHONY: all deps demo test sanitize bench install dist clean
 all: $(BUILD)/lockstep
@@ -89,7 +96,7 @@ sanitize:
 # TORCH_PYTHON is an interpreter that has PyTorch.
 TORCH_PYTHON ?= python3
 bench: all
-	$(TORCH_PYTHON) scripts/benchmark.py --lockstep $(BUILD)/lockstep $(BENCH_OPTIONS)
+	$(TORCH_PYTHON) scripts/bench/benchmark.py --lockstep $(BUILD)/lockstep $(BENCH_OPTIONS)
 
 install: all
 	install -D -m 755 $(BUILD)/lockstep '$(DESTDIR)$(PREFIX)/bin/lockstep'
@@ -108,25 +115,35 @@ $(BUILD)/lockstep: $(MAIN_OBJECT) $(COMMON_OBJECTS) $(CUDA_OBJECTS) $(BUILD)/lin
 	@echo "link $@"
 	@$(LINK) -o $@ $(filter %.o,$^) $(LIBRARY_LIBS) $(CUDA_LIBS) $(LDLIBS)
 
-$(BUILD)/obj/%.o: %.cpp $(BUILD)/compile-flags
+$(BUILD)/obj/%.o: %.cpp $(BUILD)/compile-flags | $(PRECOMPILED)/plain.hpp.gch
 	@mkdir -p $(@D)
 	@echo "compile $<"
-	@$(COMPILE) $(EXTRA_FLAGS) -MMD -MP -c -o $@ $<
+	@$(COMPILE) $(KIND_FLAGS) $(EXTRA_FLAGS) -MMD -MP -c -o $@ $<
 
-$(BUILD)/obj/%/all.o: $(BUILD)/obj/%/all.cpp $(BUILD)/compile-flags
+$(BUILD)/obj/%/all.o: $(BUILD)/obj/%/all.cpp $(BUILD)/compile-flags | $(PRECOMPILED)/plain.hpp.gch
 	@echo "compile $*"
-	@$(COMPILE) $(EXTRA_FLAGS) -I. -Wno-subobject-linkage -MMD -MP -c -o $@ $<
+	@$(COMPILE) $(KIND_FLAGS) $(EXTRA_FLAGS) -I. -Wno-subobject-linkage \
+		-MMD -MP -c -o $@ $<
 
 .PRECIOUS: $(BUILD)/obj/%/all.cpp
 $(BUILD)/obj/%/all.cpp: always
 	@mkdir -p $(@D)
-	@printf '#include "%s"\n' $(filter-out $(OWN_UNITS),$(filter $*/%,$(COMMON_SOURCES) $(TEST_SOURCES))) > $@.new
+	@printf '#include "%s"\n' $(filter-out $(OWN_UNITS), \
+		$(filter $(wildcard $*/*.cpp),$(COMMON_SOURCES) $(TEST_SOURCES))) > $@.new
 	@$(keep_if_changed)
 
-$(call objects,$(HOT_SOURCES)): EXTRA_FLAGS = $(if $(SANITIZE),,-O3)
+# A precompiled header serves one level of optimisation, so each KIND of object has its own.
+$(PRECOMPILED)/%.hpp.gch: scripts/build/precompiled.hpp $(BUILD)/compile-flags
+	@mkdir -p $(@D)
+	@cp $< $(basename $@)
+	@$(COMPILE) $(FLAGS_$*) -x c++-header -o $@ $(basename $@)
+.PRECIOUS: $(PRECOMPILED)/%.hpp.gch
+
+$(call objects,$(HOT_SOURCES)): KIND = hot
+$(call objects,$(HOT_SOURCES)): | $(PRECOMPILED)/hot.hpp.gch
 
 # The promise holds for one build, so checkpoints record which: a hash of the sources and flags.
-PRODUCT_FILES := $(sort $(wildcard src/*/* include/lockstep/*/*))
+PRODUCT_FILES := $(call find,src include,*)
 BUILD_HASH = $(shell echo '$(subst ',,$(CXXFLAGS))' | cat - $(PRODUCT_FILES) | sha256sum | cut -c-8)
 VERSION_FLAGS = -DLOCKSTEP_VERSION='"$(VERSION)"' -DLOCKSTEP_BUILD='"$(BUILD_HASH)"'
 $(BUILD)/obj/src/core/version.o: EXTRA_FLAGS = $(VERSION_FLAGS)

@@ -1,13 +1,17 @@
 # The unit tests: one Boost.Test program from tests/MODULE/*_test.cpp and tests/support.
 
-TEST_SOURCES := $(wildcard tests/*/*_test.cpp)
+TEST_SOURCES := $(call find,tests,*_test.cpp)
+UNIT_SOURCES := $(filter-out tests/backend/cuda/%,$(TEST_SOURCES))
 SUPPORT_OBJECTS := $(call objects,$(wildcard tests/support/*.cpp))
-UNIT_OBJECTS := $(call units,$(filter-out tests/cuda/%,$(TEST_SOURCES))) $(SUPPORT_OBJECTS)
+UNIT_OBJECTS := $(call units,$(UNIT_SOURCES)) $(SUPPORT_OBJECTS)
 TEST_PROGRAMS := $(BUILD)/unit-tests cuda-double fault-library
 TEST_CPPFLAGS := -Itests -DBOOST_TEST_DYN_LINK
 
 # Test code is not worth optimising: it would double the build time.
-$(BUILD)/obj/tests/%.o: EXTRA_FLAGS = $(TEST_CPPFLAGS) -O0
+FLAGS_test = -O0
+$(UNIT_OBJECTS): KIND = test
+$(UNIT_OBJECTS): | $(PRECOMPILED)/test.hpp.gch
+$(BUILD)/obj/tests/%.o: EXTRA_FLAGS = $(TEST_CPPFLAGS)
 
 $(BUILD)/unit-tests: $(UNIT_OBJECTS) $(COMMON_OBJECTS) $(CUDA_OBJECTS) $(BUILD)/link-flags
 	@echo "link $@"
@@ -27,7 +31,7 @@ $(BUILD)/test-tools/installed: tests/requirements.txt
 include tests/cuda_double/build.mk
 
 # The data module and what it uses, for programs that test it alone.
-DATA_SOURCES := $(wildcard $(foreach module,core formats plan data,src/$(module)/*.cpp))
+DATA_SOURCES := $(call find,src/core src/formats src/config src/data,*.cpp)
 
 $(BUILD)/loader-bench: $(call objects,tests/bench/loader_bench.cpp $(DATA_SOURCES))
 	@echo "link $@"
@@ -35,7 +39,7 @@ $(BUILD)/loader-bench: $(call objects,tests/bench/loader_bench.cpp $(DATA_SOURCE
 
 include tests/fuzz/build.mk
 include tests/faults/build.mk
-include tests/onnx/build.mk
+include tests/import/onnx/build.mk
 
 $(BUILD)/ring-bench: $(call objects,tests/comm/ring_bench.cpp $(wildcard src/core/*.cpp src/comm/*.cpp))
 	@echo "link $@"

@@ -94,7 +94,7 @@ full_size() {
 }
 
 benchmark() {
-  "$PYTHON" "$pack/scripts/benchmark.py" --device "$device" --lockstep "$pack/bin/lockstep" \
+  "$PYTHON" "$pack/scripts/bench/benchmark.py" --device "$device" --lockstep "$pack/bin/lockstep" \
     --rounds 3 --seconds 1 "$@"
 }
 

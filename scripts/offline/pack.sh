@@ -13,7 +13,7 @@ most_bytes=$((60 << 20))
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 pack=$stage/lockstep-pack
-mkdir -p "$pack"/{bin,jobs,libexec,lib/openmpi,lib/pmix,share,scripts}
+mkdir -p "$pack"/{bin,jobs,libexec,lib/openmpi,lib/pmix,share,scripts/bench,scripts/reference}
 
 mpi_folder() {
   ompi_info --path "$1" --parsable | cut -d: -f3
@@ -46,7 +46,8 @@ done <<<"$libraries"
 cp "$repository/scripts/offline/launch.sh" "$pack/bin/lockstep"
 ln -s lockstep "$pack/bin/mpirun"
 cp "$repository/scripts/offline/check.sh" "$pack/check"
-cp "$repository"/scripts/{bench*,torch_*}.py "$pack/scripts/"
+cp "$repository"/scripts/bench/bench*.py "$pack/scripts/bench/"
+cp "$repository"/scripts/reference/torch_*.py "$pack/scripts/reference/"
 cp -r "$repository"/jobs/{bench,gpu} "$pack/jobs/"
 
 tar -C "$stage" --owner=0 --group=0 -czf "$archive" lockstep-pack

@@ -6,11 +6,11 @@
 #include "cli/command_line.hpp"
 #include "cli/memory.hpp"
 #include "cli/train_options.hpp"
+#include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/checkpoint/first_tokenizer.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/cpu/cpu.hpp"
 #include "lockstep/report/json.hpp"
-#include "lockstep/train/first_tokenizer.hpp"
-#include "lockstep/train/state.hpp"
 
 namespace lockstep {
 namespace {
@@ -91,12 +91,12 @@ class CpuMeter {
       : world_(world),
         hardware_(hardware),
         before_(cpu_sum_costs(*hardware.device)),
-        sent_before_(world.piece_bytes_sent()) {}
+        sent_before_(world.ring_bytes_sent()) {}
 
   // Collective, so that all ranks load their cores at the same time.
   CpuResult read(int64_t steps) const {
     const SumCosts now = cpu_sum_costs(*hardware_.device);
-    const int64_t sent = world_.piece_bytes_sent() - sent_before_;
+    const int64_t sent = world_.ring_bytes_sent() - sent_before_;
     const int64_t late = now.exchange.bytes_after_backward - before_.exchange.bytes_after_backward;
     const double own_peak = measure_fma_peak(static_cast<int>(hardware_.threads));
     return {
@@ -175,14 +175,14 @@ void print_cpu_fields(const Result& result, const CpuResult& cpu) {
 }
 
 void print_profile(const std::vector<ProfileRow>& profile) {
-  constexpr size_t most_rows = 16;
+  constexpr size_t max_rows = 16;
   double total = 0;
   for (const ProfileRow& row : profile) {
     total += row.seconds;
   }
   fmt::print("\none grain on one worker takes {:.3f} ms; the slowest of its {} ops:\n", 1e3 * total,
              profile.size());
-  for (size_t i = 0; i < std::min(most_rows, profile.size()); ++i) {
+  for (size_t i = 0; i < std::min(max_rows, profile.size()); ++i) {
     const ProfileRow& row = profile[i];
     fmt::print("{:>9.3f} ms {:>5.1f}%  {:<18} {}\n", 1e3 * row.seconds, 100 * row.seconds / total,
                row.op, row.layer);
@@ -240,20 +240,20 @@ ExitCode run_bench(const Invocation& invocation) {
   Layout& layout = options.hardware.layout;
   layout.ranks = world.size();
   int64_t in_flight = 0;
-  std::optional<Job> job;
+  std::optional<TrainingPlan> job;
   const Assets tokenizer = first_tokenizer(world, options.recipe.model);
   world.together([&] {
     in_flight = settle_recipe(options.recipe, layout);
-    job = open_job(options.recipe, tokenizer);
+    job = open_plan(options.recipe, tokenizer);
     check_memory(*job, world, options.hardware.device);
   });
   const Hardware hardware = take_hardware(world, options.hardware, job->recipe.precision);
-  const Machine machine = {world, *hardware.device, in_flight, hardware.loader_threads};
+  const RankContext context = {world, *hardware.device, in_flight, hardware.loader_threads};
   Observer nobody;
   std::optional<Stepper> stepper;
   world.together([&] {
-    machine.device.load(job->model.spec(), starting_state(job->model, job->recipe));
-    stepper.emplace(machine, *job, nobody);
+    context.device.load(job->model.spec(), starting_state(job->model, job->recipe));
+    stepper.emplace(context, *job, nobody);
   });
   if (world.is_root()) {
     print_start(options.json ? stderr : stdout, *job, hardware, layout,
@@ -266,14 +266,14 @@ ExitCode run_bench(const Invocation& invocation) {
   const int64_t samples = grain.span.samples;
   Result result = measure(world, hardware, *stepper, {steps, seconds});
   result.flops_per_sample =
-      count_flops(job->model.graph(grain.shape(), Purpose::train)) / double(samples);
+      count_flops(job->model.graph(grain.shape(), Mode::train)) / double(samples);
   world.on_root([&] {
     if (profiles) {
       result.profile =
-          profile_grain(machine.device, stepper->runner().program(grain.shape()), grain);
+          profile_grain(context.device, stepper->runner().program(grain.shape()), grain);
     }
     if (options.json) {
-      print_as_json(result, machine.device.info().kind);
+      print_as_json(result, context.device.info().kind);
     } else {
       print_as_text(result, job->data->info().unit);
     }

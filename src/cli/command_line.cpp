@@ -8,11 +8,11 @@
 #include <sstream>
 #include <utility>
 
+#include "lockstep/config/recipe.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/data/dataset.hpp"
 #include "lockstep/formats/archive.hpp"
 #include "lockstep/formats/ini.hpp"
-#include "lockstep/plan/recipe.hpp"
 
 namespace lockstep {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cli/commands.hpp"
-#include "lockstep/plan/recipe.hpp"
+#include "lockstep/config/recipe.hpp"
 
 namespace lockstep {
 

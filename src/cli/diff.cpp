@@ -18,7 +18,7 @@ std::string distance_text(const Tensor& a, const Tensor& b) {
   if (a.shape != b.shape) {
     return shape_text(a.shape) + " -> " + shape_text(b.shape);
   }
-  if (a.type != DType::f32 || b.type != DType::f32) {
+  if (a.dtype != DType::f32 || b.dtype != DType::f32) {
     return "differs";
   }
   double squared_difference = 0;

@@ -2,12 +2,13 @@
 
 #include "cli/command_line.hpp"
 #include "cli/open_run.hpp"
+#include "lockstep/checkpoint/state.hpp"
+#include "lockstep/checkpoint/weight_notes.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/safetensors.hpp"
-#include "lockstep/models/onnx.hpp"
+#include "lockstep/import/onnx/export.hpp"
+#include "lockstep/models/registry.hpp"
 #include "lockstep/report/json.hpp"
-#include "lockstep/train/state.hpp"
-#include "lockstep/train/weight_notes.hpp"
 
 namespace lockstep {
 namespace {
@@ -23,10 +24,10 @@ void complete_state(const RunRecord& record, const std::vector<NamedTensor>& buf
       tensors.push_back(buffer.view());
     }
   }
-  const Model model(record.recipe, record.shapes, record.assets);
+  const Model model = make_model(record.recipe, record.shapes, record.assets);
   for (const auto& [second, first] : model.traits().aliases) {
     if (const auto tied = find(first); tied != tensors.end()) {
-      tensors.push_back({second, tied->type, tied->shape, tied->bytes});
+      tensors.push_back({second, tied->dtype, tied->shape, tied->bytes});
     }
   }
 }

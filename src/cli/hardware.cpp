@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "cli/summary.hpp"
+#include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/core/version.hpp"
-#include "lockstep/cpu/cpu.hpp"
 #include "lockstep/report/console.hpp"
-#include "lockstep/report/summary.hpp"
 
 namespace lockstep {
 namespace {
@@ -23,14 +23,14 @@ struct Cores {
 
 // Those that the launcher bound this rank to, which may be far fewer than the node has.
 Cores bound_cores() {
-  constexpr int most_cores = 8 * CPU_SETSIZE;
-  cpu_set_t sets[most_cores / CPU_SETSIZE] = {};
+  constexpr int max_cores = 8 * CPU_SETSIZE;
+  cpu_set_t sets[max_cores / CPU_SETSIZE] = {};
   if (sched_getaffinity(0, sizeof(sets), sets) != 0) {
     return {1, "unknown"};
   }
   const auto is_bound = [&](int core) { return CPU_ISSET_S(core, sizeof(sets), sets) != 0; };
   std::vector<std::string> runs;
-  for (int first = 0; first < most_cores; ++first) {
+  for (int first = 0; first < max_cores; ++first) {
     int end = first;
     while (is_bound(end)) {
       ++end;
@@ -88,8 +88,8 @@ void choose_kind(World& world, DeviceChoice choice, Hardware& hardware) {
 }  // namespace
 
 SettingGroup hardware_settings(HardwareOptions& options) {
-  constexpr Range thread_count = {1, 4096};
-  constexpr Range count = {1, 1 << 30};
+  constexpr Bounds thread_count = {1, 4096};
+  constexpr Bounds count = {1, 1 << 30};
   Layout& layout = options.layout;
   return {
       "Layout (speed and memory only; free to change on every restart)",

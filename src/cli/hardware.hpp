@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/cuda/cuda.hpp"
-#include "lockstep/plan/layout.hpp"
-#include "lockstep/train/grain_runner.hpp"
+#include "lockstep/backend/cuda/cuda.hpp"
+#include "lockstep/config/layout.hpp"
+#include "lockstep/runtime/grain_runner.hpp"
 
 namespace lockstep {
 

@@ -4,13 +4,14 @@
 #include "cli/hardware.hpp"
 #include "cli/open_run.hpp"
 #include "cli/predict_text.hpp"
+#include "cli/summary.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/predictions.hpp"
+#include "lockstep/models/registry.hpp"
 #include "lockstep/report/metrics_log.hpp"
-#include "lockstep/report/summary.hpp"
+#include "lockstep/runtime/training_plan.hpp"
 #include "lockstep/train/evaluate.hpp"
-#include "lockstep/train/job.hpp"
-#include "lockstep/train/state.hpp"
 
 namespace lockstep {
 namespace {
@@ -34,7 +35,7 @@ class Inference {
     // The samples are prepared as in training; only where they lie is new.
     world_.together([&] {
       line.apply();
-      model.emplace(record.recipe, record.shapes, record.assets);
+      model.emplace(make_model(record.recipe, record.shapes, record.assets));
       open_inputs(line, use);
       grains_in_flight_ = ceil_div(options_.layout.micro_batch, record.recipe.grain);
     });
@@ -51,7 +52,7 @@ class Inference {
     }
   }
 
-  Machine machine() const {
+  RankContext context() const {
     return {world_, *hardware_.device, grains_in_flight_, hardware_.loader_threads};
   }
 
@@ -113,7 +114,7 @@ class Inference {
 
 ExitCode run_eval(const Invocation& invocation) {
   const Inference inference(invocation, DataUse::evaluation);
-  Evaluator evaluator(inference.machine(), *inference.model, *inference.data,
+  Evaluator evaluator(inference.context(), *inference.model, *inference.data,
                       inference.record.recipe.grain);
   Evaluation evaluation = evaluator.run().value();
   evaluation.step = inference.record.step;
@@ -134,7 +135,7 @@ ExitCode run_predict(const Invocation& invocation) {
       inference.writes_text ? inference.text.count() : inference.data->info().samples;
   std::unique_ptr<PredictionWriter> writer;
   if (inference.writes_text) {
-    inference.text.run(inference.machine(), model);
+    inference.text.run(inference.context(), model);
   } else {
     invocation.world.on_root([&] {
       // Scores for each position have no one class.
@@ -147,7 +148,7 @@ ExitCode run_predict(const Invocation& invocation) {
       }
       writer = open_prediction_writer(inference.out, layout);
     });
-    predict(inference.machine(), model, *inference.data, inference.record.recipe.grain,
+    predict(inference.context(), model, *inference.data, inference.record.recipe.grain,
             [&](const Tensor& outputs) { writer->append(outputs); });
   }
   invocation.world.set_hang_timeout(0);  // the disk may take long over a large file

@@ -3,11 +3,11 @@
 
 #include "cli/command_line.hpp"
 #include "cli/open_run.hpp"
+#include "cli/summary.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/report/chart.hpp"
 #include "lockstep/report/metrics_log.hpp"
-#include "lockstep/report/summary.hpp"
-#include "lockstep/train/state.hpp"
 
 namespace lockstep {
 namespace {
@@ -31,7 +31,7 @@ Json history_json(const History& history) {
   for (const History::Step& row : history.steps) {
     steps.push_back(Json::object({{"step", std::ssize(steps) + 1},
                                   {"loss", row.loss},
-                                  {"lr", row.rate},
+                                  {"lr", row.lr},
                                   {"gnorm", row.gradient_norm}}));
   }
   std::vector<Json> validations;
@@ -81,9 +81,9 @@ void print_as_json(const Checkpoint& checkpoint, const std::vector<std::string>&
 }
 
 void print_history(const History& history, const std::string& unit) {
-  constexpr int64_t most_rows = 10;
+  constexpr int64_t max_rows = 10;
   const int64_t steps = std::ssize(history.steps);
-  const int64_t stretch = ceil_div(steps, most_rows);
+  const int64_t stretch = ceil_div(steps, max_rows);
   fmt::print("\n{:>21} {:>10} {:>11} {:>10}\n", "steps", "mean loss", "last rate", "last gnorm");
   for (int64_t first = 0; first < steps; first += stretch) {
     const int64_t end = std::min(first + stretch, steps);
@@ -98,11 +98,11 @@ void print_history(const History& history, const std::string& unit) {
     fmt::print(
         "{:>21} {:>10} {:>11.4g} {:>10}{}\n", fmt::format("{}-{}", first + 1, end),
         std::isnan(tally.loss()) ? "-" : fmt::format(fmt::runtime(loss_format), tally.loss()),
-        history.steps[end - 1].rate, norm,
+        history.steps[end - 1].lr, norm,
         tally.skipped() > 0 ? fmt::format("  {} skipped", tally.skipped()) : "");
   }
   const int64_t count = std::ssize(history.validations);
-  for (int64_t i = std::max<int64_t>(count - most_rows, 0); i < count; ++i) {
+  for (int64_t i = std::max<int64_t>(count - max_rows, 0); i < count; ++i) {
     const Evaluation evaluation = evaluation_of(history.validations[i]);
     fmt::print("validation at step {}: {}\n", evaluation.step, evaluation_text(evaluation, unit));
   }
@@ -131,7 +131,7 @@ void print_curves(const Checkpoint& checkpoint) {
   for (const History::Step& row : checkpoint.history.steps) {
     const auto step = static_cast<double>(losses.size() + 1);
     losses.push_back({step, row.loss});
-    rates.push_back({step, row.rate});
+    rates.push_back({step, row.lr});
   }
   std::vector<ChartPoint> validation_losses;
   std::vector<ChartPoint> accuracies;

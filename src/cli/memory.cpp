@@ -3,22 +3,22 @@
 #include <algorithm>
 #include <fstream>
 
+#include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/backend/cpu/node_memory.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/cpu/cpu.hpp"
-#include "lockstep/cpu/node_memory.hpp"
 
 namespace lockstep {
 namespace {
 
 // What a checkpoint holds.
-int64_t saved_bytes(const Job& job) {
+int64_t saved_bytes(const TrainingPlan& job) {
   const ModelSpec& spec = job.model.spec();
   const int64_t copies = 1 + std::ssize(optimizer_slots(job.recipe.optimizer));
   return (spec.parameter_floats * copies + spec.buffer_floats) * byte_size(DType::f32);
 }
 
-int64_t state_bytes(const Job& job) {
+int64_t state_bytes(const TrainingPlan& job) {
   const int64_t sum_and_gradient = byte_size(DType::i64) + byte_size(DType::f32);
   return saved_bytes(job) + job.model.spec().parameter_floats * sum_and_gradient;
 }
@@ -31,10 +31,10 @@ int64_t RankMemory::total(int64_t threads, int64_t grains_in_flight) const {
          std::min(threads, grains_in_flight) * worker + 2 * grains_in_flight * grain;
 }
 
-RankMemory rank_memory(const Job& job, bool monitors) {
+RankMemory rank_memory(const TrainingPlan& job, bool monitors) {
   const int64_t parameter_bytes = job.model.spec().parameter_floats * byte_size(DType::f32);
   const CpuFootprint footprint =
-      cpu_footprint(job.model.spec(), job.model.graph(job.largest_grain(), Purpose::train));
+      cpu_footprint(job.model.spec(), job.model.graph(job.largest_grain(), Mode::train));
   // By now this process holds all else that one of a run does.
   return {.process = peak_resident_bytes(),
           .state = state_bytes(job),
@@ -45,7 +45,7 @@ RankMemory rank_memory(const Job& job, bool monitors) {
           .grain = footprint.input_bytes};
 }
 
-void check_memory(const Job& job, const World& world, DeviceChoice device) {
+void check_memory(const TrainingPlan& job, const World& world, DeviceChoice device) {
   const NodeMemory node = node_memory();
   const int64_t ranks = world.local_size();
   // Every rank keeps a copy of the state on the host. The rest lies on its GPU, if it has one.

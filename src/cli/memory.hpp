@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "cli/hardware.hpp"
-#include "lockstep/train/job.hpp"
+#include "lockstep/runtime/training_plan.hpp"
 
 namespace lockstep {
 
@@ -21,10 +21,10 @@ struct RankMemory {
   int64_t total(int64_t threads, int64_t grains_in_flight) const;
 };
 
-RankMemory rank_memory(const Job& job, bool monitors);
+RankMemory rank_memory(const TrainingPlan& job, bool monitors);
 
 // Refuses a model whose state the ranks of this node cannot hold. It reads only the model's sizes.
-void check_memory(const Job& job, const World& world, DeviceChoice device);
+void check_memory(const TrainingPlan& job, const World& world, DeviceChoice device);
 
 int64_t peak_resident_bytes();
 

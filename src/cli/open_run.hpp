@@ -1,7 +1,7 @@
 #pragma once
 
+#include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/report/console.hpp"
-#include "lockstep/train/run_folder.hpp"
 
 namespace lockstep {
 

@@ -25,10 +25,10 @@ class ProgressLine {
       return;
     }
     since_shown_.lap();
-    const double rate = static_cast<double>(done) / since_start_.seconds();
+    const double lr = static_cast<double>(done) / since_start_.seconds();
     const std::string text = fmt::format(
         "packed {} of {} ({}%)  {:.0f}/s  ETA {}", count_text(done), count_text(samples),
-        100 * done / samples, rate, duration_text(static_cast<double>(samples - done) / rate));
+        100 * done / samples, lr, duration_text(static_cast<double>(samples - done) / lr));
     std::fprintf(stderr, is_terminal_ ? "\r%s\033[K" : "%s\n", text.c_str());
     is_drawn_ = is_terminal_;
   }

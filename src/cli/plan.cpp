@@ -5,25 +5,25 @@
 #include "cli/memory.hpp"
 #include "cli/plan_scaling.hpp"
 #include "cli/train_options.hpp"
+#include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/checkpoint/first_tokenizer.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/cpu/cpu.hpp"
 #include "lockstep/report/json.hpp"
-#include "lockstep/train/first_tokenizer.hpp"
 
 namespace lockstep {
 namespace {
 
 // Where the rate turns, and else at even distances.
 std::vector<int64_t> telling_steps(const Recipe& recipe, const Batches& batches,
-                                   const LearningRate& rate) {
-  constexpr int64_t most_rows = 10;
+                                   const LearningRate& lr) {
+  constexpr int64_t max_rows = 10;
   const int64_t last = std::max<int64_t>(batches.total_steps() - 1, 0);
-  std::set<int64_t> steps = {0, rate.warmup_steps() / 2, rate.warmup_steps(), last};
-  steps.insert(rate.change_steps().begin(), rate.change_steps().end());
-  if (recipe.rate.schedule != RateSchedule::piecewise) {
-    const bool has_stairs = recipe.rate.schedule == RateSchedule::exponential;
-    const int64_t unit = has_stairs ? rate.decay_steps() : 1;
-    const int64_t distance = round_up(last / most_rows + 1, unit);
+  std::set<int64_t> steps = {0, lr.warmup_steps() / 2, lr.warmup_steps(), last};
+  steps.insert(lr.change_steps().begin(), lr.change_steps().end());
+  if (recipe.lr.schedule != LrSchedule::piecewise) {
+    const bool has_stairs = recipe.lr.schedule == LrSchedule::exponential;
+    const int64_t unit = has_stairs ? lr.decay_steps() : 1;
+    const int64_t distance = round_up(last / max_rows + 1, unit);
     for (int64_t step = distance; step < last; step += distance) {
       steps.insert(step);
     }
@@ -33,9 +33,9 @@ std::vector<int64_t> telling_steps(const Recipe& recipe, const Batches& batches,
 
 struct Plan {
   const Recipe& recipe;
-  const Job* job;  // null where --samples stands in for the data and the model
+  const TrainingPlan* job;  // null where --samples stands in for the data and the model
   Batches batches;
-  LearningRate rate;
+  LearningRate lr;
   Layout layout;
   Split split;
   std::vector<int64_t> steps;
@@ -50,7 +50,7 @@ struct Plan {
 void print_as_json(const Plan& plan) {
   Json::Members rates;
   for (const int64_t step : plan.steps) {
-    rates.emplace_back(std::to_string(step), plan.rate.at(step));
+    rates.emplace_back(std::to_string(step), plan.lr.at(step));
   }
   Json::Members members = {{"samples", plan.batches.samples()},
                            {"batch", plan.batches.batch()},
@@ -62,9 +62,9 @@ void print_as_json(const Plan& plan) {
                            {"idle_workers", plan.split.idle_workers},
                            {"steps_per_epoch", plan.batches.steps_per_epoch()},
                            {"total_steps", plan.batches.total_steps()},
-                           {"base_lr", plan.rate.base()},
-                           {"warmup_steps", plan.rate.warmup_steps()},
-                           {"decay_steps", plan.rate.decay_steps()},
+                           {"base_lr", plan.lr.base()},
+                           {"warmup_steps", plan.lr.warmup_steps()},
+                           {"decay_steps", plan.lr.decay_steps()},
                            {"lr_at", Json::object(rates)}};
   if (plan.job != nullptr) {
     members.emplace_back("parameters", plan.job->model.spec().parameter_count());
@@ -86,7 +86,7 @@ void print_costs(const Plan& plan) {
                           bytes_text(memory.snapshot), bytes_text(memory.monitor),
                           bytes_text(memory.worker)));
   const int64_t pass_bytes = model.spec().parameter_floats * pass_bytes_per_float;
-  const double flops = count_flops(model.graph(plan.job->largest_grain(), Purpose::train));
+  const double flops = count_flops(model.graph(plan.job->largest_grain(), Mode::train));
   print_field(
       stdout, "grain cost",
       fmt::format("at most {} busy; each grain moves {} to add its gradient, beside {:.3g} "
@@ -99,7 +99,7 @@ void print_as_text(const Plan& plan) {
     print_field(stdout, "data", plan.job->data->info().summary);
     print_field(stdout, "model", model_text(plan.recipe, plan.job->model));
   }
-  print_derived(stdout, plan.recipe, plan.batches, plan.rate, plan.layout, plan.split,
+  print_derived(stdout, plan.recipe, plan.batches, plan.lr, plan.layout, plan.split,
                 counts_tokens(plan.recipe) ? "token" : "sample");
   if (plan.job != nullptr) {
     print_costs(plan);
@@ -107,7 +107,7 @@ void print_as_text(const Plan& plan) {
   fmt::print("\n{:>14} {:>10}  {}\n", "after updates", "epochs", "rate");
   for (const int64_t step : plan.steps) {
     fmt::print("{:>14} {:>10.2f}  {:.6g}\n", count_text(step),
-               double(step) / double(plan.batches.steps_per_epoch()), plan.rate.at(step));
+               double(step) / double(plan.batches.steps_per_epoch()), plan.lr.at(step));
   }
   if (plan.scaling) {
     plan.scaling->print();
@@ -161,20 +161,20 @@ ExitCode run_plan(const Invocation& invocation) {
   if (samples == 0 && recipe.data.path.empty()) {
     refuse("plan needs the size of the data; give --data PATH or --samples N");
   }
-  std::optional<Job> job;
+  std::optional<TrainingPlan> job;
   if (samples == 0) {
     World alone;
-    job = open_job(recipe, first_tokenizer(alone, recipe.model));
+    job = open_plan(recipe, first_tokenizer(alone, recipe.model));
   }
   const Batches batches = job ? job->batches : Batches(recipe, samples);
-  const LearningRate rate(recipe.rate, batches);
+  const LearningRate lr(recipe.lr, batches);
   Plan plan = {recipe,
                job ? &*job : nullptr,
                batches,
-               rate,
+               lr,
                layout,
                split_of(batches, layout, in_flight),
-               steps.empty() ? telling_steps(recipe, batches, rate) : steps};
+               steps.empty() ? telling_steps(recipe, batches, lr) : steps};
   if (job) {
     plan.memory = rank_memory(*job, options.operation.monitor.every > 0);
   }

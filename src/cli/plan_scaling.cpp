@@ -3,15 +3,15 @@
 #include <cmath>
 #include <set>
 
+#include "cli/summary.hpp"
+#include "lockstep/compiler/gradient_place.hpp"
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/device/gradient_place.hpp"
-#include "lockstep/report/summary.hpp"
 
 namespace lockstep {
 namespace {
 
-constexpr int64_t most_tabled_ranks = 1024;
+constexpr int64_t max_tabled_ranks = 1024;
 constexpr double gpu_memory_speed = 3000;
 constexpr double core_memory_speed = 40;
 
@@ -30,7 +30,7 @@ Json::Members estimate_members(const StepEstimate& step) {
 }  // namespace
 
 SettingGroup cluster_settings(Cluster& cluster) {
-  constexpr Range speed = {1e-6, 1e12};
+  constexpr Bounds speed = {1e-6, 1e12};
   return {
       "Estimate of the speed",
       {number_setting("throughput", cluster.throughput, speed,
@@ -47,7 +47,7 @@ SettingGroup cluster_settings(Cluster& cluster) {
                                   gpu_memory_speed, core_memory_speed))}};
 }
 
-Workload workload_of(const Job& job) {
+Workload workload_of(const TrainingPlan& job) {
   const ModelSpec& spec = job.model.spec();
   const int64_t batch = job.batches.samples_in(0);
   Workload workload = {.batch = batch,
@@ -57,7 +57,7 @@ Workload workload_of(const Job& job) {
   if (counts_tokens(job.recipe)) {
     workload.longest_sentence = job.recipe.model.text.context;
   }
-  Graph graph = job.model.graph(job.largest_grain(), Purpose::train);
+  Graph graph = job.model.graph(job.largest_grain(), Mode::train);
   const double all_flops = count_flops(graph);
   double flops = 0;
   for (const Node& node : std::vector(graph.nodes)) {
@@ -72,7 +72,7 @@ Workload workload_of(const Job& job) {
   return workload;
 }
 
-ScalingPlan::ScalingPlan(const Job& job, Cluster cluster, const HardwareOptions& hardware)
+ScalingPlan::ScalingPlan(const TrainingPlan& job, Cluster cluster, const HardwareOptions& hardware)
     : on_cpu_(hardware.device == DeviceChoice::cpu),
       unit_(job.data->info().unit),
       cluster_(cluster) {
@@ -86,7 +86,7 @@ ScalingPlan::ScalingPlan(const Job& job, Cluster cluster, const HardwareOptions&
   at_best_grain_ = model.step_at_best_grain(planned_.ranks);
 
   std::set<int64_t> counts = {planned_.ranks};
-  for (int64_t ranks = 1; ranks <= most_tabled_ranks; ranks *= 2) {
+  for (int64_t ranks = 1; ranks <= max_tabled_ranks; ranks *= 2) {
     counts.insert(ranks);
   }
   const int64_t grain = planned_.grain;

@@ -3,7 +3,7 @@
 #include "cli/hardware.hpp"
 #include "cli/scaling.hpp"
 #include "lockstep/report/json.hpp"
-#include "lockstep/train/job.hpp"
+#include "lockstep/runtime/training_plan.hpp"
 
 // The part of `plan` that estimates the speed on many ranks.
 
@@ -11,12 +11,12 @@ namespace lockstep {
 
 SettingGroup cluster_settings(Cluster& cluster);
 
-Workload workload_of(const Job& job);
+Workload workload_of(const TrainingPlan& job);
 
 class ScalingPlan {
  public:
   // A rank is a GPU, unless the options ask for the CPU.
-  ScalingPlan(const Job& job, Cluster cluster, const HardwareOptions& hardware);
+  ScalingPlan(const TrainingPlan& job, Cluster cluster, const HardwareOptions& hardware);
 
   Json as_json() const;
   void print() const;

@@ -8,6 +8,7 @@
 #include "lockstep/formats/atomic_file.hpp"
 #include "lockstep/formats/encoding.hpp"
 #include "lockstep/formats/predictions.hpp"
+#include "lockstep/models/registry.hpp"
 #include "lockstep/report/json.hpp"
 
 namespace lockstep {
@@ -43,7 +44,7 @@ SettingGroup TextPrediction::settings() {
   return {
       "Text",
       {text_setting("prompt", "TEXT", prompt_, "one prompt or sentence, in place of --data"),
-       integer_setting("max-tokens", most_tokens_, {1, 1 << 20},
+       integer_setting("max-tokens", max_tokens_, {1, 1 << 20},
                        "new tokens at most (gpt: 200; transformer: 2 x the source's + 10)"),
        number_setting("temperature", sampling_.temperature, {0, 1e6},
                       "gpt: divides the logits; 0 takes the likeliest token"),
@@ -134,11 +135,11 @@ std::string TextPrediction::read(const CommandLine& line, const Model& model,
   return join(warnings, "; ");
 }
 
-void TextPrediction::run(const Machine& machine, const Model& model) {
-  beam_.most_tokens = most_tokens_;
-  sampling_.most_tokens = most_tokens_ > 0 ? most_tokens_ : default_sampled_tokens;
-  outputs_ = translates_ ? translate(machine, model, *tokenizer_, tokens_, beam_)
-                         : continue_prompts(machine, model, *tokenizer_, tokens_, sampling_);
+void TextPrediction::run(const RankContext& context, const Model& model) {
+  beam_.max_tokens = max_tokens_;
+  sampling_.max_tokens = max_tokens_ > 0 ? max_tokens_ : default_sampled_tokens;
+  outputs_ = translates_ ? translate(context, model, *tokenizer_, tokens_, beam_)
+                         : continue_prompts(context, model, *tokenizer_, tokens_, sampling_);
   for (std::string& text : outputs_) {
     text = with_replacement_characters(text);
     // A user's tokenizer may have a piece for the end of a line.

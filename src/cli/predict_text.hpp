@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/command_line.hpp"
-#include "lockstep/train/generate.hpp"
+#include "lockstep/generate/generate.hpp"
 
 namespace lockstep {
 
@@ -17,15 +17,15 @@ class TextPrediction {
   std::string read(const CommandLine& line, const Model& model, const std::string& data);
   int64_t count() const { return std::ssize(inputs_); }
 
-  void run(const Machine& machine, const Model& model);  // collective
-  void write(const std::string& out) const;              // to standard output if `out` is empty
+  void run(const RankContext& context, const Model& model);  // collective
+  void write(const std::string& out) const;                  // to standard output if `out` is empty
 
  private:
   void choose_tokenizer(const Model& model);
 
   std::string prompt_;
   std::string tokenizer_path_;
-  int64_t most_tokens_ = 0;
+  int64_t max_tokens_ = 0;
   Sampling sampling_;
   BeamOptions beam_;
 

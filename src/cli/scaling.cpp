@@ -74,7 +74,7 @@ double ScalingModel::exposed_seconds(int64_t ranks, double round_seconds) const 
   const double latency = cluster_.latency * 1e-6;
 
   double clock = 0;
-  for (const Piece& bucket : gradient_buckets(workload_.floats, ranks)) {
+  for (const Range& bucket : gradient_buckets(workload_.floats, ranks)) {
     // In each of ranks - 1 turns a piece travels as 64-bit sums, and in as many more as fp32.
     const double piece_bytes = double(bucket.count) / double(ranks) * (8 + 4);
     clock = std::max(clock, complete_at(bucket) * round_seconds);
@@ -85,7 +85,7 @@ double ScalingModel::exposed_seconds(int64_t ranks, double round_seconds) const 
   return std::max(clock - round_seconds, 0.0) + small_sums;
 }
 
-double ScalingModel::complete_at(Piece bucket) const {
+double ScalingModel::complete_at(Range bucket) const {
   double latest = 0;
   for (const auto& [floats, complete] : workload_.gradients) {
     if (floats.first < bucket.first + bucket.count && bucket.first < floats.first + floats.count) {

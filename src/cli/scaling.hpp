@@ -26,7 +26,7 @@ struct Cluster {
 struct Workload {
   // A parameter, and the share of a grain's work after which its gradient is complete.
   struct Gradient {
-    Piece floats;
+    Range floats;
     double complete_at = 1;
   };
 
@@ -65,7 +65,7 @@ class ScalingModel {
  private:
   int64_t rounds(int64_t ranks, int64_t batch, int64_t grain) const;
   double exposed_seconds(int64_t ranks, double round_seconds) const;
-  double complete_at(Piece bucket) const;
+  double complete_at(Range bucket) const;
 
   Workload workload_;
   Cluster cluster_;

@@ -5,12 +5,13 @@
 
 #include "cli/command_line.hpp"
 #include "cli/train_options.hpp"
+#include "lockstep/backend/checks/peer_checks.hpp"
+#include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/cpu/cpu.hpp"
-#include "lockstep/device/peer_checks.hpp"
+#include "lockstep/models/registry.hpp"
 #include "lockstep/report/json.hpp"
-#include "lockstep/train/state.hpp"
 
 namespace lockstep {
 namespace {
@@ -29,7 +30,7 @@ Faults check_ops(Device& device, const std::vector<OpCase>& cases) {
 Faults check_half_ops(Device& gpu, Device& cpu, const std::vector<OpCase>& cases) {
   Faults faults;
   for (const OpCase& op_case : cases) {
-    for (const Format format : {Format::bf16, Format::fp16}) {
+    for (const DType format : {DType::bf16, DType::f16}) {
       faults.push_back(check_against_peer(gpu, cpu, in_half_precision(op_case, format, 0)));
     }
   }
@@ -49,13 +50,13 @@ Faults check_collectives(World& world) {
     }
     std::vector<uint64_t> whole = words;
     world.sum(whole);
-    world.sum_piece(words);
-    const Piece own = even_piece(count, world.size(), world.rank());
+    world.reduce_scatter(words);
+    const Range own = even_range(count, world.size(), world.rank());
     std::vector<float> marks(count);
     for (int64_t i = own.first; i < own.first + own.count; ++i) {
       marks[i] = words[i] == word(i) * sum_of_ranks ? float(i + 1) : 0;
     }
-    world.share_pieces(marks);
+    world.all_gather(marks);
     for (int64_t i = 0; i < count; ++i) {
       if (whole[i] != word(i) * sum_of_ranks || marks[i] != float(i + 1)) {
         faults.push_back(fmt::format("word {} of a sum of {} is wrong", i, count));
@@ -66,7 +67,7 @@ Faults check_collectives(World& world) {
   return faults;
 }
 
-Job job_of(Recipe recipe, Precision precision) {
+TrainingPlan job_of(Recipe recipe, Precision precision) {
   recipe.optimizer = {.kind = OptimizerKind::adamw, .weight_decay = 0.01, .clip_norm = 1};
   recipe.precision = precision;
   recipe.batch = 14;
@@ -76,17 +77,17 @@ Job job_of(Recipe recipe, Precision precision) {
   recipe.data.synthetic_samples = 33;
   resolve(recipe);
   resolve_model(recipe.model);
-  return open_job(recipe);
+  return open_plan(recipe);
 }
 
 // Each has a short last batch, a short last grain, dropout and clipping. The first has batch norm,
 // and on two ranks several buckets.
-std::vector<Job> small_jobs() {
+std::vector<TrainingPlan> small_jobs() {
   Recipe images = {.model = {.name = "cnn", .hidden = {300}, .dropout = 0.25}};
   images.data.synthetic_shape = {1, 8, 8};
   Recipe text = {.model = {.name = "gpt", .dropout = 0.25}};
   text.model.text = {.layers = 1, .heads = 2, .width = 16, .context = 8, .vocabulary = 24};
-  std::vector<Job> jobs;
+  std::vector<TrainingPlan> jobs;
   jobs.push_back(job_of(images, Precision::fp32));
   jobs.push_back(job_of(images, Precision::bf16));
   jobs.push_back(job_of(text, Precision::fp16));
@@ -94,7 +95,8 @@ std::vector<Job> small_jobs() {
 }
 
 // The state hash at the end. At `restart_step` the state leaves the device and comes back.
-std::string hash_of_training(const Machine& machine, const Job& job, int64_t restart_step) {
+std::string hash_of_training(const RankContext& context, const TrainingPlan& job,
+                             int64_t restart_step) {
   ModelState state = starting_state(job.model, job.recipe);
   Observer nobody;
   LossScale loss_scale;
@@ -103,22 +105,22 @@ std::string hash_of_training(const Machine& machine, const Job& job, int64_t res
     if (step == end) {
       continue;
     }
-    machine.device.load(job.model.spec(), state);
-    Stepper stepper(machine, job, nobody);
+    context.device.load(job.model.spec(), state);
+    Stepper stepper(context, job, nobody);
     stepper.resume_with(loss_scale);
     while (step < end) {
       stepper.run(step++);
     }
-    machine.device.store(state);
+    context.device.store(state);
     loss_scale = stepper.loss_scale();
   }
   return state_hash(
       step, name_tensors(job.model.spec(), state, optimizer_slots(job.recipe.optimizer), step));
 }
 
-Faults check_promise(const Machine& alone, const Machine& all) {
+Faults check_promise(const RankContext& alone, const RankContext& all) {
   Faults faults;
-  for (const Job& job : small_jobs()) {
+  for (const TrainingPlan& job : small_jobs()) {
     const std::string expected = hash_of_training({alone.world, alone.device, 1}, job, 0);
     for (const auto& [in_flight, restart_step] : {std::pair(5, 0), {2, 2}}) {
       if (hash_of_training({all.world, all.device, in_flight}, job, restart_step) != expected) {

@@ -9,12 +9,12 @@
 #include "cli/command_line.hpp"
 #include "cli/memory.hpp"
 #include "cli/train_options.hpp"
+#include "lockstep/checkpoint/first_tokenizer.hpp"
+#include "lockstep/checkpoint/resume.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/report/observers.hpp"
 #include "lockstep/train/calibrate.hpp"
-#include "lockstep/train/first_tokenizer.hpp"
-#include "lockstep/train/resume.hpp"
-#include "lockstep/train/state.hpp"
 
 namespace lockstep {
 namespace {
@@ -48,21 +48,22 @@ class TrainCommand {
     load_state();
 
     const Hardware hardware = take_hardware(world_, options_.hardware, job_->recipe.precision);
-    const Machine machine = {world_, *hardware.device, grains_in_flight_, hardware.loader_threads};
+    const RankContext context = {world_, *hardware.device, grains_in_flight_,
+                                 hardware.loader_threads};
     std::optional<Stepper> stepper;
     std::optional<Evaluator> evaluator;
     world_.together([&] {
-      machine.device.load(job_->model.spec(), run_.state);
-      stepper.emplace(machine, *job_, observers_);
+      context.device.load(job_->model.spec(), run_.state);
+      stepper.emplace(context, *job_, observers_);
       if (validation_) {
-        evaluator.emplace(machine, job_->model, *validation_, job_->recipe.grain);
+        evaluator.emplace(context, job_->model, *validation_, job_->recipe.grain);
       }
     });
     if (!stored_) {
-      calibrate(machine, *job_, to_calibrate_, run_.state);
+      calibrate(context, *job_, to_calibrate_, run_.state);
     }
     const bool was_finished = stored_ && stored_->step == run_.record.total_steps;
-    const std::vector<std::string> machines = world_.gather(machine_fingerprint(machine.device));
+    const std::vector<std::string> machines = world_.gather(machine_fingerprint(context.device));
     if (!was_finished) {
       record_machines(run_.record, machines);
     }
@@ -72,7 +73,7 @@ class TrainCommand {
       introduce(hardware, stepper->runner().grains_in_flight());
     }
     const Deadline deadline(options_.time_limit, invocation_.since_start);
-    const Outcome outcome = train_here({machine, *job_, *stepper, evaluator ? &*evaluator : nullptr,
+    const Outcome outcome = train_here({context, *job_, *stepper, evaluator ? &*evaluator : nullptr,
                                         options_.operation, deadline, observers_});
     if (world_.is_root()) {
       conclude(outcome, was_finished);
@@ -138,7 +139,7 @@ class TrainCommand {
       inherit_recipe(layout);
     }
     grains_in_flight_ = settle_recipe(options_.recipe, layout);
-    job_ = open_job(options_.recipe, assets);
+    job_ = open_plan(options_.recipe, assets);
     check_memory(*job_, world_, options_.hardware.device);
     check_thresholds(options_.operation.monitor, job_->model);
     const DataInfo& info = job_->data->info();
@@ -341,14 +342,14 @@ class TrainCommand {
   World& world_;
   TrainOptions options_;
   CommandLine line_;
-  Run run_;
+  RunState run_;
   std::vector<std::string> to_calibrate_;
   std::vector<std::string> weight_warnings_;
   std::FILE* stream_;
   NewestCheckpoint newest_;  // on rank 0
   std::optional<RunRecord> stored_;
   int64_t grains_in_flight_ = 0;
-  std::optional<Job> job_;
+  std::optional<TrainingPlan> job_;
   std::unique_ptr<Dataset> validation_;
   Observers observers_;
 };

@@ -4,13 +4,14 @@
 
 #include "cli/command_line.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/models/registry.hpp"
 
 namespace lockstep {
 namespace {
 
-constexpr Range step_count = {0, 1e12};
+constexpr Bounds step_count = {0, 1e12};
 
-Setting checkpoint_setting(Operation& operation) {
+Setting checkpoint_setting(LoopOptions& operation) {
   const std::string name = "checkpoint-every";
   const auto parse = [name, &operation](const std::string& text) {
     const bool is_time = text.find_first_of("smhdSMHD:") != std::string::npos;
@@ -22,7 +23,7 @@ Setting checkpoint_setting(Operation& operation) {
 }
 
 SettingGroup operation_settings(TrainOptions& options) {
-  Operation& operation = options.operation;
+  LoopOptions& operation = options.operation;
   return {
       "Operation (free to change on every restart)",
       {text_setting("out", "DIR", options.out, "the run folder"),
@@ -78,8 +79,8 @@ int64_t settle_recipe(Recipe& recipe, const Layout& layout) {
   return grains_in_flight(layout, recipe);
 }
 
-void print_start(std::FILE* stream, const Job& job, const Hardware& hardware, Layout layout,
-                 int64_t grains_in_flight) {
+void print_start(std::FILE* stream, const TrainingPlan& job, const Hardware& hardware,
+                 Layout layout, int64_t grains_in_flight) {
   // On a GPU a worker is a stream, and each grain in flight has one.
   layout.threads = hardware.is_gpu ? grains_in_flight : hardware.threads;
   print_field(stream, "data", job.data->info().summary);
@@ -87,7 +88,7 @@ void print_start(std::FILE* stream, const Job& job, const Hardware& hardware, La
   for (const std::string& warning : job.model.traits().warnings) {
     print_warning(warning);
   }
-  print_derived(stream, job.recipe, job.batches, job.rate, layout,
+  print_derived(stream, job.recipe, job.batches, job.lr, layout,
                 split_of(job.batches, layout, grains_in_flight), job.data->info().unit);
   print_hardware(stream, hardware);
 }

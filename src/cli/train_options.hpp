@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cli/hardware.hpp"
+#include "cli/summary.hpp"
 #include "lockstep/report/console.hpp"
-#include "lockstep/report/summary.hpp"
 #include "lockstep/train/trainer.hpp"
 
 namespace lockstep {
@@ -11,7 +11,7 @@ namespace lockstep {
 struct TrainOptions {
   Recipe recipe;
   HardwareOptions hardware;
-  Operation operation;
+  LoopOptions operation;
   std::string out;
   std::string validation_data;
   int64_t log_every = 0;
@@ -28,7 +28,7 @@ std::vector<SettingGroup> train_settings(TrainOptions& options);
 int64_t settle_recipe(Recipe& recipe, const Layout& layout);
 
 // The data, the model, and what follows from them on this hardware.
-void print_start(std::FILE* stream, const Job& job, const Hardware& hardware, Layout layout,
-                 int64_t grains_in_flight);
+void print_start(std::FILE* stream, const TrainingPlan& job, const Hardware& hardware,
+                 Layout layout, int64_t grains_in_flight);
 
 }  // namespace lockstep

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-std::vector<Piece> gradient_buckets(int64_t floats, int64_t ranks) {
+std::vector<Range> gradient_buckets(int64_t floats, int64_t ranks) {
   constexpr int64_t line_floats = 64;
   constexpr int64_t message_words = Ring::message_bytes / sizeof(uint64_t);
   const int64_t unit = ranks * line_floats;
@@ -15,7 +15,7 @@ std::vector<Piece> gradient_buckets(int64_t floats, int64_t ranks) {
   // nothing hides, would take long.
   const int64_t wanted = std::max(std::min<int64_t>(floats / 8, 1 << 23), ranks * message_words);
   const int64_t usual = round_up(ranks == 1 ? std::max(floats, unit) : wanted, unit);
-  std::vector<Piece> buckets;
+  std::vector<Range> buckets;
   for (int64_t end = round_up(std::max<int64_t>(floats, 1), unit); end > 0;) {
     const int64_t count = std::min(usual, end);
     end -= count;
@@ -70,9 +70,9 @@ bool Ring::advance() {
   return true;
 }
 
-Piece Ring::items_in(int64_t message, int sender) const {
+Range Ring::items_in(int64_t message, int sender) const {
   const int64_t behind = message / messages_per_turn_ + (sums_ ? 1 : 0);
-  const Piece piece = even_piece(count_, size_, (sender + size_ - behind) % size_);
+  const Range piece = even_range(count_, size_, (sender + size_ - behind) % size_);
   const int64_t message_items = message_bytes / item_bytes();
   const int64_t done = std::min(message % messages_per_turn_ * message_items, piece.count);
   return {piece.first + done, std::min(message_items, piece.count - done)};
@@ -86,7 +86,7 @@ uint64_t* Ring::landing_place(int64_t message) {
 
 void Ring::post_receive() {
   const int previous = (rank_ + size_ - 1) % size_;
-  const Piece in = items_in(in_.posted, previous);
+  const Range in = items_in(in_.posted, previous);
   void* place = items_ + in.first * item_bytes();
   if (sums_) {
     place = landing_place(in_.posted);
@@ -97,7 +97,7 @@ void Ring::post_receive() {
 }
 
 void Ring::post_send() {
-  const Piece out = items_in(out_.posted, rank_);
+  const Range out = items_in(out_.posted, rank_);
   check_mpi(MPI_Isend(items_ + out.first * item_bytes(), static_cast<int>(out.count), item_type(),
                       (rank_ + 1) % size_, 0, ranks_, out_.next_request()),
             "MPI_Isend");
@@ -106,7 +106,7 @@ void Ring::post_send() {
 // The words are integers, so the order in which they meet cannot change their sum.
 void Ring::take_in(int64_t message) {
   if (sums_) {
-    const Piece in = items_in(message, (rank_ + size_ - 1) % size_);
+    const Range in = items_in(message, (rank_ + size_ - 1) % size_);
     uint64_t* sums = reinterpret_cast<uint64_t*>(items_) + in.first;
     std::transform(sums, sums + in.count, landing_place(message), sums, std::plus());
   }

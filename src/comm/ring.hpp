@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-// Passes the even_piece()s of an array around the ranks, one trip at a time, and never blocks.
+// Passes the even_range()s of an array around the ranks, one trip at a time, and never blocks.
 // A trip has ranks - 1 turns. In each, a rank sends one piece to the next rank and receives another
 // from the previous, which is the piece that it sends in the turn after.
 class Ring {
@@ -49,7 +49,7 @@ class Ring {
   int64_t item_bytes() const { return sums_ ? sizeof(uint64_t) : sizeof(float); }
   MPI_Datatype item_type() const { return sums_ ? MPI_UINT64_T : MPI_FLOAT; }
   // The items in a message of the rank `sender`; none where its piece has run out.
-  Piece items_in(int64_t message, int sender) const;
+  Range items_in(int64_t message, int sender) const;
   uint64_t* landing_place(int64_t message);
 
   void post_receive();

@@ -39,15 +39,15 @@ std::optional<int> receive(MPI_Comm ranks, int tag) {
 }
 
 std::string list_ranks(const std::vector<int>& ranks, const std::vector<std::string>& hosts) {
-  constexpr size_t most_listed = 16;
+  constexpr size_t max_listed = 16;
   std::vector<std::string> names;
-  for (size_t i = 0; i < std::min(ranks.size(), most_listed); ++i) {
+  for (size_t i = 0; i < std::min(ranks.size(), max_listed); ++i) {
     const size_t rank = ranks[i];
     names.push_back(
         fmt::format("rank {}{}", rank, rank < hosts.size() ? " on " + hosts[rank] : ""));
   }
-  if (ranks.size() > most_listed) {
-    names.push_back(fmt::format("{} more", ranks.size() - most_listed));
+  if (ranks.size() > max_listed) {
+    names.push_back(fmt::format("{} more", ranks.size() - max_listed));
   }
   return lockstep::join(names, ", ");
 }

@@ -33,7 +33,7 @@ void check_mpi(int status, const char* call) {
   }
 }
 
-Piece even_piece(int64_t total, int64_t parts, int64_t index) {
+Range even_range(int64_t total, int64_t parts, int64_t index) {
   const int64_t longer = total % parts;
   return {total / parts * index + std::min(index, longer),
           total / parts + (index < longer ? 1 : 0)};
@@ -143,37 +143,37 @@ void World::max(std::span<uint32_t> words) {
 
 // Our own ring rather than MPI's reduce-scatter: tests/comm/ring_bench.cpp times the two, and
 // docs/performance.md has the figures.
-void World::sum_piece(std::span<uint64_t> words) {
-  start_sum_piece(words);
-  wait_until([&] { return advance_pieces(); }, "the sum of the gradients");
+void World::reduce_scatter(std::span<uint64_t> words) {
+  start_reduce_scatter(words);
+  wait_until([&] { return advance_collective(); }, "the sum of the gradients");
 }
 
-void World::share_pieces(std::span<float> values) {
-  start_share_pieces(values);
-  wait_until([&] { return advance_pieces(); }, "the averaged gradient");
+void World::all_gather(std::span<float> values) {
+  start_all_gather(values);
+  wait_until([&] { return advance_collective(); }, "the averaged gradient");
 }
 
-void World::start_sum_piece(std::span<uint64_t> words) {
+void World::start_reduce_scatter(std::span<uint64_t> words) {
   link_->ring.start_sum(words);
 }
 
-void World::start_share_pieces(std::span<float> values) {
+void World::start_all_gather(std::span<float> values) {
   link_->ring.start_share(values);
 }
 
-bool World::advance_pieces() {
+bool World::advance_collective() {
   return link_->ring.advance();
 }
 
-int64_t World::piece_bytes_sent() const {
+int64_t World::ring_bytes_sent() const {
   return link_->ring.bytes_sent();
 }
 
 void World::Link::broadcast(std::span<std::byte> bytes, int sender) {
-  constexpr size_t most_bytes = size_t{1} << 30;
-  for (size_t done = 0; done < bytes.size(); done += most_bytes) {
+  constexpr size_t max_bytes = size_t{1} << 30;
+  for (size_t done = 0; done < bytes.size(); done += max_bytes) {
     MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Ibcast(bytes.data() + done, as_count(std::min(most_bytes, bytes.size() - done)),
+    check_mpi(MPI_Ibcast(bytes.data() + done, as_count(std::min(max_bytes, bytes.size() - done)),
                          MPI_BYTE, sender, ranks, &request),
               "MPI_Ibcast");
     wait({&request, 1}, fmt::format("word from rank {}", sender));

@@ -17,7 +17,7 @@ class RawArray final : public Array {
     const int64_t needed = bytes() + (header.shape[0] - 1) * gap;
     if (offset < 0 || needed > storage_->size() - offset) {
       refuse("{} is truncated: {} {} values need {}, but only {} follow the header", header.place,
-             shape_text(authors_shape()), element_name(header.element), counted(needed, "byte"),
+             shape_text(authors_shape()), dtype_name(header.element), counted(needed, "byte"),
              count_text(std::max<int64_t>(storage_->size() - offset, 0)));
     }
   }
@@ -68,8 +68,8 @@ class RawArray final : public Array {
 }  // namespace
 
 Array::Array(ArrayHeader stated) : header(std::move(stated)) {
-  if (header.shape.empty() || std::ssize(header.shape) > most_axes) {
-    refuse("{} has {} axes, but must have 1 to {}", header.place, header.shape.size(), most_axes);
+  if (header.shape.empty() || std::ssize(header.shape) > max_axes) {
+    refuse("{} has {} axes, but must have 1 to {}", header.place, header.shape.size(), max_axes);
   }
   double values = 1;
   for (const int64_t extent : header.shape) {
@@ -77,7 +77,7 @@ Array::Array(ArrayHeader stated) : header(std::move(stated)) {
     if (extent == 0) {
       refuse("{} is empty: its shape is {}", header.place, shape_text(authors_shape()));
     }
-    if (extent < 0 || extent > most_samples || values > 0x1p56) {
+    if (extent < 0 || extent > max_samples || values > 0x1p56) {
       refuse("{} has the shape {}, beyond the limit of 2^40 for an axis and 2^56 in all",
              header.place, shape_text(authors_shape()));
     }

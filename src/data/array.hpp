@@ -11,7 +11,7 @@ namespace lockstep::data {
 
 struct ArrayHeader {
   std::string place;  // for messages: "train.h5:/x"
-  Element element = Element::u8;
+  DType element = DType::u8;
   Shape shape;            // as stored: the last axis is contiguous
   bool reversed = false;  // its author saw the axes in the opposite order, as Fortran and MATLAB do
   bool big_endian = false;

@@ -137,7 +137,7 @@ class ClassSequences final : public Dataset {
     std::vector<std::byte> bytes(stored.sample_bytes());
     source_.read_inputs(row, 1, bytes.data());
     decode(stored.element, bytes.data(), levels);
-    if (stored.element == Element::u8) {
+    if (stored.element == DType::u8) {
       return;
     }
     for (float& level : levels) {

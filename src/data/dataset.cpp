@@ -1,11 +1,11 @@
 #include "lockstep/data/dataset.hpp"
 
 #include "data/axes.hpp"
+#include "data/image/transform.hpp"
 #include "data/kinds.hpp"
 #include "data/order.hpp"
 #include "data/source.hpp"
 #include "data/survey.hpp"
-#include "data/transform.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep {

@@ -8,18 +8,6 @@
 namespace lockstep::data {
 namespace {
 
-struct Description {
-  char kind;
-  int64_t bytes;
-  const char* name;
-};
-
-// In the order of Element.
-constexpr Description descriptions[] = {
-    {'b', 1, "bool"},   {'u', 1, "uint8"},   {'u', 2, "uint16"},  {'u', 4, "uint32"},
-    {'u', 8, "uint64"}, {'i', 1, "int8"},    {'i', 2, "int16"},   {'i', 4, "int32"},
-    {'i', 8, "int64"},  {'f', 2, "float16"}, {'f', 4, "float32"}, {'f', 8, "float64"}};
-
 struct Half {
   uint16_t bits;
   explicit operator double() const { return half_to_float(bits); }
@@ -36,29 +24,32 @@ void decode_as(const std::byte* stored, std::span<Out> out) {
 }
 
 template <class Out>
-void decode_any(Element element, const std::byte* stored, std::span<Out> out) {
-  // In the order of Element.
-  static constexpr void (*decoders[])(const std::byte*, std::span<Out>) = {
-      decode_as<uint8_t>,  decode_as<uint8_t>, decode_as<uint16_t>, decode_as<uint32_t>,
-      decode_as<uint64_t>, decode_as<int8_t>,  decode_as<int16_t>,  decode_as<int32_t>,
-      decode_as<int64_t>,  decode_as<Half>,    decode_as<float>,    decode_as<double>};
+void decode_any(DType element, const std::byte* stored, std::span<Out> out) {
+  // In the order of DType.
+  static constexpr void (*decoders[])(const std::byte*, std::span<Out>) = {decode_as<uint8_t>,
+                                                                           decode_as<uint8_t>,
+                                                                           decode_as<uint16_t>,
+                                                                           decode_as<uint32_t>,
+                                                                           decode_as<uint64_t>,
+                                                                           decode_as<int8_t>,
+                                                                           decode_as<int16_t>,
+                                                                           decode_as<int32_t>,
+                                                                           decode_as<int64_t>,
+                                                                           decode_as<Half>,
+                                                                           nullptr,
+                                                                           decode_as<float>,
+                                                                           decode_as<double>};
   decoders[static_cast<int>(element)](stored, out);
 }
 
 }  // namespace
 
-int64_t byte_size(Element element) {
-  return descriptions[static_cast<int>(element)].bytes;
-}
-
-std::string element_name(Element element) {
-  return descriptions[static_cast<int>(element)].name;
-}
-
-Element element_of(char kind, int64_t bytes, const std::string& place) {
-  for (const Description& known : descriptions) {
-    if (known.kind == kind && known.bytes == bytes) {
-      return static_cast<Element>(&known - descriptions);
+DType element_of(char kind, int64_t bytes, const std::string& place) {
+  for (const DType dtype :
+       {DType::boolean, DType::u8, DType::u16, DType::u32, DType::u64, DType::i8, DType::i16,
+        DType::i32, DType::i64, DType::f16, DType::f32, DType::f64}) {
+    if (dtype_name(dtype)[0] == kind && byte_size(dtype) == bytes) {
+      return dtype;
     }
   }
   refuse(
@@ -67,11 +58,11 @@ Element element_of(char kind, int64_t bytes, const std::string& place) {
       place);
 }
 
-void decode(Element element, const std::byte* stored, std::span<float> out) {
+void decode(DType element, const std::byte* stored, std::span<float> out) {
   decode_any(element, stored, out);
 }
 
-void decode(Element element, const std::byte* stored, std::span<double> out) {
+void decode(DType element, const std::byte* stored, std::span<double> out) {
   decode_any(element, stored, out);
 }
 

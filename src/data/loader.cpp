@@ -32,8 +32,8 @@ struct Loader::Queue {
     std::exception_ptr error;
   };
 
-  Queue(const Dataset& source, Spans next_span, int most_slots)
-      : dataset(source), spans(std::move(next_span)), depth(std::max(most_slots, 1)) {}
+  Queue(const Dataset& source, Spans next_span, int max_slots)
+      : dataset(source), spans(std::move(next_span)), depth(std::max(max_slots, 1)) {}
 
   ~Queue() {
     {

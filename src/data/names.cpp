@@ -29,14 +29,14 @@ Names matching(const Names& names, const Names& lower_case_wanted) {
 }
 
 std::string named_by_option(const std::string& path, const Names& names, std::string name,
-                            const char* purpose) {
+                            const char* mode) {
   name.erase(0, name.find_first_not_of('/'));
   if (std::count(names.begin(), names.end(), name) > 0) {
     return name;
   }
   const Names found = matching(names, {lower_case(name)});
   if (found.size() != 1) {
-    refuse("{} has no array '{}' ({}); it holds {}", path, name, purpose, name_list(names));
+    refuse("{} has no array '{}' ({}); it holds {}", path, name, mode, name_list(names));
   }
   return found[0];
 }
@@ -124,12 +124,12 @@ void sort_class_names(std::vector<std::string>& names) {
 }
 
 std::string name_list(const Names& names) {
-  constexpr size_t most_shown = 12;
+  constexpr size_t max_shown = 12;
   Names shown;
-  for (size_t i = 0; i < std::min(names.size(), most_shown); ++i) {
+  for (size_t i = 0; i < std::min(names.size(), max_shown); ++i) {
     shown.push_back(excerpt(names[i]));
   }
-  return join(shown, ", ") + (names.size() > most_shown ? ", ..." : "");
+  return join(shown, ", ") + (names.size() > max_shown ? ", ..." : "");
 }
 
 }  // namespace lockstep::data

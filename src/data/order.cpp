@@ -9,7 +9,7 @@
 namespace lockstep::data {
 namespace {
 
-constexpr int64_t most_listed_blocks = 16;
+constexpr int64_t max_listed_blocks = 16;
 
 // Every input bit reaches the high half of the result.
 uint64_t scrambled(uint64_t value) {
@@ -57,7 +57,7 @@ EpochOrder::EpochOrder(int64_t samples, int64_t sample_values, uint64_t seed, in
       blocks_(samples / block_rows_, random_key(seed, "order.blocks"), epoch, 0),
       rotation_(Permutation(samples, random_key(seed, "order.rotation"), epoch, 0)(0)) {
   const int64_t blocks = samples / block_rows_;
-  for (int64_t slot = 0; blocks <= most_listed_blocks && slot < blocks; ++slot) {
+  for (int64_t slot = 0; blocks <= max_listed_blocks && slot < blocks; ++slot) {
     few_blocks_.push_back(blocks_(slot));
   }
 }

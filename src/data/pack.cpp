@@ -20,20 +20,16 @@ using hdf5::Handle;
 constexpr int64_t piece_bytes = 4 << 20;
 
 // The types that h5py reads as NumPy's.
-Handle stored_type(Element element) {
-  if (element == Element::boolean) {
+Handle stored_type(DType element) {
+  if (element == DType::boolean) {
     Handle type(H5Tenum_create(H5T_NATIVE_INT8));
     constexpr int8_t values[] = {0, 1};
     check(H5Tenum_insert(type, "FALSE", &values[0]));
     check(H5Tenum_insert(type, "TRUE", &values[1]));
     return type;
   }
-  // In the order of Element, from u8.
-  const hid_t types[] = {H5T_NATIVE_UINT8, H5T_NATIVE_UINT16, H5T_NATIVE_UINT32, H5T_NATIVE_UINT64,
-                         H5T_NATIVE_INT8,  H5T_NATIVE_INT16,  H5T_NATIVE_INT32,  H5T_NATIVE_INT64,
-                         H5T_NATIVE_FLOAT, H5T_NATIVE_FLOAT,  H5T_NATIVE_DOUBLE};
-  Handle type(H5Tcopy(types[static_cast<int>(element) - 1]));
-  if (element == Element::f16) {
+  Handle type(H5Tcopy(hdf5::native_type(element == DType::f16 ? DType::f32 : element)));
+  if (element == DType::f16) {
     check(H5Tset_fields(type, 15, 10, 5, 0, 10));
     check(H5Tset_size(type, 2));
     check(H5Tset_ebias(type, 15));
@@ -41,16 +37,16 @@ Handle stored_type(Element element) {
   return type;
 }
 
-struct Piece {
+struct Chunk {
   int64_t first;
   int64_t count;
   std::vector<std::byte> inputs;
   Tensor targets;
 };
 
-Piece read_piece(const Source& source, int64_t first, int64_t count) {
+Chunk read_piece(const Source& source, int64_t first, int64_t count) {
   const SourceInfo& info = source.info();
-  Piece piece = {first, count, std::vector<std::byte>(count * info.sample_bytes())};
+  Chunk piece = {first, count, std::vector<std::byte>(count * info.sample_bytes())};
   source.read_inputs(first, count, piece.inputs.data());
   if (!info.target_shape.empty()) {
     piece.targets = Tensor::zeros(DType::f32, batched(count, info.target_shape));
@@ -88,11 +84,11 @@ class PackedFile {
     });
   }
 
-  void write(const Piece& piece) {
+  void write(const Chunk& piece) {
     hdf5::writing(path_, [&] {
       hdf5::write_rows(x_, x_type_, piece.first, piece.count, piece.inputs.data());
       if (!piece.targets.bytes.empty()) {
-        hdf5::write_rows(y_, hdf5::native_type(piece.targets.type), piece.first, piece.count,
+        hdf5::write_rows(y_, hdf5::native_type(piece.targets.dtype), piece.first, piece.count,
                          piece.targets.bytes.data());
       }
     });
@@ -130,7 +126,7 @@ PackResult pack_dataset(const DataRequest& request, const std::string& path, int
   progress(0, info.samples);
   PackedFile file(path, info);
   // Several pieces are decoded at once, for the sake of images, and written in order.
-  std::deque<std::future<Piece>> ahead;
+  std::deque<std::future<Chunk>> ahead;
   int64_t requested = 0;
   while (requested < info.samples || !ahead.empty()) {
     while (requested < info.samples && std::ssize(ahead) < std::max(threads, 1)) {
@@ -139,7 +135,7 @@ PackResult pack_dataset(const DataRequest& request, const std::string& path, int
           std::async(std::launch::async, read_piece, std::cref(source), requested, count));
       requested += count;
     }
-    const Piece piece = ahead.front().get();
+    const Chunk piece = ahead.front().get();
     ahead.pop_front();
     file.write(piece);
     progress(piece.first + piece.count, info.samples);

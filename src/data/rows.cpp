@@ -15,8 +15,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr int64_t most_slab_bytes = 512 << 20;
-constexpr int64_t most_cache_bytes = int64_t{2} << 30;
+constexpr int64_t max_slab_bytes = 512 << 20;
+constexpr int64_t max_cache_bytes = int64_t{2} << 30;
 
 struct Walk {
   int64_t extent;
@@ -82,12 +82,12 @@ Rows::Rows(ArrayPointer array, std::vector<int> axes, std::shared_ptr<SlabCache>
   }
   count_ = shape_.front();
   shape_.erase(shape_.begin());
-  if (element_count(shape_) > most_sample_values) {
+  if (element_count(shape_) > max_sample_values) {
     refuse("{} has samples of shape {}, beyond the limit of 2^30 values", header.place,
            shape_text(shape_));
   }
   row_bytes_ = array_->bytes() / count_;
-  slab_rows_ = std::min({array_->slab(axes_[0]), count_, ceil_div(most_slab_bytes, row_bytes_)});
+  slab_rows_ = std::min({array_->slab(axes_[0]), count_, ceil_div(max_slab_bytes, row_bytes_)});
 }
 
 void Rows::read(int64_t first, int64_t count, std::byte* out) const {
@@ -120,7 +120,7 @@ void Rows::prepare_for_shuffling(int64_t block_rows) {
   // On average a block brings in its own rows and one slab more; the quarter allows for chance.
   const double window_bytes = 1.25 * window_blocks * static_cast<double>(block_rows + slab_rows_) *
                               static_cast<double>(row_bytes_);
-  if (window_bytes <= most_cache_bytes) {
+  if (window_bytes <= max_cache_bytes) {
     cache_->allow(static_cast<int64_t>(window_bytes));
     return;
   }

@@ -40,7 +40,7 @@ class Rows {
 
   int64_t count() const { return count_; }
   const Shape& shape() const { return shape_; }
-  Element element() const { return array_->header.element; }
+  DType element() const { return array_->header.element; }
   const std::string& place() const { return array_->header.place; }
 
   // Both may be called from several threads at once.

@@ -18,8 +18,7 @@ float over_255(std::byte byte) {
 
 }  // namespace
 
-Scaler::Scaler(Element element, const std::vector<double>& mean,
-               const std::vector<double>& deviation)
+Scaler::Scaler(DType element, const std::vector<double>& mean, const std::vector<double>& deviation)
     : element_(element), channels_(std::max({mean.size(), deviation.size(), size_t{1}})) {
   for (size_t index = 0; index < channels_.size(); ++index) {
     channels_[index] = {entry(mean, index, 0), entry(deviation, index, 1)};
@@ -33,7 +32,7 @@ Scaler::Scaler(Element element, const std::vector<double>& mean,
 #endif
 void Scaler::convert(int64_t channel, const std::byte* stored, std::span<float> out) const {
   const Channel scale = of(channel);
-  if (element_ == Element::u8) {
+  if (element_ == DType::u8) {
     std::transform(stored, stored + out.size(), out.begin(),
                    [scale](std::byte byte) { return scale.standardised(over_255(byte)); });
     return;

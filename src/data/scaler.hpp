@@ -11,7 +11,7 @@ namespace lockstep::data {
 // (value - mean) / deviation in float32. Each list has one number, or one per channel.
 class Scaler {
  public:
-  explicit Scaler(Element element, const std::vector<double>& mean = {},
+  explicit Scaler(DType element, const std::vector<double>& mean = {},
                   const std::vector<double>& deviation = {});
 
   bool is_per_channel() const { return channels_.size() > 1; }
@@ -29,7 +29,7 @@ class Scaler {
 
   const Channel& of(int64_t channel) const { return channels_[is_per_channel() ? channel : 0]; }
 
-  Element element_;
+  DType element_;
   std::vector<Channel> channels_;
 };
 

@@ -75,8 +75,8 @@ void Source::add(Part part, const DataRequest& request) {
     }
   } else if (inputs.element() != info_.element || shape != info_.shape) {
     refuse("the files of one set must agree, but {} has {} {} samples and {} has {} {}",
-           shards_[0].inputs.place(), shape_text(info_.shape), element_name(info_.element),
-           inputs.place(), shape_text(shape), element_name(inputs.element()));
+           shards_[0].inputs.place(), shape_text(info_.shape), dtype_name(info_.element),
+           inputs.place(), shape_text(shape), dtype_name(inputs.element()));
   }
   if (info_.feature_names.empty()) {
     info_.feature_names = part.feature_names;
@@ -209,7 +209,7 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
   const auto place = [&] { return place_of(shard.part, *shard.targets, row); };
   double value = stored[0];
   int64_t offset = shard.part.is_offset_applied ? 0 : label_offset_;
-  int64_t classes = classes_ > 0 ? classes_ : most_classes;
+  int64_t classes = classes_ > 0 ? classes_ : max_classes;
   if (stored.size() > 1) {
     const auto one = std::find(stored.begin(), stored.end(), 1);
     if (one == stored.end() ||

@@ -12,7 +12,7 @@ namespace lockstep::data {
 
 struct SourceInfo {
   int64_t samples = 0;
-  Element element = Element::u8;
+  DType element = DType::u8;
   Shape shape;  // of one sample; images are {channels, height, width}
   bool has_targets = false;
   Shape target_shape;              // of one sample's values; empty for class labels

@@ -70,7 +70,7 @@ std::string survey_inputs(const Source& source, Hasher& hasher) {
       values.resize(count * width);
       source.read_inputs(first, count, stored.data());
       scaler.convert(0, stored.data(), values);
-      if (info.element == Element::u8) {
+      if (info.element == DType::u8) {
         bytes.add({reinterpret_cast<const uint8_t*>(stored.data()), stored.size()});
       } else {
         check_finite(source, first, values);
@@ -79,7 +79,7 @@ std::string survey_inputs(const Source& source, Hasher& hasher) {
       hasher.add_bytes(std::as_bytes(std::span(values)));
     });
   }
-  std::string text = info.element == Element::u8
+  std::string text = info.element == DType::u8
                          ? fmt::format("values {} to {}", bytes.low, bytes.high)
                          : fmt::format("values {:.4g} to {:.4g}", floats.low, floats.high);
   if (covered_rows < info.samples) {
@@ -145,7 +145,7 @@ Survey survey(const Source& source, const DataRequest& request) {
   hasher.add_text(shape_text(info.shape));
   std::vector<std::string> findings = {fmt::format("{} of {} {}", counted(info.samples, "sample"),
                                                    shape_text(info.shape),
-                                                   element_name(info.element))};
+                                                   dtype_name(info.element))};
 
   if (!info.formula.empty()) {
     hasher.add_text(info.formula);

@@ -32,17 +32,17 @@ std::string header_of(const Image& image) {
 
 // Access properties that make the library work on `image` in place.
 Handle access_to(Image& image) {
-  using Operation = H5FD_file_image_op_t;
+  using LoopOptions = H5FD_file_image_op_t;
   H5FD_file_image_callbacks_t callbacks = {};
   callbacks.udata = &image;
   callbacks.udata_copy = [](void* owner) { return owner; };
   callbacks.udata_free = [](void*) -> herr_t { return 0; };
-  callbacks.image_free = [](void*, Operation, void*) -> herr_t { return 0; };
-  callbacks.image_memcpy = [](void* to, const void*, size_t, Operation, void*) { return to; };
-  callbacks.image_malloc = [](size_t, Operation, void* owner) -> void* {
+  callbacks.image_free = [](void*, LoopOptions, void*) -> herr_t { return 0; };
+  callbacks.image_memcpy = [](void* to, const void*, size_t, LoopOptions, void*) { return to; };
+  callbacks.image_malloc = [](size_t, LoopOptions, void* owner) -> void* {
     return static_cast<Image*>(owner)->data();
   };
-  callbacks.image_realloc = [](void*, size_t size, Operation, void* owner) -> void* {
+  callbacks.image_realloc = [](void*, size_t size, LoopOptions, void* owner) -> void* {
     try {
       static_cast<Image*>(owner)->resize(size);
       return static_cast<Image*>(owner)->data();
@@ -121,12 +121,12 @@ Handle start_file(Image& image, const ArchiveFields& fields) {
 }
 
 void add_tensor(hid_t file, const TensorView& tensor) {
-  if (std::ssize(tensor.bytes) != element_count(tensor.shape) * byte_size(tensor.type)) {
+  if (std::ssize(tensor.bytes) != element_count(tensor.shape) * byte_size(tensor.dtype)) {
     fail("tensor '{}' of shape {} cannot have {} bytes", tensor.name, shape_text(tensor.shape),
          tensor.bytes.size());
   }
   const hdf5::Lock lock;
-  const hid_t type = hdf5::native_type(tensor.type);
+  const hid_t type = hdf5::native_type(tensor.dtype);
   Handle dataset = hdf5::create_dataset(file, prepare_path(file, tensor.name), type, tensor.shape);
   if (!tensor.bytes.empty()) {
     check(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, tensor.bytes.data()));

@@ -17,8 +17,8 @@ $(GENERATED)/onnx.pb.h: $(ONNX_PROTO) | $(BUILD)/compile-flags
 	@sed '/optimize_for/d' $(ONNX_PROTO) > $(@D)/onnx.proto
 	@$(PROTOC) --proto_path=$(@D) --cpp_out=$(@D) onnx.proto
 
-PROTOBUF_USERS := $(call objects,$(wildcard src/formats/onnx*.cpp) tests/models/onnx_test.cpp) \
-	$(call objects,src/formats/all.cpp tests/models/all.cpp) \
-	$(BUILD)/tidy/src/formats $(BUILD)/tidy/tests/models
+PROTOBUF_USERS := $(call objects,$(wildcard src/formats/onnx*.cpp) tests/import/onnx/onnx_test.cpp) \
+	$(call objects,src/formats/all.cpp tests/import/onnx/all.cpp) \
+	$(BUILD)/tidy/src/formats $(BUILD)/tidy/tests/import/onnx
 $(PROTOBUF_USERS): $(GENERATED)/onnx.pb.h
 $(PROTOBUF_USERS): private LIBRARY_CPPFLAGS += -isystem $(GENERATED)

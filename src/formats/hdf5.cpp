@@ -169,8 +169,11 @@ Handle create_dataset(hid_t parent, const std::string& name, hid_t type, const S
 }
 
 hid_t native_type(DType type) {
-  const hid_t types[] = {H5T_NATIVE_FLOAT, H5T_NATIVE_DOUBLE, H5T_NATIVE_INT32, H5T_NATIVE_INT64,
-                         H5T_NATIVE_UINT8};
+  // In the order of DType. HDF5 has no 16-bit floats of its own.
+  const hid_t types[] = {H5T_NATIVE_UINT8,  H5T_NATIVE_UINT8, H5T_NATIVE_UINT16, H5T_NATIVE_UINT32,
+                         H5T_NATIVE_UINT64, H5T_NATIVE_INT8,  H5T_NATIVE_INT16,  H5T_NATIVE_INT32,
+                         H5T_NATIVE_INT64,  H5I_INVALID_HID,  H5I_INVALID_HID,   H5T_NATIVE_FLOAT,
+                         H5T_NATIVE_DOUBLE};
   return types[static_cast<int>(type)];
 }
 

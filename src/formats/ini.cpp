@@ -13,7 +13,7 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t most_ini_bytes = 16 << 20;
+constexpr size_t max_ini_bytes = 16 << 20;
 
 // Word processors and chat programs replace straight quotes by the last two pairs.
 constexpr std::pair<std::string_view, std::string_view> quote_pairs[] = {
@@ -148,12 +148,12 @@ std::vector<IniLine> read_ini(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   std::string text;
   char piece[4096];
-  while (file && text.size() <= most_ini_bytes) {
+  while (file && text.size() <= max_ini_bytes) {
     file.read(piece, sizeof(piece));
     text.append(piece, file.gcount());
   }
-  if (text.size() > most_ini_bytes) {
-    refuse("{} is larger than {}, the limit for a recipe", path, bytes_text(most_ini_bytes));
+  if (text.size() > max_ini_bytes) {
+    refuse("{} is larger than {}, the limit for a recipe", path, bytes_text(max_ini_bytes));
   }
   if (!file.eof()) {
     refuse("cannot read {}: {}", path, std::generic_category().message(errno));

@@ -18,8 +18,8 @@ namespace {
 namespace protobuf = google::protobuf;
 using Wire = protobuf::internal::WireFormatLite;
 
-constexpr int64_t most_onnx_fields = int64_t{1} << 23;
-constexpr int most_onnx_depth = 32;
+constexpr int64_t max_onnx_fields = int64_t{1} << 23;
+constexpr int max_onnx_depth = 32;
 
 // Two bytes of a file can make protobuf allocate hundreds, so the fields are counted first.
 class FieldCounter {
@@ -30,8 +30,8 @@ class FieldCounter {
 
   // Returns whether the message is well formed.
   bool count(const protobuf::Descriptor& message, int depth) {
-    if (depth > most_onnx_depth) {
-      refuse("{} nests more than {} levels deep", origin_, most_onnx_depth);
+    if (depth > max_onnx_depth) {
+      refuse("{} nests more than {} levels deep", origin_, max_onnx_depth);
     }
     while (const uint32_t tag = input_.ReadTag()) {
       add(1);
@@ -68,9 +68,9 @@ class FieldCounter {
 
   void add(int64_t fields) {
     fields_ += fields;
-    if (fields_ > most_onnx_fields) {
+    if (fields_ > max_onnx_fields) {
       refuse("{} has more than {} fields, which is the limit", origin_,
-             count_text(most_onnx_fields));
+             count_text(max_onnx_fields));
     }
   }
 
@@ -217,7 +217,7 @@ void check_onnx_names(const OnnxGraph& graph, const std::string& origin) {
 // all fresh norm layers do. It leaves an Identity node under each lost name, which undoes that.
 void part_merged_parameters(OnnxContent& content) {
   onnx::GraphProto& graph = *content.model.mutable_graph();
-  int64_t room = onnx_most_constant_elements * 64;
+  int64_t room = onnx_max_constant_elements * 64;
   const auto is_parted = [&](const onnx::NodeProto& node) {
     if (node.op_type() != "Identity" || node.input_size() != 1 || node.output_size() != 1 ||
         !node.name().starts_with("Identity_") || !content.initializers.contains(node.input(0))) {

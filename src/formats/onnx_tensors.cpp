@@ -57,7 +57,7 @@ std::string external_path(const OnnxContent& content, const TensorProto& tensor,
 
 // Without a `length` of its own, a tensor reaches to the end of its file.
 std::string external_bytes(const OnnxContent& content, const TensorProto& tensor,
-                           int64_t most_bytes) {
+                           int64_t max_bytes) {
   std::map<std::string, std::string> fields;
   for (const auto& entry : tensor.external_data()) {
     fields[entry.key()] = entry.value();
@@ -73,8 +73,8 @@ std::string external_bytes(const OnnxContent& content, const TensorProto& tensor
   const std::string path = external_path(content, tensor, fields["location"]);
   const InputFile file(path);
   const int64_t offset = number("offset", 0);
-  const int64_t length = number("length", std::min(file.size() - offset, most_bytes));
-  if (offset > file.size() || length > file.size() - offset || length > most_bytes) {
+  const int64_t length = number("length", std::min(file.size() - offset, max_bytes));
+  if (offset > file.size() || length > file.size() - offset || length > max_bytes) {
     refuse_tensor(content, tensor,
                   fmt::format("does not fit in {}, which is cut short or another model's", path));
   }
@@ -137,8 +137,8 @@ void clear_values(TensorProto& tensor) {
 
 void bring_inside(const OnnxContent& content, TensorProto& tensor, int64_t& room) {
   if (is_external(tensor)) {
-    const int64_t most_bytes = 8 * element_count(onnx_shape(content, tensor));
-    std::string bytes = external_bytes(content, tensor, most_bytes);
+    const int64_t max_bytes = 8 * element_count(onnx_shape(content, tensor));
+    std::string bytes = external_bytes(content, tensor, max_bytes);
     room -= std::ssize(bytes);
     if (room < 0) {
       refuse("{} has more than 1 GiB of constants, which is the limit", content.origin);
@@ -211,10 +211,10 @@ Shape onnx_shape(const OnnxContent& content, const TensorProto& tensor) {
     }
     elements *= static_cast<double>(std::max<int64_t>(extent, 1));
   }
-  if (tensor.dims_size() > onnx_most_axes || elements > onnx_most_elements) {
+  if (tensor.dims_size() > onnx_max_axes || elements > onnx_max_elements) {
     refuse_tensor(content, tensor,
-                  fmt::format("is past the limit of {} axes and {} elements", onnx_most_axes,
-                              count_text(onnx_most_elements)));
+                  fmt::format("is past the limit of {} axes and {} elements", onnx_max_axes,
+                              count_text(onnx_max_elements)));
   }
   return {tensor.dims().begin(), tensor.dims().end()};
 }
@@ -227,10 +227,10 @@ bool onnx_has_values(const TensorProto& tensor) {
 
 OnnxArray onnx_array(const OnnxContent& content, const TensorProto& tensor) {
   OnnxArray array = {onnx_kind(tensor.data_type()), onnx_shape(content, tensor)};
-  if (element_count(array.shape) > onnx_most_constant_elements) {
+  if (element_count(array.shape) > onnx_max_constant_elements) {
     refuse_tensor(content, tensor,
                   fmt::format("is a constant of more than {} elements; make it a frozen parameter",
-                              count_text(onnx_most_constant_elements)));
+                              count_text(onnx_max_constant_elements)));
   }
   decode_tensor(content, tensor, [&](int64_t count) {
     array.values.resize(count);
@@ -272,14 +272,14 @@ std::string OnnxFile::bytes_without(const std::set<std::string>& names) const {
 }
 
 void OnnxFile::write(const std::string& path, const std::vector<TensorView>& tensors,
-                     int64_t most_bytes) const {
+                     int64_t max_bytes) const {
   onnx::ModelProto model = content_->model;
   std::map<std::string, const TensorView*> given;
   std::set<std::string> trained;
   auto bytes = static_cast<int64_t>(model.ByteSizeLong());
   for (const TensorView& tensor : tensors) {
     const auto found = graph_.initializers.find(tensor.name);
-    const OnnxKind kind = tensor.type == DType::f32 ? OnnxKind::real : OnnxKind::whole;
+    const OnnxKind kind = tensor.dtype == DType::f32 ? OnnxKind::real : OnnxKind::whole;
     if (found != graph_.initializers.end() && found->second.kind() == kind) {
       given[tensor.name] = &tensor;
       trained.insert(tensor.name);
@@ -288,7 +288,7 @@ void OnnxFile::write(const std::string& path, const std::vector<TensorView>& ten
   }
 
   std::optional<AtomicFile> data;
-  if (bytes > most_bytes) {
+  if (bytes > max_bytes) {
     data.emplace(path + ".data");
   }
   int64_t offset = 0;

@@ -22,7 +22,7 @@ static_assert(std::endian::native == std::endian::little);
 using nlohmann::json;
 
 constexpr int64_t length_bytes = 8;
-constexpr int64_t most_header_bytes = 100'000'000;  // the format's own limit
+constexpr int64_t max_header_bytes = 100'000'000;  // the format's own limit
 constexpr std::string_view metadata_key = "__metadata__";
 
 template <class Stored, class Wanted, auto decode = nullptr>
@@ -83,7 +83,7 @@ int64_t header_length(const InputFile& file) {
   }
   int64_t length = 0;
   std::memcpy(&length, start.data(), length_bytes);
-  return length > 0 && length <= most_header_bytes ? length : 0;
+  return length > 0 && length <= max_header_bytes ? length : 0;
 }
 
 std::vector<int64_t> size_list(const json& entry, const char* key, const std::string& place) {
@@ -215,17 +215,19 @@ void write_safetensors(const std::string& path, const std::vector<TensorView>& t
   // Wide types go first, so that a reader which maps the file finds every tensor aligned.
   std::vector<TensorView> ordered = tensors;
   std::sort(ordered.begin(), ordered.end(), [](const TensorView& a, const TensorView& b) {
-    return byte_size(a.type) == byte_size(b.type) ? a.name < b.name
-                                                  : byte_size(a.type) > byte_size(b.type);
+    return byte_size(a.dtype) == byte_size(b.dtype) ? a.name < b.name
+                                                    : byte_size(a.dtype) > byte_size(b.dtype);
   });
-  constexpr const char* type_names[] = {"F32", "F64", "I32", "I64", "U8"};
+  // In the order of DType.
+  constexpr const char* type_names[] = {"BOOL", "U8",  "U16", "U32",  "U64", "I8", "I16",
+                                        "I32",  "I64", "F16", "BF16", "F32", "F64"};
   json header = json::object();
   if (!metadata.empty()) {
     header[std::string(metadata_key)] = metadata;
   }
   size_t offset = 0;
   for (const TensorView& tensor : ordered) {
-    header[tensor.name] = {{"dtype", type_names[static_cast<int>(tensor.type)]},
+    header[tensor.name] = {{"dtype", type_names[static_cast<int>(tensor.dtype)]},
                            {"shape", tensor.shape},
                            {"data_offsets", {offset, offset + tensor.bytes.size()}}};
     offset += tensor.bytes.size();

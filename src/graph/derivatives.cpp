@@ -3,16 +3,16 @@
 #include "graph/derivatives.hpp"
 
 #include "lockstep/core/error.hpp"
-#include "lockstep/graph/composer.hpp"
+#include "lockstep/graph/builder.hpp"
 
 namespace lockstep {
 namespace {
 
 // Each call gives the gradient of input `i` of one node.
-class Derivative : Composer {
+class Derivative : Builder {
  public:
   Derivative(Graph& target, const Node& node, ValueId gradient)
-      : Composer(target, node.layer), node_(node), dy_(gradient) {}
+      : Builder(target, node.layer), node_(node), dy_(gradient) {}
 
   ValueId of(const MatMul& op, int i) {
     const bool ta = op.transpose_a;
@@ -81,7 +81,7 @@ class Derivative : Composer {
     return slice(dy_, op.axis, first, shape(in_[i])[op.axis]);
   }
 
-  ValueId of(const Map& op, int i) {
+  ValueId of(const Elementwise& op, int i) {
     const ValueId full = visit_function(op, [&](auto function) { return of(function, i); });
     return full == no_value ? no_value : sum_to(full, shape(in_[i]));
   }
@@ -114,7 +114,7 @@ class Derivative : Composer {
   template <class Other>
   ValueId of(const Other& op, int /*i*/) {
     if constexpr (HasSlope<Other>) {
-      return apply(Map{op, {}, true}, {dy_, in_[0]});
+      return apply(Elementwise{op, {}, true}, {dy_, in_[0]});
     } else {
       fail("{} in layer {} has no derivative", op_name(node_.op), layer);
     }

@@ -65,8 +65,9 @@ void differentiate(Graph& graph, ValueId result, ValueId seed, const std::vector
       for (size_t i = 0; i < parts.size(); ++i) {
         ValueId& total = gradient[node.inputs[i]];
         if (parts[i] != no_value) {
-          total =
-              total == no_value ? parts[i] : graph.apply(Map{Add{}}, {total, parts[i]}, node.layer);
+          total = total == no_value
+                      ? parts[i]
+                      : graph.apply(Elementwise{Add{}}, {total, parts[i]}, node.layer);
         }
       }
     }

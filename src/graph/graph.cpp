@@ -8,7 +8,7 @@ namespace lockstep {
 
 std::string op_name(const Op& op) {
   const auto name = [](const auto& alternative) { return std::string(alternative.name); };
-  const auto* map = std::get_if<Map>(&op);
+  const auto* map = std::get_if<Elementwise>(&op);
   if (map == nullptr) {
     return std::visit(name, op);
   }

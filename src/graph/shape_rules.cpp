@@ -69,7 +69,7 @@ struct ShapeRules {
   }
 
   Values operator()(const MaxPool& op) const {
-    for (const Slide& slide : {op.window.rows, op.window.columns}) {
+    for (const WindowDim& slide : {op.window.rows, op.window.columns}) {
       require(2 * slide.padding <= slide.size && (slide.dilation == 1 || slide.padding == 0),
               "a window that never lies wholly in the padding");
     }
@@ -143,7 +143,7 @@ struct ShapeRules {
 
   Values operator()(const CrossEntropyGrad& /*op*/) const { return {{in[1]}}; }
 
-  Values operator()(const Map& op) const {
+  Values operator()(const Elementwise& op) const {
     const int arity = visit_function(op, [](auto function) { return function.arity; });
     require(std::ssize(in) == arity, "as many inputs as its function takes");
     require(std::ranges::count(types, DType::f32) == arity, "floats");
@@ -222,9 +222,9 @@ struct ShapeRules {
   }
 
   Values operator()(const GatherGrad& op) const { return {{op.table}}; }
-  Values operator()(const Literal& op) const { return {{op.tensor->shape, op.tensor->type}}; }
+  Values operator()(const Literal& op) const { return {{op.tensor->shape, op.tensor->dtype}}; }
   Values operator()(const Scheduled& /*op*/) const { return {Value{}}; }
-  Values operator()(const Tap& /*op*/) const { return {{{4}}}; }
+  Values operator()(const ActivationStats& /*op*/) const { return {{{4}}}; }
   Values operator()(const Relayout& /*op*/) const { return {{in[0], types[0]}}; }
   Values operator()(const DropoutMask& op) const { return {{op.shape}}; }
   Values operator()(const LossSeed& op) const { return {{op.shape}}; }

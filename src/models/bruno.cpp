@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "lockstep/core/error.hpp"
-#include "models/architecture.hpp"
+#include "models/architectures.hpp"
 #include "models/flow.hpp"
 #include "models/student_process.hpp"
 
@@ -57,7 +57,7 @@ ValueId build_bruno(Net& net) {
   const ValueId by_image = net.reshape(net.transpose(net.sum(densities, 2, 3), {1, 0, 2}), {-1, 1});
   const ValueId losses =
       net.reshape(net.scale(net.add(by_image, latent.log_determinant), -1), {sequences, places});
-  if (net.training() || net.purpose == Purpose::evaluate) {
+  if (net.training() || net.mode == Mode::evaluate) {
     net.add_loss(losses);
     net.count_targets(net.constant(1, {sequences, places}));
     report_bits(net, losses, places, width);

@@ -50,30 +50,30 @@ class Flow {
     // With one input the direction is a sign. Its gradient would be rounding noise, which RMSProp
     // would blow up until the sign flips.
     const ValueId v = element_count(shape) == outputs ? net_.detach(direction) : direction;
-    ValueId gain =
+    ValueId weight =
         net_.reshape(net_.parameter(name + ".weight_g", {outputs}, filled_with(1)), by_output);
     ValueId bias =
         net_.reshape(net_.parameter(name + ".bias", {outputs}, filled_with(0)), by_output);
     net_.traits.calibrated.insert(net_.traits.calibrated.end(),
                                   {name + ".weight_g", name + ".bias"});
 
-    const Slide slide = {.size = window, .padding = window / 2};
+    const WindowDim slide = {.size = window, .padding = window / 2};
     const ValueId product =
         window > 0 ? net_.apply(Conv{{slide, slide}}, {x, v}) : net_.times_matrix(x, v, true);
     const ValueId squares = net_.sum(net_.reshape(net_.multiply(v, v), {outputs, -1}), 1, 2);
     const ValueId inverse_norm = net_.reshape(net_.map(InverseSqrt{}, squares), by_output);
-    if (net_.purpose == Purpose::calibrate) {
+    if (net_.mode == Mode::calibrate) {
       // A batch norm is the op that gives each output's mean and variance.
       const ValueId ones = net_.constant(1, {outputs});
       const auto moments =
           net_.add_node(BatchNorm{}, {net_.multiply(product, inverse_norm), ones, ones});
-      gain = net_.reshape(net_.map(InverseSqrt{1e-10F}, moments[2]), by_output);
-      bias = net_.scale(net_.multiply(net_.reshape(moments[1], by_output), gain), -1);
-      net_.extra_outputs.insert(net_.extra_outputs.end(), {gain, bias});
+      weight = net_.reshape(net_.map(InverseSqrt{1e-10F}, moments[2]), by_output);
+      bias = net_.scale(net_.multiply(net_.reshape(moments[1], by_output), weight), -1);
+      net_.extra_outputs.insert(net_.extra_outputs.end(), {weight, bias});
     }
-    const ValueId y = net_.add(net_.multiply(product, net_.multiply(gain, inverse_norm)), bias);
+    const ValueId y = net_.add(net_.multiply(product, net_.multiply(weight, inverse_norm)), bias);
     if (net_.is_trained(direction)) {
-      net_.tap(name, {y});
+      net_.record_stats(name, {y});
     }
     return y;
   }

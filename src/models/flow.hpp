@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/net.hpp"
+#include "lockstep/nn/net.hpp"
 
 namespace lockstep {
 

@@ -5,8 +5,9 @@
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
-#include "models/architecture.hpp"
-#include "models/text_layers.hpp"
+#include "lockstep/models/decoding.hpp"
+#include "lockstep/nn/text_layers.hpp"
+#include "models/architectures.hpp"
 
 namespace lockstep {
 namespace {
@@ -59,7 +60,7 @@ class GptBuilder {
       trained = trained || net_.is_trained(bias);
     }
     if (trained) {
-      net_.tap(name, {y});
+      net_.record_stats(name, {y});
     }
     return net_.reshape(y, {shape[0], shape[1], outputs});
   }
@@ -85,7 +86,7 @@ ValueId build_gpt(Net& net) {
   GptBuilder gpt(net);
   CausalAttention attention(net);
   const ValueId logits = gpt.logits(gpt.blocks(tokens, gpt.position_table(), attention));
-  if (net.purpose != Purpose::predict) {
+  if (net.mode != Mode::predict) {
     add_token_loss(net, logits, net.recipe.label_smoothing > 0);
   }
   return logits;
@@ -130,7 +131,7 @@ void adapt_gpt_weights(const Model& model, std::vector<NamedTensor>& tensors) {
 }  // namespace
 
 Graph gpt_decoding_graph(const Model& model, const DecodingShape& shape) {
-  Net net(model, {shape.rows}, Purpose::predict);
+  Net net(model, {shape.rows}, Mode::predict);
   const ValueId tokens = net.graph.add_input({shape.rows, shape.tokens}, DType::i32);
   const ValueId positions = net.graph.add_input({shape.rows, shape.tokens}, DType::i32);
   CausalAttention attention(net, shape);

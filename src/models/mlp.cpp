@@ -1,4 +1,4 @@
-#include "models/architecture.hpp"
+#include "models/architectures.hpp"
 
 namespace lockstep {
 

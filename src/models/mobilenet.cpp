@@ -1,8 +1,8 @@
 // MobileNet v1 (Howard et al.), with the names of timm's mobilenetv1_100.
 
 #include "lockstep/core/format.hpp"
-#include "models/architecture.hpp"
-#include "models/vision_layers.hpp"
+#include "lockstep/nn/vision_layers.hpp"
+#include "models/architectures.hpp"
 
 namespace lockstep {
 namespace {

@@ -148,7 +148,7 @@ ValueId add_quantiser(Net& net, ValueId x) {
   const ValueId codebook =
       net.parameter(codebook_name, {recipe.codes, net.shape(pieces)[1]}, uniform_within(1));
   net.traits.calibrated = {codebook_name};
-  if (net.purpose == Purpose::calibrate) {
+  if (net.mode == Mode::calibrate) {
     net.extra_outputs = {first_codes(net, pieces, codebook)};
     return x;
   }
@@ -158,9 +158,9 @@ ValueId add_quantiser(Net& net, ValueId x) {
   const ValueId nearest = net.apply(Gather{}, {net.detach(codebook), found[1]});
   const ValueId y = net.map(StraightThrough{}, x, join_pieces(net, nearest, net.shape(x)));
   if (net.is_trained(codebook)) {
-    net.tap(quantiser_name, {y});
+    net.record_stats(quantiser_name, {y});
   }
-  if (net.purpose != Purpose::predict) {
+  if (net.mode != Mode::predict) {
     supervise_codes(net, pieces, codebook, found);
   }
   return y;

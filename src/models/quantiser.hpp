@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "models/net.hpp"
+#include "lockstep/nn/net.hpp"
 
 // The vector quantisation layer, after Simsso's entry to the robust vision challenge.
 

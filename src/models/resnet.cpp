@@ -1,9 +1,9 @@
 // The ResNets (He et al.), with torchvision's names.
 
 #include "lockstep/core/format.hpp"
-#include "models/architecture.hpp"
+#include "lockstep/nn/vision_layers.hpp"
+#include "models/architectures.hpp"
 #include "models/quantiser.hpp"
-#include "models/vision_layers.hpp"
 
 namespace lockstep {
 namespace {

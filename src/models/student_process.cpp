@@ -6,7 +6,7 @@ namespace lockstep {
 
 // The recurrence in closed form: all that it needs of the n earlier values is their sum and the sum
 // of their squares, and one product with a triangle of ones gives those for every n.
-ValueId predictive_log_density(Composer& c, const StudentProcess& process, ValueId z) {
+ValueId predictive_log_density(Builder& c, const StudentProcess& process, ValueId z) {
   const auto [v, r, nu] = process;
   const Shape shape = c.shape(z);
   const int64_t places = shape[0];

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lockstep/graph/composer.hpp"
+#include "lockstep/graph/builder.hpp"
 
 namespace lockstep {
 
@@ -12,6 +12,6 @@ struct StudentProcess {
 };
 
 // From z {places, sequences, D}: the log density of each value, given those before it.
-ValueId predictive_log_density(Composer& c, const StudentProcess& process, ValueId z);
+ValueId predictive_log_density(Builder& c, const StudentProcess& process, ValueId z);
 
 }  // namespace lockstep

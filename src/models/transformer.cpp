@@ -6,8 +6,9 @@
 #include <cmath>
 
 #include "lockstep/core/error.hpp"
-#include "models/architecture.hpp"
-#include "models/text_layers.hpp"
+#include "lockstep/models/decoding.hpp"
+#include "lockstep/nn/text_layers.hpp"
+#include "models/architectures.hpp"
 
 namespace lockstep {
 namespace {
@@ -32,9 +33,9 @@ class TranslatorBuilder {
     const auto last = static_cast<double>(std::max<int64_t>(half - 1, 1));
     std::vector<float> table(length * width_);
     for (int64_t i = 0; i < half; ++i) {
-      const double rate = std::pow(10000, -static_cast<double>(i) / last);
+      const double lr = std::pow(10000, -static_cast<double>(i) / last);
       for (int64_t position = 0; position < length; ++position) {
-        const double angle = static_cast<double>(position) * rate;
+        const double angle = static_cast<double>(position) * lr;
         table[position * width_ + i] = static_cast<float>(std::sin(angle));
         table[position * width_ + half + i] = static_cast<float>(std::cos(angle));
       }
@@ -147,7 +148,7 @@ ValueId build_transformer(Net& net) {
   CausalAttention attention(net);
   const ValueId logits =
       translator.decode(previous, translator.sinusoids(lengths[1]), attention, source);
-  if (net.purpose == Purpose::predict) {
+  if (net.mode == Mode::predict) {
     return logits;
   }
   const ValueId counted = add_token_loss(net, logits, /*reports_nll=*/true);
@@ -173,7 +174,7 @@ void resolve_transformer(ModelRecipe& recipe) {
 }  // namespace
 
 Graph translation_encoding_graph(const Model& model, int64_t sentences, int64_t length) {
-  Net net(model, {sentences}, Purpose::predict);
+  Net net(model, {sentences}, Mode::predict);
   net.graph.outputs = TranslatorBuilder(net).encode(sentences, length).keys_and_values;
   return std::move(net.graph);
 }
@@ -181,7 +182,7 @@ Graph translation_encoding_graph(const Model& model, int64_t sentences, int64_t 
 Graph translation_decoding_graph(const Model& model, const DecodingShape& shape, int64_t sentences,
                                  int64_t length) {
   const TextRecipe& text = model.recipe().model.text;
-  Net net(model, {shape.rows}, Purpose::predict);
+  Net net(model, {shape.rows}, Mode::predict);
   const ValueId tokens = net.graph.add_input({shape.rows, shape.tokens}, DType::i32);
   const ValueId places = net.graph.add_input({shape.rows, shape.tokens}, DType::i32);
   CausalAttention attention(net, shape);

@@ -143,9 +143,9 @@ std::string Console::figures_text() const {
 }
 
 void Console::print_step_line(const StepReport& report) {
-  std::string line = fmt::format("step {}/{}  epoch {}  {}  lr {:.4g}  gnorm {}", report.step,
-                                 total_steps_, report.epoch, figures_text(), report.rate,
-                                 or_dash("{:.3g}", report.gradient_norm));
+  std::string line =
+      fmt::format("step {}/{}  epoch {}  {}  lr {:.4g}  gnorm {}", report.step, total_steps_,
+                  report.epoch, figures_text(), report.lr, or_dash("{:.3g}", report.gradient_norm));
   if (report.loss_scale > 0) {
     line += fmt::format("  loss_scale {:.6g}", report.loss_scale);
   }

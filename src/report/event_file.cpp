@@ -145,7 +145,7 @@ std::string scalar_summary(const std::string& tag, double value) {
 }
 
 std::string histogram_summary(const std::string& tag, std::span<const double> values) {
-  enum { least_field = 1, greatest_field, count_field, sum_field, squares_field, edge, height };
+  enum { min_field = 1, greatest_field, count_field, sum_field, squares_field, edge, height };
   const auto [least, greatest] = std::ranges::minmax(values);
   const int buckets = least < greatest ? 30 : 1;
   const double width = (greatest - least) / buckets;
@@ -159,7 +159,7 @@ std::string histogram_summary(const std::string& tag, std::span<const double> va
     squares += value * value;
   }
   ProtoMessage histogram;
-  histogram.real(least_field, least).real(greatest_field, greatest);
+  histogram.real(min_field, least).real(greatest_field, greatest);
   histogram.real(count_field, static_cast<double>(values.size()));
   histogram.real(sum_field, sum).real(squares_field, squares);
   for (int bucket = 0; bucket < buckets; ++bucket) {

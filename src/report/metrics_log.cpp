@@ -64,7 +64,7 @@ Json::Members train_json(const StepReport& report, bool with_lists) {
       {"step", report.step},
       {"epoch", report.epoch},
       {"loss", report.loss},
-      {"lr", report.rate},
+      {"lr", report.lr},
       {"gnorm", report.gradient_norm},
       {"samples_per_s", static_cast<double>(report.samples) / report.seconds.total()}};
   if (report.loss_scale > 0) {

@@ -87,7 +87,7 @@ struct Summary {
 
   void add_training(const StepReport& report) {
     add("train/loss", report.loss);
-    add("train/lr", report.rate);
+    add("train/lr", report.lr);
     add("train/gnorm", report.gradient_norm);
     add("train/samples_per_s", static_cast<double>(report.samples) / report.seconds.total());
     if (report.loss_scale > 0) {

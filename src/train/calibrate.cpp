@@ -2,28 +2,28 @@
 
 #include <algorithm>
 
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/error.hpp"
-#include "lockstep/train/state.hpp"
 
 namespace lockstep {
 
-void calibrate(const Machine& machine, const Job& job, const std::vector<std::string>& wanted,
-               ModelState& state) {
+void calibrate(const RankContext& context, const TrainingPlan& job,
+               const std::vector<std::string>& wanted, ModelState& state) {
   const std::vector<std::string>& names = job.model.traits().calibrated;
   if (names.empty()) {
     return;
   }
   std::vector<Tensor> values;
   std::unique_ptr<Program> program;
-  machine.device.begin({.sums_gradients = false});
-  machine.world.on_root([&] {
+  context.device.begin({.sums_gradients = false});
+  context.world.on_root([&] {
     const Grain grain = job.data->read(job.batches.span(0, 0));
-    program = machine.device.compile(job.model.graph(grain.shape(), Purpose::calibrate));
+    program = context.device.compile(job.model.graph(grain.shape(), Mode::calibrate));
     const GrainJob first = {program.get(), &grain, &values};
-    machine.device.run({&first, 1});
+    context.device.run({&first, 1});
   });
-  machine.device.finish();
-  machine.world.on_root([&] {
+  context.device.finish();
+  context.world.on_root([&] {
     for (size_t i = 0; i < names.size(); ++i) {
       if (std::ranges::count(wanted, names[i]) > 0) {
         std::ranges::copy(values[i].as<float>(),
@@ -36,8 +36,8 @@ void calibrate(const Machine& machine, const Job& job, const std::vector<std::st
           "data");
     }
   });
-  share_state(machine.world, job.model.spec(), state.slots.size(), state);
-  machine.device.replace(state);
+  share_state(context.world, job.model.spec(), state.slots.size(), state);
+  context.device.replace(state);
 }
 
 }  // namespace lockstep

@@ -5,25 +5,26 @@
 
 namespace lockstep {
 
-Evaluator::Evaluator(const Machine& machine, const Model& model, const Dataset& data, int64_t grain)
-    : machine_(machine),
+Evaluator::Evaluator(const RankContext& context, const Model& model, const Dataset& data,
+                     int64_t grain)
+    : context_(context),
       model_(model),
       pass_(Batches::one_pass(data.info().samples, grain)),
-      runner_(machine, model, Purpose::evaluate, data, pass_) {}
+      runner_(context, model, Mode::evaluate, data, pass_) {}
 
 std::optional<Evaluation> Evaluator::run(const std::function<bool()>& interrupted) {
-  runner_.read_ahead(own_spans(machine_.world, pass_, 0, 1));
-  machine_.device.begin({.sums_gradients = false});
-  int64_t left = own_grains(machine_.world, pass_, 0).count;
+  runner_.read_ahead(own_spans(context_.world, pass_, 0, 1));
+  context_.device.begin({.sums_gradients = false});
+  int64_t left = own_grains(context_.world, pass_, 0).count;
   while (left > 0 && !(interrupted && interrupted())) {
     const int64_t micro_batch = std::min(left, runner_.grains_in_flight());
     left -= micro_batch;
     runner_.run(micro_batch);
   }
-  const StepSums sums = machine_.device.finish();
+  const StepSums sums = context_.device.finish();
 
   uint32_t incomplete = left > 0 ? 1 : 0;
-  machine_.world.max({&incomplete, 1});
+  context_.world.max({&incomplete, 1});
   if (incomplete != 0) {
     return std::nullopt;
   }
@@ -37,30 +38,30 @@ std::optional<Evaluation> Evaluator::run(const std::function<bool()>& interrupte
   return evaluation;
 }
 
-void predict(const Machine& machine, const Model& model, const Dataset& data, int64_t grain,
+void predict(const RankContext& context, const Model& model, const Dataset& data, int64_t grain,
              const std::function<void(const Tensor&)>& sink) {
   // Rounds of a few grains a rank keep the outputs in order and the memory flat. Their size must
   // be the same on every rank, so it cannot follow what a device has free.
-  constexpr int64_t most_round_bytes = int64_t{1} << 28;
+  constexpr int64_t max_round_bytes = int64_t{1} << 28;
   const int64_t row_bytes = element_count(model.prediction_shape()) * byte_size(DType::f32);
-  const int64_t wanted = machine.grains_in_flight > 0 ? machine.grains_in_flight : 64;
-  const int64_t round = grain * std::clamp<int64_t>(most_round_bytes / (grain * row_bytes), 1,
-                                                    wanted * machine.world.size());
+  const int64_t wanted = context.grains_in_flight > 0 ? context.grains_in_flight : 64;
+  const int64_t round = grain * std::clamp<int64_t>(max_round_bytes / (grain * row_bytes), 1,
+                                                    wanted * context.world.size());
   const Batches rounds({.batch = round, .grain = grain, .epochs = 1}, data.info().samples);
-  GrainRunner runner(machine, model, Purpose::predict, data, rounds);
-  runner.read_ahead(own_spans(machine.world, rounds, 0, rounds.total_steps()));
+  GrainRunner runner(context, model, Mode::predict, data, rounds);
+  runner.read_ahead(own_spans(context.world, rounds, 0, rounds.total_steps()));
 
-  machine.device.begin({.sums_gradients = false});
+  context.device.begin({.sums_gradients = false});
   for (int64_t step = 0; step < rounds.total_steps(); ++step) {
     GrainOutputs own;
-    runner.run(own_grains(machine.world, rounds, step).count, &own);
-    for (const std::vector<Tensor>& outputs : gather_outputs(machine.world, own)) {
-      if (machine.world.is_root()) {
+    runner.run(own_grains(context.world, rounds, step).count, &own);
+    for (const std::vector<Tensor>& outputs : gather_outputs(context.world, own)) {
+      if (context.world.is_root()) {
         sink(outputs[0]);
       }
     }
   }
-  machine.device.finish();
+  context.device.finish();
 }
 
 }  // namespace lockstep

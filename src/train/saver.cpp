@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/train/state.hpp"
 
 namespace lockstep {
 namespace {
@@ -35,10 +35,10 @@ bool is_ready(const std::future<Result>& future) {
 
 }  // namespace
 
-Saver::Saver(const Training& training, Run& run)
+Saver::Saver(const Training& training, RunState& run)
     : training_(training),
       run_(run),
-      world_(training.machine.world),
+      world_(training.context.world),
       verified_step_(run.record.step) {
   if (world_.is_root()) {
     const size_t floats = run.state.parameters.size() * (1 + run.state.slots.size());
@@ -70,7 +70,7 @@ void Saver::verify() {
 
 void Saver::copy_state() {
   settle();
-  training_.machine.device.store(run_.state);
+  training_.context.device.store(run_.state);
   copied_step_ = run_.record.step;
   if (world_.size() > 1) {
     hashing_ = std::async(std::launch::async, weights_hash, std::cref(training_.job.model.spec()),

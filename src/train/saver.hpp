@@ -12,7 +12,7 @@ namespace lockstep {
 // copy in the background, the ranks compare the hashes between two steps, and then rank 0 writes.
 class Saver {
  public:
-  Saver(const Training& training, Run& run);
+  Saver(const Training& training, RunState& run);
 
   // These four are collective. Each throws on every rank if the ranks' weights differ, and all but
   // proceed() also if a write has failed or the folder is no longer this run's.
@@ -45,7 +45,7 @@ class Saver {
   void wait_for_write();
 
   const Training& training_;
-  Run& run_;
+  RunState& run_;
   World& world_;
   History history_;  // the writer's own copy
   std::optional<RunRecord> to_write_;

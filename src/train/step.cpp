@@ -7,18 +7,18 @@
 #include <cmath>
 
 #include "lockstep/core/stopwatch.hpp"
-#include "train/activations.hpp"
+#include "lockstep/monitor/activations.hpp"
 
 namespace lockstep {
 
-Stepper::Stepper(const Machine& machine, const Job& job, Observer& observer)
-    : machine_(machine),
+Stepper::Stepper(const RankContext& context, const TrainingPlan& job, Observer& observer)
+    : context_(context),
       job_(job),
       observer_(observer),
-      runner_(machine, job.model, Purpose::train, *job.data, job.batches) {
+      runner_(context, job.model, Mode::train, *job.data, job.batches) {
   resume_with({});
   for (const TensorSpec& parameter : job.model.spec().parameters) {
-    rate_factors_.push_back(factors_of(parameter.name, job.recipe.rate_factors));
+    lr_factors_.push_back(factors_of(parameter.name, job.recipe.lr_factors));
   }
 }
 
@@ -29,15 +29,15 @@ void Stepper::resume_with(const LossScale& stored) {
   }
 }
 
-StepReport Stepper::run(int64_t step, Taps taps) {
+StepReport Stepper::run(int64_t step, StatsScope stats) {
   const Stopwatch stopwatch;
   StepReport report = {.step = step + 1,
                        .epoch = step / job_.batches.steps_per_epoch() + 1,
                        .samples = job_.batches.samples_in(step),
-                       .rate = job_.rate.at(step),
+                       .lr = job_.lr.at(step),
                        .loss_scale = loss_scale_.scale};
 
-  Pass pass = plan_pass(step, taps);
+  Pass pass = plan_pass(step, stats);
   sum_grains(pass, report.seconds);
   const bool is_redone = not_finite_part(pass.sums).empty() && coarsen_quantum(pass);
   if (is_redone) {
@@ -58,8 +58,8 @@ StepReport Stepper::run(int64_t step, Taps taps) {
                     ? NAN
                     : totals[loss_total] / std::max(totals[targets_total], 1.0);
   report.metrics = job_.model.metrics(totals);
-  if (taps != Taps::off) {
-    report.activations = pool_activations(machine_.world, job_.model, pass.outputs);
+  if (stats != StatsScope::off) {
+    report.activations = pool_activations(context_.world, job_.model, pass.outputs);
   }
   if (!report.skipped) {
     update(pass, report);
@@ -70,7 +70,7 @@ StepReport Stepper::run(int64_t step, Taps taps) {
 
 // Each grain adds its share of the mean over the whole batch, however short that batch is. In fp16
 // it adds its scaled sum instead, and the quantum grows by as much, which removes the scale.
-Stepper::Pass Stepper::plan_pass(int64_t step, Taps taps) const {
+Stepper::Pass Stepper::plan_pass(int64_t step, StatsScope stats) const {
   const auto slots =
       static_cast<double>(job_.batches.samples_in(step) * job_.data->info().targets_per_sample);
   const bool scales = loss_scale_.scale > 0;
@@ -79,23 +79,23 @@ Stepper::Pass Stepper::plan_pass(int64_t step, Taps taps) const {
   return {{.step = step,
            .loss_seed = static_cast<float>(unit / slots),
            .quantum = quantum,
-           .taps = taps},
+           .stats = stats},
           unit};
 }
 
 void Stepper::sum_grains(Pass& pass, TimeSplit& seconds) {
   const int64_t step = pass.constants.step;
   if (step != step_being_read_) {
-    runner_.read_ahead(own_spans(machine_.world, job_.batches, step, INT64_MAX));
+    runner_.read_ahead(own_spans(context_.world, job_.batches, step, INT64_MAX));
   }
   step_being_read_ = step + 1;
 
-  const bool wants_outputs = pass.constants.taps != Taps::off || revision_is_due(step);
+  const bool wants_outputs = pass.constants.stats != StatsScope::off || revision_is_due(step);
   pass.outputs.clear();
-  machine_.device.begin(pass.constants);
-  runner_.run(own_grains(machine_.world, job_.batches, step).count,
+  context_.device.begin(pass.constants);
+  runner_.run(own_grains(context_.world, job_.batches, step).count,
               wants_outputs ? &pass.outputs : nullptr);
-  pass.sums = machine_.device.finish();
+  pass.sums = context_.device.finish();
 
   seconds.data_wait += runner_.take_data_wait();
   seconds.communication += pass.sums.communication_seconds;
@@ -110,7 +110,7 @@ void Stepper::update(const Pass& pass, StepReport& report) {
   const double clipping = optimizer.clip_norm > 0
                               ? std::min(1.0, optimizer.clip_norm / (report.gradient_norm + 1e-6))
                               : 1;
-  machine_.device.update({rule_runs(step, report.rate),
+  context_.device.update({rule_runs(step, report.lr),
                           static_cast<float>(report.gradient_unit * clipping),
                           static_cast<float>(optimizer.weight_decay)});
   if (loss_scale_.scale > 0) {
@@ -122,18 +122,18 @@ void Stepper::update(const Pass& pass, StepReport& report) {
 }
 
 // One run for each stretch of parameters with the same factor of the rate.
-std::vector<RuleRun> Stepper::rule_runs(int64_t step, double rate) const {
+std::vector<RuleRun> Stepper::rule_runs(int64_t step, double lr) const {
   const int64_t updates = step - loss_scale_.skipped_steps;
   std::vector<RuleRun> runs;
   double last_factor = -1;
-  for (size_t i = 0; i < rate_factors_.size(); ++i) {
-    const double factor = factor_at(rate_factors_[i], step);
+  for (size_t i = 0; i < lr_factors_.size(); ++i) {
+    const double factor = factor_at(lr_factors_[i], step);
     if (factor != last_factor) {
       const int64_t first = job_.model.spec().parameters[i].offset;
       if (!runs.empty()) {
         runs.back().end = first;
       }
-      runs.push_back({update_rule(job_.recipe.optimizer, rate * factor, updates), first});
+      runs.push_back({update_rule(job_.recipe.optimizer, lr * factor, updates), first});
       last_factor = factor;
     }
   }
@@ -149,13 +149,13 @@ void Stepper::revise(const Pass& pass) {
   const ModelTraits& traits = job_.model.traits();
   GrainOutputs own;
   for (const std::vector<Tensor>& outputs : pass.outputs) {
-    own.emplace_back(outputs.begin() + std::ssize(traits.tapped_layers), outputs.end());
+    own.emplace_back(outputs.begin() + std::ssize(traits.monitored_layers), outputs.end());
   }
   ModelState state;
-  machine_.device.store(state);
-  traits.revision.apply(pass.sums.totals, gather_outputs(machine_.world, own), job_.model.spec(),
+  context_.device.store(state);
+  traits.revision.apply(pass.sums.totals, gather_outputs(context_.world, own), job_.model.spec(),
                         state);
-  machine_.device.replace(state);
+  context_.device.replace(state);
 }
 
 }  // namespace lockstep

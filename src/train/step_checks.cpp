@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "lockstep/core/error.hpp"
-#include "lockstep/train/replay.hpp"
+#include "lockstep/monitor/replay.hpp"
 #include "lockstep/train/step.hpp"
 
 namespace lockstep {
@@ -63,10 +63,10 @@ void Stepper::skip_or_stop(const Pass& pass, const std::string& part) {
   next.overflowed(is_forward);
   // A run must not count as finished with weights that overflow on every batch.
   const bool ends_badly = next.weights_are_suspect() && step == job_.batches.total_steps();
-  const bool can_skip = next.scale >= LossScale::lowest && !ends_badly;
+  const bool can_skip = next.scale >= min_loss_scale && !ends_badly;
   // A gradient that overflows is fp16's daily business, and is not worth a replay.
   const Fault fault =
-      can_skip && !is_forward ? Fault{} : replay_step(machine_, job_, runner_, pass.constants);
+      can_skip && !is_forward ? Fault{} : replay_step(context_, job_, runner_, pass.constants);
   const std::string found = fault.text.empty() ? "" : "\n" + fault.text;
   if (can_skip && !fault.is_in_data) {
     loss_scale_ = next;

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "train/monitor.hpp"
+#include "lockstep/monitor/monitor.hpp"
+#include "lockstep/monitor/slow_ranks.hpp"
 #include "train/saver.hpp"
-#include "train/slow_ranks.hpp"
 
 namespace lockstep {
 namespace {
@@ -20,7 +20,7 @@ struct Agreement {
   bool save_is_due;
   bool save_failed;
   bool some_rank_hashes;
-  Taps taps;  // of the next step
+  StatsScope stats;  // of the next step
 };
 
 bool falls_on(int64_t step, int64_t every) {
@@ -29,10 +29,10 @@ bool falls_on(int64_t step, int64_t every) {
 
 class Trainer {
  public:
-  Trainer(const Training& training, Run& run)
+  Trainer(const Training& training, RunState& run)
       : training_(training),
         operation_(training.operation),
-        world_(training.machine.world),
+        world_(training.context.world),
         run_(run),
         record_(run.record),
         first_step_(run.record.step),
@@ -40,7 +40,7 @@ class Trainer {
         slow_ranks_(world_, training.observer) {
     training.stepper.resume_with(record_.loss_scale);
     if (world_.is_root() && operation_.monitor.every > 0) {
-      monitor_.emplace(operation_.monitor, training.machine.device, training.job, record_.alerts);
+      monitor_.emplace(operation_.monitor, training.context.device, training.job, record_.alerts);
     } else {
       record_.alerts = {};  // it would be stale when a later job turns the monitor on again
     }
@@ -62,18 +62,18 @@ class Trainer {
       if (record_.step > first_step_ || record_.best_step == record_.step) {
         save_or_verify(agreed);
       }
-      step(agreed.taps);
+      step(agreed.stats);
     }
   }
 
  private:
-  void step(Taps taps) {
+  void step(StatsScope stats) {
     if (monitor_) {
       monitor_->before(record_.step + 1);
     }
     StepReport report;
     try {
-      report = training_.stepper.run(record_.step, taps);
+      report = training_.stepper.run(record_.step, stats);
     } catch (const SharedError& error) {
       if (error.code() == ExitCode::diverged) {
         keep_last_good_state();
@@ -89,7 +89,7 @@ class Trainer {
     // The slowest of late: the first steps also compile, which says nothing about the next.
     step_seconds_ = std::max(report.seconds.total(), step_seconds_ / 2);
     if (world_.is_root()) {
-      run_.history.steps.push_back({report.loss, report.rate, report.gradient_norm});
+      run_.history.steps.push_back({report.loss, report.lr, report.gradient_norm});
     }
     training_.observer.stepped(report);
   }
@@ -135,20 +135,20 @@ class Trainer {
   Agreement agree() {
     world_.heartbeat();
     const double interval = operation_.checkpoint_seconds;
-    const Taps taps = monitor_ ? monitor_->taps(record_.step + 1) : Taps::off;
+    const StatsScope stats = monitor_ ? monitor_->stats(record_.step + 1) : StatsScope::off;
     uint32_t flags[] = {static_cast<uint32_t>(stop_signal()),
                         saver_.has_failed(),
                         is_out_of_time(),
                         interval > 0 && saver_.seconds_since_save() >= interval,
                         saver_.is_hashing(),
-                        static_cast<uint32_t>(taps)};
+                        static_cast<uint32_t>(stats)};
     world_.max(flags);
     return {.signal = static_cast<int>(flags[0]),
             .out_of_time = flags[2] != 0,
             .save_is_due = flags[3] != 0,
             .save_failed = flags[1] != 0,
             .some_rank_hashes = flags[4] != 0,
-            .taps = static_cast<Taps>(flags[5])};
+            .stats = static_cast<StatsScope>(flags[5])};
   }
 
   std::optional<Outcome> reason_to_stop(const Agreement& agreed, bool validated) const {
@@ -197,9 +197,9 @@ class Trainer {
   }
 
   const Training& training_;
-  const Operation& operation_;
+  const LoopOptions& operation_;
   World& world_;
-  Run& run_;
+  RunState& run_;
   RunRecord& record_;
   const int64_t first_step_;
   Saver saver_;
@@ -211,7 +211,7 @@ class Trainer {
 
 }  // namespace
 
-Outcome train(const Training& training, Run& run) {
+Outcome train(const Training& training, RunState& run) {
   return Trainer(training, run).train();
 }
 

@@ -1,5 +1,5 @@
 // The loader alone, with one reading thread: loader-bench SAMPLES OPTION=VALUE...
-// It prints one JSON object. scripts/bench_data.py runs it.
+// It prints one JSON object. scripts/bench/bench_data.py runs it.
 
 #include <chrono>
 #include <ctime>

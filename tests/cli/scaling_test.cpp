@@ -73,10 +73,10 @@ BOOST_AUTO_TEST_CASE(buckets_cover_the_gradient_last_to_first_in_equal_pieces) {
   for (int round = 0; round < 200; ++round) {
     const int64_t floats = 1 + random.below(int64_t{1} << (1 + round % 30));
     const int64_t ranks = 1 + random.below(1 << (round % 11));
-    const std::vector<Piece> buckets = gradient_buckets(floats, ranks);
+    const std::vector<Range> buckets = gradient_buckets(floats, ranks);
     int64_t end = buckets.front().first + buckets.front().count;
     BOOST_CHECK(buckets.front().first < floats && floats <= end);
-    for (const Piece& bucket : buckets) {
+    for (const Range& bucket : buckets) {
       BOOST_CHECK(bucket.first + bucket.count == end && bucket.count % (64 * ranks) == 0);
       end = bucket.first;
     }

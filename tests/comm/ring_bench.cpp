@@ -1,4 +1,4 @@
-// Times World::sum_piece against MPI's own reduce-scatter, in turns:
+// Times World::reduce_scatter against MPI's own reduce-scatter, in turns:
 //   make build/ring-bench && mpirun -np 2 build/ring-bench
 
 #include <mpi.h>
@@ -39,7 +39,7 @@ void compare_sums(lockstep::World& world, int wanted_words) {
   const int piece = wanted_words / world.size();
   std::vector<uint64_t> words(static_cast<size_t>(piece) * world.size(), 1);
   std::vector<uint64_t> own(piece);
-  const Sum ring = [&] { world.sum_piece(words); };
+  const Sum ring = [&] { world.reduce_scatter(words); };
   const Sum blocking = [&] {
     MPI_Reduce_scatter_block(words.data(), own.data(), piece, MPI_UINT64_T, MPI_SUM,
                              MPI_COMM_WORLD);

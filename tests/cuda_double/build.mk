@@ -16,16 +16,20 @@ DOUBLE_KERNEL_FLAGS := $(CUDA_CPPFLAGS) -Itests -include cuda_double/device_code
 	-Wno-unknown-pragmas
 DOUBLE_BACK_END := $(call objects,$(CUDA_HOST_SOURCES)) \
 	$(CUDA_KERNEL_SOURCES:%.cu=$(BUILD)/obj/double/%.o)
-CUDA_TEST_OBJECTS := $(call units,$(filter tests/cuda/%,$(TEST_SOURCES))) $(SUPPORT_OBJECTS)
+CUDA_TEST_OBJECTS := $(call units,$(filter tests/backend/cuda/%,$(TEST_SOURCES))) $(SUPPORT_OBJECTS)
 
+# The precompiled header is not position-independent.
+$(DOUBLE_OBJECTS): KIND_FLAGS =
 $(DOUBLE_OBJECTS): EXTRA_FLAGS = $(CUDA_CPPFLAGS) -Itests -fPIC
-$(BUILD)/obj/tests/cuda/%.o: EXTRA_FLAGS = $(TEST_CPPFLAGS) $(CUDA_CPPFLAGS) -O0
+$(BUILD)/obj/tests/backend/cuda/%.o: EXTRA_FLAGS = $(TEST_CPPFLAGS) $(CUDA_CPPFLAGS)
+$(CUDA_TEST_OBJECTS): KIND = test
+$(CUDA_TEST_OBJECTS): | $(PRECOMPILED)/test.hpp.gch
 
 # A GPU faults on a misaligned access, which the host would let pass.
-$(BUILD)/obj/double/%.o: %.cu $(BUILD)/compile-flags
+$(BUILD)/obj/double/%.o: %.cu $(BUILD)/compile-flags | $(PRECOMPILED)/plain.hpp.gch
 	@mkdir -p $(@D)
 	@echo "compile $< for the double"
-	@$(COMPILE) $(DOUBLE_KERNEL_FLAGS) -x c++ -fsanitize=alignment,bounds \
+	@$(COMPILE) $(KIND_FLAGS) $(DOUBLE_KERNEL_FLAGS) -x c++ -fsanitize=alignment,bounds \
 		-fsanitize-undefined-trap-on-error -MMD -MP -c -o $@ $<
 
 $(DOUBLE_LIBRARY): $(DOUBLE_OBJECTS) $(BUILD)/link-flags

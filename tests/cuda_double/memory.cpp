@@ -21,7 +21,7 @@ using lockstep::round_up;
 
 constexpr int64_t alignment = 256;
 constexpr char fill = -1;
-constexpr int64_t most_filled = 1 << 20;  // from each end: every touched page slows mprotect down
+constexpr int64_t max_filled = 1 << 20;  // from each end: every touched page slows mprotect down
 const int64_t page = sysconf(_SC_PAGESIZE);
 
 struct Allocation {
@@ -87,7 +87,7 @@ cudaError_t allocate(Memory kind, void** pointer, int64_t bytes) {
   char* start = static_cast<char*>(mapping) + page + usable - round_up(bytes, alignment);
   const Allocation allocation = {kind, start, bytes};
   allocation.protect(PROT_READ | PROT_WRITE);
-  const int64_t filled = std::min(usable, only_counts() ? page : most_filled);
+  const int64_t filled = std::min(usable, only_counts() ? page : max_filled);
   std::memset(allocation.first_page(), fill, filled);
   std::memset(allocation.upper_guard() - filled, fill, filled);
   if (kind == Memory::device) {

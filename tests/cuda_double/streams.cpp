@@ -39,7 +39,7 @@ struct CUevent_st {
 };
 
 struct CUstream_st {
-  struct Operation {
+  struct LoopOptions {
     cuda_double::Node node;
     cuda_double::Progress after;  // on other streams
     int64_t issued_at;
@@ -50,12 +50,12 @@ struct CUstream_st {
   int number;
   int gpu;
   cuda_double::Progress known;  // everything that the next operation comes after
-  std::map<int64_t, Operation> pending;
+  std::map<int64_t, LoopOptions> pending;
   int64_t finished = 0;
   std::unique_ptr<CUgraph_st> capture;
   bool destroyed = false;
 
-  Operation& next() { return pending.begin()->second; }
+  LoopOptions& next() { return pending.begin()->second; }
 };
 
 namespace cuda_double {

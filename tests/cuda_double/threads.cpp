@@ -17,8 +17,8 @@ namespace {
 namespace context = boost::context;
 
 constexpr int warp_threads = 32;
-constexpr int most_threads = 1024;
-constexpr size_t most_argument_bytes = 4096;
+constexpr int max_threads = 1024;
+constexpr size_t max_argument_bytes = 4096;
 constexpr size_t stack_bytes = 128 << 10;
 
 struct Fiber {
@@ -138,7 +138,7 @@ class Block {
   std::deque<Fiber*> ready_;
   Fiber* running_ = nullptr;
   Meeting barrier_;
-  std::array<Warp, most_threads / warp_threads> warps_;
+  std::array<Warp, max_threads / warp_threads> warps_;
 };
 
 // Never destroyed: its fibers have no end to unwind to.
@@ -176,8 +176,8 @@ cudaError_t launch_threads(const cudaLaunchConfig_t& config,
   const dim3 threads = config.blockDim;
   require(within(grid, {0x7fffffff, 65535, 65535}), "a grid of {}x{}x{} blocks cannot be launched",
           grid.x, grid.y, grid.z);
-  require(within(threads, {most_threads, most_threads, 64}) &&
-              threads.x * threads.y * threads.z <= most_threads,
+  require(within(threads, {max_threads, max_threads, 64}) &&
+              threads.x * threads.y * threads.z <= max_threads,
           "a block of {}x{}x{} threads cannot be launched", threads.x, threads.y, threads.z);
   require(config.dynamicSmemBytes == 0 && config.numAttrs == 0,
           "dynamic shared memory and launch attributes are not modelled");
@@ -188,7 +188,7 @@ cudaError_t launch_threads(const cudaLaunchConfig_t& config,
     bytes += argument.size();
     array_bytes += array_bytes_in(argument.data(), argument.size());
   }
-  require(bytes <= most_argument_bytes, "a kernel's arguments take {} bytes", bytes);
+  require(bytes <= max_argument_bytes, "a kernel's arguments take {} bytes", bytes);
   return enqueue(config.stream, "a kernel", [=] {
     counters().bytes_on_device += array_bytes;
     run_grid(grid, threads, thread);

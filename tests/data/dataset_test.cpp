@@ -6,8 +6,8 @@
 #include <set>
 #include <thread>
 
+#include "data/image/resample.hpp"
 #include "data/order.hpp"
-#include "data/resample.hpp"
 #include "data/samples.hpp"
 #include "data/scaler.hpp"
 #include "lockstep/core/random.hpp"
@@ -228,7 +228,7 @@ BOOST_AUTO_TEST_CASE(every_byte_becomes_exactly_its_quotient) {
   for (int value = 0; value < 256; ++value) {
     const auto byte = static_cast<std::byte>(value);
     float converted = -1;
-    Scaler(Element::u8).convert(0, &byte, {&converted, 1});
+    Scaler(DType::u8).convert(0, &byte, {&converted, 1});
     BOOST_CHECK_EQUAL(converted, static_cast<float>(value) / 255);
   }
 }

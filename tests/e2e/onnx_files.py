@@ -1,4 +1,4 @@
-"""The ONNX fixtures, which scripts/make_onnx_fixture.py writes."""
+"""The ONNX fixtures, which scripts/reference/make_onnx_fixture.py writes."""
 
 import json
 import tarfile

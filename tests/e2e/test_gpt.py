@@ -1,4 +1,4 @@
-"""gpt as people run it. tests/data/text_test.cpp has the readers and the tokenizers."""
+"""gpt as people run it. tests/data/text/text_test.cpp has the readers and the tokenizers."""
 
 import csv
 import json

@@ -1,6 +1,6 @@
 """Statistics of layers and parameters, and alerts.
 
-scripts/make_monitor_fixture.py makes the fixture.
+scripts/reference/make_monitor_fixture.py makes the fixture.
 """
 
 import json

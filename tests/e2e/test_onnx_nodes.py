@@ -31,7 +31,7 @@ WITHOUT_CASES = {"SequenceAt"}
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    script = ROOT / "tests/onnx/node_cases.py"
+    script = ROOT / "tests/import/onnx/node_cases.py"
     command = [tools_python(), script, BUILD / "onnx-cases", tmp_path_factory.mktemp("cases")]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 

@@ -1,6 +1,6 @@
 """Five steps of each optimizer, against PyTorch in float64.
 
-scripts/make_torch_fixture.py makes the fixture.
+scripts/reference/make_torch_fixture.py makes the fixture.
 """
 
 import json

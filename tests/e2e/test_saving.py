@@ -202,7 +202,7 @@ def test_weights_that_overflow_never_replace_a_good_checkpoint(lockstep, tmp_pat
 
 
 def test_kills_at_random_moments_change_neither_the_state_nor_the_log(lockstep, tmp_path):
-    soak = [sys.executable, ROOT / "scripts/soak.py", "--kills", "10", "--folder", tmp_path]
+    soak = [sys.executable, ROOT / "scripts/bench/soak.py", "--kills", "10", "--folder", tmp_path]
     result = subprocess.run(
         [*soak, "--program", lockstep.program], env=lockstep.env, capture_output=True, text=True
     )

@@ -1,4 +1,4 @@
-"""transformer as people run it. tests/data/text_test.cpp has the cutting into grains."""
+"""transformer as people run it. tests/data/text/text_test.cpp has the cutting into grains."""
 
 import math
 import unicodedata

@@ -1,4 +1,4 @@
-"""PyTorch's float64 results for the text models. scripts/make_text_fixture.py makes them."""
+"""PyTorch's float64 results for the text models. scripts/reference/make_text_fixture.py makes them."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The cases of scripts/make_vision_fixture.py, and their files."""
+"""The cases of scripts/reference/make_vision_fixture.py, and their files."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ import numpy as np
 from files import write_hdf5
 from runner import ROOT
 
-sys.path.append(str(ROOT / "scripts"))
+sys.path.append(str(ROOT / "scripts/reference"))
 import vision_arrays
 
 FIXTURE = np.load(ROOT / "tests/fixtures/vision.npz")

@@ -44,7 +44,7 @@ void check_equal(const std::vector<NamedTensor>& read, const std::vector<NamedTe
   BOOST_REQUIRE_EQUAL(read.size(), written.size());
   for (size_t i = 0; i < read.size(); ++i) {
     BOOST_CHECK_EQUAL(read[i].name, written[i].name);
-    BOOST_CHECK(read[i].tensor.type == written[i].tensor.type);
+    BOOST_CHECK(read[i].tensor.dtype == written[i].tensor.dtype);
     BOOST_CHECK(read[i].tensor.shape == written[i].tensor.shape);
     BOOST_CHECK(read[i].tensor.bytes == written[i].tensor.bytes);
   }

@@ -1,6 +1,6 @@
 // The code around libjpeg and libpng: error recovery, colour spaces, limits and scaling.
 
-#include "data/image.hpp"
+#include "data/image/image.hpp"
 #include "fuzz/fuzz.hpp"
 
 void lockstep::test::fuzz_image(std::string_view input) {

@@ -1,8 +1,8 @@
 // Recipe files, the parser of every kind of option, and the text of --data.
 
 #include "fuzz/fuzz.hpp"
+#include "lockstep/config/settings.hpp"
 #include "lockstep/formats/ini.hpp"
-#include "lockstep/plan/settings.hpp"
 
 namespace {
 
@@ -11,13 +11,13 @@ using namespace lockstep;
 // One option of each kind that the data options lack.
 struct Fields {
   DataRecipe data;
-  double rate = 0;
+  double lr = 0;
   double seconds = 0;
   std::vector<int64_t> widths;
 
   std::vector<Setting> settings() {
     std::vector<Setting> all = data_settings(data);
-    all.push_back(number_setting("lr", rate, positive, ""));
+    all.push_back(number_setting("lr", lr, positive, ""));
     all.push_back(duration_setting("time-limit", seconds, ""));
     all.push_back(integer_list_setting("hidden", widths, positive, ""));
     return all;

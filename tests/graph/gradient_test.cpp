@@ -3,9 +3,9 @@
 #include <numeric>
 #include <set>
 
+#include "lockstep/backend/checks/op_checks.hpp"
+#include "lockstep/backend/reference/reference.hpp"
 #include "lockstep/core/random.hpp"
-#include "lockstep/device/op_checks.hpp"
-#include "lockstep/device/reference.hpp"
 #include "support/helpers.hpp"
 
 using namespace lockstep;
@@ -31,7 +31,7 @@ BOOST_AUTO_TEST_CASE(every_derivative_matches_finite_differences) {
     // A straight-through gradient is by design not its value's, but that of a sum.
     for (Node& node : op_case.graph.nodes) {
       if (op_name(node.op) == StraightThrough::name) {
-        std::get<Map>(node.op).function = Add{};
+        std::get<Elementwise>(node.op).function = Add{};
       }
     }
     ReferenceValues values = reference_leaves(op_case.graph, op_case.state, op_case.grain);

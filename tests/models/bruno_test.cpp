@@ -4,17 +4,19 @@
 #include <map>
 #include <numeric>
 
-#include "lockstep/cpu/cpu.hpp"
-#include "lockstep/device/reference.hpp"
+#include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/backend/reference/reference.hpp"
 #include "lockstep/formats/safetensors.hpp"
-#include "lockstep/models/model.hpp"
+#include "lockstep/models/registry.hpp"
+#include "lockstep/nn/model.hpp"
 #include "models/student_process.hpp"
 
 using namespace lockstep;
 
 namespace {
 
-// The fixture holds each parameter's values and then its gradient; see scripts/torch_bruno.py.
+// The fixture holds each parameter's values and then its gradient; see
+// scripts/reference/torch_bruno.py.
 void check_bruno_against_pytorch(const std::string& name, ModelRecipe recipe) {
   std::map<std::string, Tensor> expected;
   for (NamedTensor& named : read_safetensors("tests/fixtures/bruno.safetensors")) {
@@ -27,7 +29,7 @@ void check_bruno_against_pytorch(const std::string& name, ModelRecipe recipe) {
   recipe.name = "bruno";
   recipe.flow.sequence_length = input[1];
   resolve_model(recipe);
-  const Model model({.model = recipe}, {{input.begin() + 2, input.end()}});
+  const Model model = make_model({.model = recipe}, {{input.begin() + 2, input.end()}});
   BOOST_REQUIRE_EQUAL(model.spec().parameters.size() + 2, expected.size());
   ModelState state = model.initial_state();
   for (const TensorSpec& tensor : model.spec().parameters) {
@@ -39,8 +41,7 @@ void check_bruno_against_pytorch(const std::string& name, ModelRecipe recipe) {
   World world;
   const std::unique_ptr<Device> device = make_cpu_device(world, 1);
   device->load(model.spec(), state);
-  const std::unique_ptr<Program> program =
-      device->compile(model.graph(grain.shape(), Purpose::train));
+  const std::unique_ptr<Program> program = device->compile(model.graph(grain.shape(), Mode::train));
   const GrainJob job = {program.get(), &grain};
   device->begin({.loss_seed = 1 / static_cast<float>(input[0] * input[1])});
   device->run({&job, 1});
@@ -67,7 +68,7 @@ BOOST_AUTO_TEST_SUITE(bruno)
 
 BOOST_AUTO_TEST_CASE(the_process_gives_the_reference_density) {
   Graph graph;
-  Composer composer(graph);
+  Builder composer(graph);
   const auto scalar = [&] { return graph.add_input({1}, DType::f32); };
   const StudentProcess process = {scalar(), scalar(), scalar()};
   const ValueId z = graph.add_input({3, 1, 1}, DType::f32);

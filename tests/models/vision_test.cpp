@@ -2,9 +2,10 @@
 #include <boost/test/unit_test.hpp>
 #include <set>
 
+#include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/cpu/cpu.hpp"
-#include "lockstep/models/model.hpp"
+#include "lockstep/models/registry.hpp"
+#include "lockstep/nn/model.hpp"
 
 using namespace lockstep;
 
@@ -16,11 +17,11 @@ Model resnet18_with(const std::vector<std::string>& freeze, const VisionRecipe& 
   Recipe recipe = {.model = {.name = "resnet18", .freeze = freeze, .vision = vision}, .batch = 16};
   resolve_model(recipe.model);
   resolve(recipe);
-  return {recipe, {{3, 64, 64}, {10}}};
+  return make_model(recipe, {{3, 64, 64}, {10}});
 }
 
 Schedule training_schedule(const Model& model) {
-  return lower(model.graph({2}, Purpose::train));
+  return lower(model.graph({2}, Mode::train));
 }
 
 // The top-level layers that have one of these ops: "layer2" for "layer2.0.conv1".
@@ -100,7 +101,7 @@ BOOST_AUTO_TEST_CASE(a_whole_worker_with_1024_codes_needs_under_2_mib_for_each_i
       resnet18_with(all_but_the_codes, {.codes = 1024, .splits = 16, .replaced_codes = 8});
   const int64_t images = 16;
   const int64_t bytes =
-      cpu_footprint(model.spec(), model.graph({images}, Purpose::train)).worker_bytes;
+      cpu_footprint(model.spec(), model.graph({images}, Mode::train)).worker_bytes;
   BOOST_TEST_MESSAGE("arena and scratch for each image: " << bytes_text(bytes / images));
   BOOST_CHECK_LT(bytes / images, 2 << 20);
 }

@@ -4,10 +4,11 @@
 #include <boost/test/unit_test.hpp>
 #include <cmath>
 
+#include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/random.hpp"
-#include "lockstep/cpu/cpu.hpp"
+#include "lockstep/models/registry.hpp"
 #include "lockstep/train/evaluate.hpp"
-#include "lockstep/train/state.hpp"
 #include "support/helpers.hpp"
 
 using namespace lockstep;
@@ -50,19 +51,19 @@ struct Warnings : Observer {
 
 struct Trial {
   World world;
-  Job job;
+  TrainingPlan job;
   std::unique_ptr<Device> device;
-  Machine machine;
+  RankContext context;
   Warnings warnings;
   std::optional<Stepper> stepper;
 
-  Trial(Job to_train, const ModelState& start, int threads, int64_t grains_in_flight)
+  Trial(TrainingPlan to_train, const ModelState& start, int threads, int64_t grains_in_flight)
       : job(std::move(to_train)),
         device(make_cpu_device(world, threads)),
-        machine{world, *device, grains_in_flight} {
+        context{world, *device, grains_in_flight} {
     device->load(job.model.spec(),
                  start.parameters.empty() ? starting_state(job.model, job.recipe) : start);
-    stepper.emplace(machine, job, warnings);
+    stepper.emplace(context, job, warnings);
   }
 
   ModelState state() const {
@@ -77,9 +78,10 @@ struct Trial {
 // One linear layer from zero weights, by plain SGD. Its logits are equal, so a sample of class 0
 // with value x has loss ln 2, and moves the first weight by rate * x / 2.
 Trial linear_trial(std::vector<float> values, std::vector<int32_t> labels, Recipe recipe) {
-  recipe.rate.rate = recipe.rate.rate < 0 ? 1 : recipe.rate.rate;
+  recipe.lr.lr = recipe.lr.lr < 0 ? 1 : recipe.lr.lr;
   resolve(recipe);
-  Job job = make_job(recipe, std::make_unique<Column>(std::move(values), std::move(labels)));
+  TrainingPlan job =
+      make_plan(recipe, std::make_unique<Column>(std::move(values), std::move(labels)));
   const ModelState zeros = {std::vector<float>(job.model.spec().parameter_floats)};
   return {std::move(job), zeros, 2, 0};
 }
@@ -169,9 +171,9 @@ BOOST_AUTO_TEST_CASE(threads_micro_batches_and_validation_change_no_bit) {
     recipe.data.synthetic_samples = 20 + random.below(9);
     recipe.data.synthetic_shape = {2, 6, 5};
     resolve(recipe);
-    Trial plain(open_job(recipe), {}, 1, 1);
-    Trial other(open_job(recipe), {}, 2 + static_cast<int>(random.below(3)), 2 + random.below(5));
-    Evaluator evaluator(other.machine, other.job.model, *other.job.data, recipe.grain);
+    Trial plain(open_plan(recipe), {}, 1, 1);
+    Trial other(open_plan(recipe), {}, 2 + static_cast<int>(random.below(3)), 2 + random.below(5));
+    Evaluator evaluator(other.context, other.job.model, *other.job.data, recipe.grain);
     for (int64_t step = 0; step < 6; ++step) {
       BOOST_CHECK_EQUAL(plain.stepper->run(step).loss, other.stepper->run(step).loss);
       BOOST_CHECK_EQUAL(evaluator.run()->samples, recipe.data.synthetic_samples);
@@ -183,7 +185,7 @@ BOOST_AUTO_TEST_CASE(threads_micro_batches_and_validation_change_no_bit) {
 }
 
 BOOST_AUTO_TEST_CASE(cnn_has_pytorchs_parameter_count_and_initial_range) {
-  const Model model({.model = {.name = "cnn", .hidden = {128}}}, {{1, 28, 28}, {10}});
+  const Model model = make_model({.model = {.name = "cnn", .hidden = {128}}}, {{1, 28, 28}, {10}});
   BOOST_CHECK_EQUAL(model.spec().parameter_count(), 421'738);
   const TensorSpec& fc1 = model.spec().parameters[6];
   const ModelState state = model.initial_state();

@@ -12,18 +12,18 @@
 namespace lockstep {
 
 // A run of consecutive items.
-struct Piece {
+struct Range {
   int64_t first = 0;
   int64_t count = 0;
 };
 
 // Part `index` of `total` items cut into `parts` as evenly as can be; the first parts are longer.
-Piece even_piece(int64_t total, int64_t parts, int64_t index);
+Range even_range(int64_t total, int64_t parts, int64_t index);
 
 // The parts in which a gradient of `floats` crosses the ranks, in the order in which the backward
 // pass completes them: last to first. The first one is padded, so that each splits into equal,
 // aligned pieces for the ranks.
-std::vector<Piece> gradient_buckets(int64_t floats, int64_t ranks);
+std::vector<Range> gradient_buckets(int64_t floats, int64_t ranks);
 
 inline constexpr double default_hang_timeout = 600;
 
@@ -56,17 +56,17 @@ class World {
   // Integer sums and maxima, in place: the order in which ranks combine cannot change them.
   void sum(std::span<uint64_t> words);
   void max(std::span<uint32_t> words);
-  // Leaves the sum in this rank's even_piece() of `words`, and partial sums in the rest.
-  void sum_piece(std::span<uint64_t> words);
-  // Fills in every other rank's even_piece() of `values`.
-  void share_pieces(std::span<float> values);
-  // The same two beside other work: start one, and call advance_pieces(), which never blocks, until
-  // it returns true. No other collective may come in between.
-  void start_sum_piece(std::span<uint64_t> words);
-  void start_share_pieces(std::span<float> values);
-  bool advance_pieces();
+  // Leaves the sum in this rank's even_range() of `words`, and partial sums in the rest.
+  void reduce_scatter(std::span<uint64_t> words);
+  // Fills in every other rank's even_range() of `values`.
+  void all_gather(std::span<float> values);
+  // The same two beside other work: start one, and call advance_collective(), which never blocks,
+  // until it returns true. No other collective may come in between.
+  void start_reduce_scatter(std::span<uint64_t> words);
+  void start_all_gather(std::span<float> values);
+  bool advance_collective();
   // All that MPI has finished sending for those four.
-  int64_t piece_bytes_sent() const;
+  int64_t ring_bytes_sent() const;
 
   // From rank 0.
   void broadcast(std::span<std::byte> bytes);

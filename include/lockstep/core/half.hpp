@@ -2,12 +2,9 @@
 
 #include <cstdint>
 
-#include "lockstep/core/portable.hpp"
+#include "lockstep/core/dtype.hpp"
 
 namespace lockstep {
-
-// The values that a float tensor can take.
-enum class Format { fp32, bf16, fp16 };
 
 // Both round to the nearest, ties to even. They overflow to infinity and keep a NaN.
 
@@ -29,11 +26,11 @@ LOCKSTEP_PORTABLE float rounded_to_fp16(float value) {
   return same_bits<float>(same_bits<uint32_t>(nearest) | (bits & 0x80000000U));
 }
 
-LOCKSTEP_PORTABLE float rounded_to(Format format, float value) {
-  if (format == Format::fp32) {
+LOCKSTEP_PORTABLE float rounded_to(DType dtype, float value) {
+  if (dtype == DType::f32) {
     return value;
   }
-  return format == Format::bf16 ? rounded_to_bf16(value) : rounded_to_fp16(value);
+  return dtype == DType::bf16 ? rounded_to_bf16(value) : rounded_to_fp16(value);
 }
 
 }  // namespace lockstep

@@ -5,21 +5,18 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/core/dtype.hpp"
 #include "lockstep/core/shape.hpp"
 
 namespace lockstep {
 
-enum class DType { f32, f64, i32, i64, u8 };
-
-int64_t byte_size(DType type);
-
 // A dense row-major array in host memory.
 struct Tensor {
-  DType type = DType::f32;
+  DType dtype = DType::f32;
   Shape shape;
   std::vector<std::byte> bytes;
 
-  static Tensor zeros(DType type, Shape shape);
+  static Tensor zeros(DType dtype, Shape shape);
 
   template <class T>
   std::span<T> as() {
@@ -35,7 +32,7 @@ struct Tensor {
 // A named dense row-major array in memory that someone else owns.
 struct TensorView {
   std::string name;
-  DType type = DType::f32;
+  DType dtype = DType::f32;
   Shape shape;
   std::span<const std::byte> bytes;
 };
@@ -44,7 +41,7 @@ struct NamedTensor {
   std::string name;
   Tensor tensor;
 
-  TensorView view() const { return {name, tensor.type, tensor.shape, tensor.bytes}; }
+  TensorView view() const { return {name, tensor.dtype, tensor.shape, tensor.bytes}; }
 };
 
 }  // namespace lockstep

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/config/data_recipe.hpp"
+#include "lockstep/config/text_recipe.hpp"
 #include "lockstep/core/assets.hpp"
 #include "lockstep/core/grain.hpp"
-#include "lockstep/plan/data_recipe.hpp"
-#include "lockstep/plan/text_recipe.hpp"
 
 namespace lockstep {
 

@@ -14,15 +14,15 @@
 
 namespace lockstep {
 
-// Element types: float32 and float64; int32, int64 and uint8; bool; and all that we do not read.
+// DType types: float32 and float64; int32, int64 and uint8; bool; and all that we do not read.
 enum class OnnxKind { real, whole, truth, other };
 
 OnnxKind onnx_kind(int64_t type_code);
 std::string onnx_type_name(int64_t type_code);
 
-inline constexpr int64_t onnx_most_axes = 8;
-inline constexpr int64_t onnx_most_elements = (int64_t{1} << 31) - 1;  // of any one tensor
-inline constexpr int64_t onnx_most_constant_elements = int64_t{1} << 24;
+inline constexpr int64_t onnx_max_axes = 8;
+inline constexpr int64_t onnx_max_elements = (int64_t{1} << 31) - 1;  // of any one tensor
+inline constexpr int64_t onnx_max_constant_elements = int64_t{1} << 24;
 
 // Whole numbers are exact up to 2^53.
 struct OnnxArray {
@@ -89,9 +89,9 @@ class OnnxFile {
   std::string bytes_without(const std::set<std::string>& names) const;
 
   // Writes the model for inference, with these values in the initializers of the same names. Past
-  // `most_bytes`, which protobuf limits to 2 GiB, they go into PATH.data. Atomic.
+  // `max_bytes`, which protobuf limits to 2 GiB, they go into PATH.data. Atomic.
   void write(const std::string& path, const std::vector<TensorView>& tensors,
-             int64_t most_bytes = int64_t{2000} << 20) const;
+             int64_t max_bytes = int64_t{2000} << 20) const;
 
  private:
   explicit OnnxFile(std::shared_ptr<OnnxContent> content);

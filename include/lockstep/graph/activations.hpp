@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lockstep/graph/maths.hpp"
+#include "lockstep/graph/math.hpp"
 
 // The activations among the element-wise functions; see elementwise.hpp.
 

@@ -5,10 +5,10 @@
 #include "lockstep/graph/activations.hpp"
 #include "lockstep/graph/functions.hpp"
 
-// Element-wise maths, written once for the CPU, CUDA and the float64 reference. Each function takes
-// two arguments and ignores those past its arity. A function that is listed in MapFunction joins
-// the op checks by itself, on inputs within 1 of `checked_near` or of 0. Its derivative is its
-// slope(), or else stands in src/graph/derivatives.cpp.
+// DType-wise maths, written once for the CPU, CUDA and the float64 reference. Each function takes
+// two arguments and ignores those past its arity. A function that is listed in ElementwiseFunction
+// joins the op checks by itself, on inputs within 1 of `checked_near` or of 0. Its derivative is
+// its slope(), or else stands in src/graph/derivatives.cpp.
 
 namespace lockstep {
 
@@ -126,7 +126,7 @@ struct StraightThrough {
   }
 };
 
-using MapFunction =
+using ElementwiseFunction =
     std::variant<Constant, Scale, Shift, Add, Subtract, Multiply, Divide, Maximum, Less, Equal,
                  KeepWhere, StraightThrough, Relu, ReluGrad, Clip, LeakyRelu, Elu, Sigmoid, Tanh,
                  Silu, Softplus, HardSwish, Gelu, TanhGelu, Abs, Floor, Sqrt, InverseSqrt, Power,

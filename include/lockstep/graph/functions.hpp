@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lockstep/graph/maths.hpp"
+#include "lockstep/graph/math.hpp"
 
 // Roots, powers and other functions of analysis; see elementwise.hpp.
 

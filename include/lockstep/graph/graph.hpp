@@ -20,8 +20,8 @@ struct Value {
   Shape shape;
   DType type = DType::f32;
   Region region = Region::arena;
-  int64_t offset = 0;            // of a parameter or buffer, in floats
-  Format format = Format::fp32;  // set by lower()
+  int64_t offset = 0;         // of a parameter or buffer, in floats
+  DType format = DType::f32;  // set by lower()
 };
 
 struct Node {
@@ -36,9 +36,9 @@ struct Node {
 struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;
-  std::vector<ValueId> inputs;           // filled from Grain::inputs, in order
-  std::vector<ValueId> outputs;          // copied back to the host
-  Format product_format = Format::fp32;  // of the factors of products and convolutions
+  std::vector<ValueId> inputs;        // filled from Grain::inputs, in order
+  std::vector<ValueId> outputs;       // copied back to the host
+  DType product_format = DType::f32;  // of the factors of products and convolutions
   bool keeps_fp32 = false;  // given to the nodes that are added, and so to their derivatives
 
   Graph();

@@ -23,7 +23,7 @@ struct MatMul {
 };
 
 // A sliding window along one axis.
-struct Slide {
+struct WindowDim {
   int64_t size = 1;
   int64_t stride = 1;
   int64_t padding = 0;
@@ -41,8 +41,8 @@ struct Slide {
 };
 
 struct Window {
-  Slide rows;
-  Slide columns;
+  WindowDim rows;
+  WindowDim columns;
 };
 
 // (x {N, C, H, W}, weights {K, C/groups, R, S}) -> {N, K, P, Q}
@@ -178,16 +178,16 @@ struct NearestCodeGrad {
 
 // (up to two inputs) -> the function of each element. The inputs and `shape` are broadcast
 // together, as in NumPy.
-struct Map {
+struct Elementwise {
   static constexpr const char* name = "map";
-  MapFunction function;
+  ElementwiseFunction function;
   Shape shape = {};
   bool backward = false;  // the function is then Backward<function>
 };
 
-// Calls `visit` with the function that the Map computes.
+// Calls `visit` with the function that the Elementwise computes.
 template <class Visit>
-auto visit_function(const Map& map, Visit visit) {
+auto visit_function(const Elementwise& map, Visit visit) {
   const auto choose = [&]<class Function>(Function function) {
     if constexpr (HasSlope<Function>) {
       if (map.backward) {
@@ -282,14 +282,14 @@ struct LossSeed {
 // () -> a scalar that depends on the step: values[i] from steps[i] on, and 1 before the first.
 struct Scheduled {
   static constexpr const char* name = "scheduled";
-  static constexpr int most_changes = 8;
+  static constexpr int max_changes = 8;
   int changes = 0;
-  int64_t steps[most_changes] = {};  // rising
-  float values[most_changes] = {};
+  int64_t steps[max_changes] = {};  // rising
+  float values[max_changes] = {};
 
   LOCKSTEP_PORTABLE float at(int64_t step) const {
     float value = 1;
-    for (int i = 0; i < most_changes; ++i) {
+    for (int i = 0; i < max_changes; ++i) {
       value = i < changes && steps[i] <= step ? values[i] : value;
     }
     return value;
@@ -301,7 +301,7 @@ struct Scheduled {
 // bias, mean, variance) it reads x as a batch norm would give it, so that the norm's own output
 // need not exist. Training graphs always hold their taps, so monitoring cannot change a kernel; a
 // back end passes over them while they are off.
-struct Tap {
+struct ActivationStats {
   static constexpr const char* name = "tap";
   float epsilon = 1e-5F;
 };
@@ -334,16 +334,16 @@ struct AddMoments {
 using Op = std::variant<MatMul, Conv, ConvInputGrad, ConvWeightGrad, MaxPool, MaxPoolGrad,
                         BatchNorm, BatchNormGrad, LayerNorm, LayerNormGrad, Softmax, SoftmaxGrad,
                         Attention, AttentionGrad, CrossEntropy, CrossEntropyGrad, NearestCode,
-                        NearestCodeGrad, Map, Sum, Reshape, Strided, StridedGrad, Concat, Gather,
-                        GatherGrad, Convert, Literal, Relayout, DropoutMask, LossSeed, Scheduled,
-                        Tap, AddGradient, AddTotal, AddMoments>;
+                        NearestCodeGrad, Elementwise, Sum, Reshape, Strided, StridedGrad, Concat,
+                        Gather, GatherGrad, Convert, Literal, Relayout, DropoutMask, LossSeed,
+                        Scheduled, ActivationStats, AddGradient, AddTotal, AddMoments>;
 
 template <class... Ops>
 bool is_one_of(const Op& op) {
   return (std::holds_alternative<Ops>(op) || ...);
 }
 
-// For a Map, the name of its function.
+// For a Elementwise, the name of its function.
 std::string op_name(const Op& op);
 
 }  // namespace lockstep

@@ -2,21 +2,13 @@
 
 #include <cstdint>
 
-#include "lockstep/models/model.hpp"
+#include "lockstep/nn/decoding_shape.hpp"
+#include "lockstep/nn/model.hpp"
 
 // Graphs that let gpt and transformer write text a token at a time. The keys and values of earlier
 // tokens go out to the host and come back in, so a back end needs nothing but static graphs.
 
 namespace lockstep {
-
-// Added to an attention score, it leaves that key a weight of exactly 0. It is finite in fp16 too.
-inline constexpr float masked_score = -30000;
-
-struct DecodingShape {
-  int64_t rows = 0;
-  int64_t tokens = 0;  // new ones, in each row
-  int64_t past = 0;    // places for earlier ones; at least 1
-};
 
 // Takes tokens and their positions, i32 {rows, tokens}; a mask {1, 1, 1, past + tokens} of 0 and
 // masked_score; and for each layer its keys and its values {rows, past, width}. Gives the logits

@@ -2,9 +2,9 @@
 
 #include <string>
 
+#include "lockstep/report/events.hpp"
 #include "lockstep/report/json.hpp"
 #include "lockstep/report/log_file.hpp"
-#include "lockstep/train/events.hpp"
 
 namespace lockstep {
 

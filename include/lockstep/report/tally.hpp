@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/train/events.hpp"
+#include "lockstep/report/events.hpp"
 
 namespace lockstep {
 

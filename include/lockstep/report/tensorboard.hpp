@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
+#include "lockstep/report/events.hpp"
 #include "lockstep/report/log_file.hpp"
-#include "lockstep/train/events.hpp"
 
 namespace lockstep {
 

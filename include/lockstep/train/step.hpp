@@ -2,21 +2,21 @@
 
 #include <set>
 
-#include "lockstep/plan/loss_scale.hpp"
-#include "lockstep/train/events.hpp"
-#include "lockstep/train/grain_runner.hpp"
-#include "lockstep/train/job.hpp"
+#include "lockstep/optim/loss_scale.hpp"
+#include "lockstep/report/events.hpp"
+#include "lockstep/runtime/grain_runner.hpp"
+#include "lockstep/runtime/training_plan.hpp"
 
 namespace lockstep {
 
 // Makes the updates of a job on a device that holds its model.
 class Stepper {
  public:
-  Stepper(const Machine& machine, const Job& job, Observer& observer);
+  Stepper(const RankContext& context, const TrainingPlan& job, Observer& observer);
 
   // The step that follows `step` finished ones. Collective, and `taps` is the same on every rank.
   // If the model diverges it throws on every rank, and no state has changed.
-  StepReport run(int64_t step, Taps taps = Taps::off);
+  StepReport run(int64_t step, StatsScope stats = StatsScope::off);
 
   // With the model's state, all that one step leaves to the next.
   const LossScale& loss_scale() const { return loss_scale_; }
@@ -32,10 +32,10 @@ class Stepper {
     GrainOutputs outputs;  // of this rank's grains, if anything asks for them
   };
 
-  Pass plan_pass(int64_t step, Taps taps) const;
+  Pass plan_pass(int64_t step, StatsScope stats) const;
   void sum_grains(Pass& pass, TimeSplit& seconds);
   void update(const Pass& pass, StepReport& report);
-  std::vector<RuleRun> rule_runs(int64_t step, double rate) const;
+  std::vector<RuleRun> rule_runs(int64_t step, double lr) const;
   bool revision_is_due(int64_t step) const;
   void revise(const Pass& pass);
 
@@ -45,12 +45,12 @@ class Stepper {
   bool coarsen_quantum(Pass& pass);
   void warn_of_vanishing(const Pass& pass);
 
-  Machine machine_;
-  const Job& job_;
+  RankContext context_;
+  const TrainingPlan& job_;
   Observer& observer_;
   GrainRunner runner_;
   LossScale loss_scale_;
-  std::vector<std::vector<GroupFactor>> rate_factors_;  // by parameter
+  std::vector<std::vector<GroupFactor>> lr_factors_;  // by parameter
   int64_t step_being_read_ = -1;
   int64_t steps_redone_ = 0;
   int64_t forward_overflows_ = 0;

@@ -2,17 +2,17 @@
 
 #include <memory>
 
+#include "lockstep/checkpoint/run_folder.hpp"
+#include "lockstep/checkpoint/run_lock.hpp"
+#include "lockstep/monitor/options.hpp"
 #include "lockstep/train/evaluate.hpp"
-#include "lockstep/train/monitor_options.hpp"
-#include "lockstep/train/run_folder.hpp"
-#include "lockstep/train/run_lock.hpp"
 #include "lockstep/train/step.hpp"
 #include "lockstep/train/stopping.hpp"
 
 namespace lockstep {
 
 // When the trainer validates, monitors, saves and stops. None of it changes the result.
-struct Operation {
+struct LoopOptions {
   int64_t validate_every = 0;  // steps; 0 for each epoch's end
   int64_t checkpoint_steps = 0;
   double checkpoint_seconds = 600;
@@ -23,7 +23,7 @@ struct Operation {
 };
 
 // What a run carries from one job to the next, and where. Only rank 0 has a history and a lock.
-struct Run {
+struct RunState {
   RunFolder folder;
   RunRecord record;
   History history;
@@ -40,16 +40,16 @@ struct Outcome {
 };
 
 struct Training {
-  const Machine& machine;
-  const Job& job;
+  const RankContext& context;
+  const TrainingPlan& job;
   Stepper& stepper;
   Evaluator* validation;  // may be null
-  const Operation& operation;
+  const LoopOptions& operation;
   const Deadline& deadline;
   Observer& observer;
 };
 
 // Trains from the run's step until the end or a stop, and returns once that step is saved.
-Outcome train(const Training& training, Run& run);
+Outcome train(const Training& training, RunState& run);
 
 }  // namespace lockstep

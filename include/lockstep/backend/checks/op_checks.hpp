@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "lockstep/backend/device.hpp"
+#include "lockstep/graph/builder.hpp"
+
+// One suite of op checks for every back end, run by the tests and by `lockstep selftest`.
+
+namespace lockstep {
+
+// A small graph on seeded random values. Its outputs are the op's own and then the gradients.
+struct OpCase {
+  std::string name;
+  ModelSpec spec;
+  ModelState state;
+  Graph graph;
+  Grain grain;
+  StepConstants constants;
+
+  struct Gradient {
+    ValueId leaf;
+    ValueId gradient;
+  };
+  ValueId result = -1;
+  ValueId seed = -1;  // the result's gradient
+  std::vector<Gradient> gradients;
+};
+
+// Adds leaves to a case, with values in [-1, 1).
+class OpCaseBuilder {
+ public:
+  explicit OpCaseBuilder(const std::string& name);
+
+  ValueId input(const Shape& shape);
+  ValueId parameter(const Shape& shape);
+  ValueId labels(int64_t count, int64_t classes);  // every fifth is padding
+  // Every output of the node is checked; the first is returned.
+  ValueId checked(Op op, std::vector<ValueId> operands);
+  // Nothing of the node is checked directly, so that it can be fused.
+  ValueId apply(Op op, std::vector<ValueId> operands);
+  Builder composer() { return Builder(case_.graph, case_.name); }
+
+  // Adds the gradients of `result` for every float leaf, and sums the parameters' as a step would.
+  OpCase finish(ValueId result);
+
+ private:
+  std::vector<float> draw(int64_t count);
+
+  OpCase case_;
+  std::vector<ValueId> leaves_;
+};
+
+std::vector<OpCase> op_cases();
+
+// Runs the case on a device of a world of one. Returns what differs from the float64 reference or
+// between two runs; empty if all is well.
+std::string check_op(Device& device, const OpCase& op_case);
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "lockstep/backend/device.hpp"
+#include "lockstep/comm/world.hpp"
+
+namespace lockstep {
+
+// The default micro-batch. Workers wait for each other after one, and it costs only its inputs.
+inline constexpr int64_t cpu_grains_per_worker = 8;
+
+// `threads` workers, the calling thread among them.
+std::unique_ptr<Device> make_cpu_device(World& world, int threads);
+
+// All of these add up from the loading of the model on.
+struct ExchangeCosts {
+  double seconds_under_way = 0;      // in which some bucket was travelling, hidden or not
+  int64_t bytes_after_backward = 0;  // that were still to send when this rank's last grain ended
+};
+
+struct SumCosts {
+  double worker_seconds = 0;  // of all workers: adding to the integer sum, converting and clearing
+  ExchangeCosts exchange;
+};
+
+// `device` must come from make_cpu_device().
+SumCosts cpu_sum_costs(const Device& device);
+
+// What a rank needs to run a graph, beside the model's state and the sums.
+struct CpuFootprint {
+  int64_t packed_bytes = 0;  // copies of the weights in the kernels' layouts
+  int64_t worker_bytes = 0;  // the arena and the scratch of each busy worker
+  int64_t input_bytes = 0;   // of each grain that waits its turn
+};
+
+// It compiles the graph, but touches none of that memory.
+CpuFootprint cpu_footprint(const ModelSpec& spec, Graph graph);
+
+// Floating-point operations a second of so many threads, on the vectors that the kernels use.
+double measure_fma_peak(int threads);
+
+}  // namespace lockstep

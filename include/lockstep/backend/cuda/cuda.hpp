@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "lockstep/backend/device.hpp"
+#include "lockstep/comm/world.hpp"
+
+namespace lockstep {
+
+enum class Transport {
+  nccl,
+  mpi,  // staged through the host, so that several ranks can share one GPU
+};
+
+struct CudaOptions {
+  Transport transport = Transport::nccl;
+  bool tf32 = false;
+  bool transport_when_alone = false;  // needless, but it lets one GPU try the transport's calls
+};
+
+// Why this process can use no GPU; empty if it can. Not collective.
+std::string why_no_gpu();
+
+// Collective.
+std::unique_ptr<Device> make_cuda_device(World& world, const CudaOptions& options);
+
+}  // namespace lockstep

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lockstep/compiler/schedule.hpp"
+#include "lockstep/core/grain.hpp"
+#include "lockstep/graph/model_spec.hpp"
+#include "lockstep/optim/optimizer.hpp"
+
+namespace lockstep {
+
+struct DeviceInfo {
+  std::string kind;         // "cpu" or "cuda"
+  std::string description;  // for the start-up lines, as "cpu, 2 threads"
+  std::string fingerprint;  // all that can change a bit: libraries, instruction set, GPU model
+  std::vector<std::string> warnings;
+};
+
+// What the ActivationStats instructions read of feature maps.
+enum class StatsScope { off, centre, whole };
+
+// What changes from step to step. Programs read it from memory, so one serves for all steps.
+struct StepConstants {
+  int64_t step = 0;
+  float loss_seed = 1;  // the gradient of each sample's loss
+  double quantum = 0x1p-40;
+  bool sums_gradients = true;  // false for a pass that only has totals and outputs
+  StatsScope stats = StatsScope::off;
+};
+
+// The same on every rank.
+struct StepSums {
+  std::vector<double> totals;  // the first ModelSpec::reported_totals
+  std::vector<float> largest;  // for each parameter, over all grains' gradients; Inf or NaN if any
+  double gradient_norm = 0;
+  double communication_seconds = 0;  // this rank's own: not hidden behind computation
+};
+
+// A graph compiled for one device. It runs one grain on one worker, and allocates nothing.
+class Program {
+ public:
+  virtual ~Program() = default;
+  virtual const Schedule& schedule() const = 0;
+  // How many grains a rank should hold at once, where the user does not say. At least 1.
+  virtual int64_t default_grains_in_flight() const = 0;
+};
+
+struct GrainJob {
+  Program* program = nullptr;
+  const Grain* grain = nullptr;
+  std::vector<Tensor>* outputs = nullptr;  // if set, receives the graph's outputs
+  bool ends_step =
+      false;  // in the rank's last micro-batch, so sums may leave once they are complete
+};
+
+// An operand's elements in memory order, as floats.
+using OperandReader = std::function<std::vector<float>(const Operand&)>;
+// Called after an instruction, while its inputs are still intact. Returning false ends the trace.
+using Tracer = std::function<bool(const Instruction&, const OperandReader&)>;
+
+// One rank's processor, with the model's state in its memory. A step is begin(), run() for each
+// micro-batch, finish() and update(). Until update(), no state has changed.
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual const DeviceInfo& info() const = 0;
+
+  // Takes a model. Programs of an earlier one must have been destroyed. Not collective.
+  virtual void load(const ModelSpec& spec, const ModelState& state) = 0;
+  // Copies the state out, resizing `state` only where its sizes differ. Not collective.
+  virtual void store(ModelState& state) = 0;
+  // Copies in another state of the loaded model. Its programs stay valid. Not collective.
+  virtual void replace(const ModelState& state) = 0;
+  // The sum that the last finish() made, laid out as the parameters. Not collective.
+  virtual void store_gradient(std::vector<float>& gradient) = 0;
+
+  // Refuses a grain that cannot fit in memory. A program must not outlive its device.
+  virtual std::unique_ptr<Program> compile(Graph graph) = 0;
+
+  // Clears the sums.
+  virtual void begin(const StepConstants& constants) = 0;
+  // Runs a micro-batch, whose grains may be freed on return. Outputs are filled by then; without
+  // any, the work may still be under way. A rank without grains does not call it.
+  virtual void run(std::span<const GrainJob> jobs) = 0;
+  // Sums over all ranks. Collective, and the one place where a step waits for the device.
+  virtual StepSums finish() = 0;
+  // Moves the parameters, the optimizer's slots and the running statistics by the finished sums.
+  virtual void update(const Update& update) = 0;
+
+  // Seconds for each instruction of the schedule, run alone. It spoils the sums. Not collective.
+  virtual std::vector<double> time_instructions(Program& program, const Grain& grain) = 0;
+  // Runs a grain one instruction at a time, after begin(). It spoils the sums. Not collective.
+  virtual void trace(Program& program, const Grain& grain, const Tracer& tracer) = 0;
+};
+
+}  // namespace lockstep

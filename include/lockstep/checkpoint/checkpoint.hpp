@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lockstep/comm/world.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/formats/atomic_file.hpp"
+#include "lockstep/monitor/alert_memory.hpp"
+#include "lockstep/nn/model.hpp"
+#include "lockstep/optim/loss_scale.hpp"
+#include "lockstep/optim/optimizer.hpp"
+#include "lockstep/report/events.hpp"
+
+// docs/checkpoints.md describes the file. It holds nothing about the layout.
+
+namespace lockstep {
+
+inline constexpr int64_t checkpoint_format = 2;
+
+// Something that makes a run differ from an undisturbed one of its recipe, from `step` on.
+struct Departure {
+  int64_t step = 0;
+  std::string text;
+};
+
+// All of a checkpoint but its arrays.
+struct RunRecord {
+  int64_t step = 0;
+  int64_t total_steps = 0;
+  Recipe recipe;
+  SampleShapes shapes;
+  std::vector<std::string> class_names;
+  std::vector<std::string> feature_names;
+  int64_t data_samples = 0;
+  std::string data_fingerprint;
+  std::string machine_fingerprint;
+  std::vector<Departure> departures;
+  std::string validation_data;         // for a resume that names no data
+  std::string validation_fingerprint;  // of the data that `best_loss` was measured on
+  int64_t validated_step = -1;
+  int64_t best_step = -1;
+  double best_loss = 0;
+  LossScale loss_scale;
+  Assets assets;
+  AlertMemory alerts;
+};
+
+struct History {
+  struct Step {
+    double loss;
+    double lr;
+    double gradient_norm;
+  };
+  struct Validation {
+    double step;
+    double loss;
+    double accuracy;  // NaN where there is none
+    double samples;
+  };
+  std::vector<Step> steps;  // all, from the first
+  std::vector<Validation> validations;
+};
+
+struct Checkpoint {
+  std::string path;
+  int64_t format = checkpoint_format;
+  RunRecord record;
+  History history;
+  std::string state_hash;
+  std::vector<NamedTensor> state;  // "model/NAME" and "optimizer/NAME.SLOT"
+};
+
+// Thrown for a sound file of a later release, which must not be passed over as if it were damaged.
+class NewerFormat : public Error {
+ public:
+  using Error::Error;
+};
+
+Checkpoint read_checkpoint(const std::string& path);
+
+inline const std::string model_prefix = "model/";
+std::string slot_name(const TensorSpec& parameter, const SlotSpec& slot);
+
+// A state under its names in files. `step` must outlive the views: the step counters show it.
+std::vector<TensorView> name_tensors(const ModelSpec& spec, const ModelState& state,
+                                     const std::vector<SlotSpec>& slots, const int64_t& step);
+
+// Of the step and of every tensor's name, shape and bits.
+std::string state_hash(int64_t step, std::vector<TensorView> tensors);
+
+// Returns the state's hash.
+std::string write_checkpoint(const std::string& path, const RunRecord& record,
+                             const History& history, const std::vector<TensorView>& state,
+                             const WriteProgress& progress = {});
+
+// Gives every rank rank 0's record.
+void share_record(World& world, RunRecord& record);
+
+// As in recipe.ini.
+std::string recipe_text(const Recipe& recipe);
+
+}  // namespace lockstep

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "lockstep/comm/world.hpp"
+#include "lockstep/config/recipe.hpp"
+#include "lockstep/core/assets.hpp"
+
+namespace lockstep {
+
+// The tokenizer of the run or export that --init-from names, or nothing. With another one, the rows
+// of its token table would stand for other text. Collective.
+Assets first_tokenizer(World& world, const ModelRecipe& recipe);
+
+}  // namespace lockstep

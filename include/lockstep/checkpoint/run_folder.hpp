@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/checkpoint/checkpoint.hpp"
+
+namespace lockstep {
+
+struct NewestCheckpoint {
+  std::optional<Checkpoint> checkpoint;  // none if the folder has no checkpoint at all
+  std::vector<std::string> faults;       // why each newer file was passed over
+  std::vector<int64_t> steps;            // of all the files that were there
+};
+
+class RunFolder {
+ public:
+  explicit RunFolder(std::string path) : path_(std::move(path)) {}
+
+  const std::string& path() const { return path_; }
+  std::string recipe_path() const { return path_ + "/recipe.ini"; }
+  std::string metrics_path() const { return path_ + "/metrics.jsonl"; }
+  std::string tensorboard_path() const { return path_ + "/tensorboard"; }
+  std::string best_path() const { return path_ + "/best.h5"; }
+  std::string checkpoint_path(int64_t step) const;
+
+  // metrics.jsonl and the event files.
+  std::vector<std::string> log_paths() const;
+
+  // Ascending.
+  std::vector<int64_t> checkpoint_steps() const;
+
+  // Refuses a folder that has checkpoints but no valid one: that run must not start afresh.
+  NewestCheckpoint newest_checkpoint() const;
+
+  // The methods below write, so they are for the holder of the folder's lock.
+
+  // Readies the folder to go on from `step`: removes what a killed run left half written, sets
+  // aside the damaged checkpoints of later steps, and writes recipe.ini.
+  void prepare(int64_t step, const Recipe& recipe) const;
+  // Makes the checkpoint of `record` best.h5 as well, if its validation is the best.
+  void mark_best(const RunRecord& record) const;
+  // Removes all other checkpoints; 0 keeps all.
+  void keep_newest(int64_t keep) const;
+
+ private:
+  std::string path_;
+};
+
+// A checkpoint file, or the newest valid checkpoint of a run folder.
+Checkpoint open_run(const std::string& path, std::vector<std::string>& faults);
+
+}  // namespace lockstep

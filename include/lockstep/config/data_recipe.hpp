@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lockstep/config/settings.hpp"
+#include "lockstep/core/shape.hpp"
+
+namespace lockstep {
+
+// What is done to a training image.
+struct Augmentation {
+  enum class Crop { centre, random, resized };
+
+  Crop crop = Crop::centre;
+  int64_t padding = 0;     // black pixels around the image, for a random crop
+  double min_area = 0.08;  // the smallest share of the image that a resized crop covers
+  bool flip = false;
+};
+
+enum class DecimalMark { automatic, point, comma };
+
+// How files are read, where their content does not say.
+struct ReadingOptions {
+  std::string x_name;  // of an array in an HDF5 or .npz file
+  std::string y_name;
+  std::string axes;  // one letter each, such as "nhwc"
+  Shape sample_shape;
+  int64_t label_offset = 0;
+  std::vector<std::string> label_columns;  // names, numbers from 1, "first" or "last"
+  std::vector<std::string> ignored_columns;
+  DecimalMark decimal_mark = DecimalMark::automatic;
+  Shape image_size;  // {height, width}
+  int64_t channels = 0;
+};
+
+// The part of a recipe that says which samples a step sees.
+struct DataRecipe {
+  std::string path;          // or "synthetic"
+  std::vector<double> mean;  // one value, or one per channel; empty for none
+  std::vector<double> deviation;
+  bool shuffle = true;
+  Augmentation augmentation;
+  Shape crop_size;  // {height, width}; empty for the whole image
+  ReadingOptions reading;
+  int64_t synthetic_samples = 4096;
+  Shape synthetic_shape = {1, 28, 28};
+};
+
+enum class SampleKind {
+  arrays,
+  class_sequences,  // several images of one class
+  text,
+  parallel_text,
+};
+
+enum class TargetKind { classes, values };
+
+// What a model asks of its data. 0 or empty leaves it to the data.
+struct DataNeeds {
+  SampleKind samples = SampleKind::arrays;
+  TargetKind targets = TargetKind::classes;
+  Shape input_shape;
+  int64_t classes = 0;
+};
+
+std::vector<Setting> data_settings(DataRecipe& recipe);
+
+// The part of data_settings() that decides which samples a file holds.
+std::vector<Setting> source_settings(DataRecipe& recipe);
+
+// Whether the option only says where or how a file is read. A restart may change such options,
+// because the fingerprint of the samples is compared in their place.
+bool only_locates_data(const std::string& option);
+
+}  // namespace lockstep

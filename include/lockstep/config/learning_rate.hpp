@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "lockstep/config/batches.hpp"
+
+namespace lockstep {
+
+// The rate as a pure function of the step. Epochs become steps by way of the global batch, so the
+// number of ranks never enters.
+class LearningRate {
+ public:
+  LearningRate(const LrRecipe& recipe, const Batches& batches);
+
+  // For the update that follows `step` finished ones.
+  double at(int64_t step) const;
+
+  double scale() const { return scale_; }  // for the batch, against --lr-base-batch
+  double base() const { return recipe_.lr * scale_; }
+  int64_t decay_steps() const { return decay_steps_; }
+  int64_t warmup_steps() const { return warmup_steps_; }
+  const std::vector<int64_t>& change_steps() const { return change_steps_; }
+
+ private:
+  double after_warmup(int64_t step) const;
+
+  LrRecipe recipe_;
+  double scale_ = 1;
+  int64_t decay_steps_ = 1;
+  int64_t warmup_steps_ = 0;
+  int64_t total_steps_ = 0;
+  std::vector<int64_t> change_steps_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lockstep/config/data_recipe.hpp"
+#include "lockstep/config/flow_recipe.hpp"
+#include "lockstep/config/group_factors.hpp"
+#include "lockstep/config/optimizer_recipe.hpp"
+#include "lockstep/config/settings.hpp"
+#include "lockstep/config/text_recipe.hpp"
+#include "lockstep/config/vision_recipe.hpp"
+
+// The recipe is all that decides the result. A field that starts outside its option's range is
+// unset until resolve() gives it a default.
+
+namespace lockstep {
+
+enum class Loss { cross_entropy, mse, binary_cross_entropy, output };
+enum class Precision { fp32, tf32, bf16, fp16 };
+
+struct ModelRecipe {
+  std::string name = "mlp";
+  std::vector<int64_t> hidden;
+  int64_t classes = 0;
+  double dropout = 0;
+  Loss loss = Loss::cross_entropy;
+  double label_smoothing = 0;
+  std::string init_from;
+  std::string init_hash;  // pins what that file held
+  bool replace_head = false;
+  std::vector<std::string> freeze;
+  VisionRecipe vision;
+  TextRecipe text;
+  FlowRecipe flow;
+
+  bool is_onnx() const;  // `name` is then the file
+};
+
+enum class LrSchedule { exponential, piecewise, cosine, inverse_sqrt };
+enum class LrScaling { linear, sqrt, none };
+
+struct LrRecipe {
+  double lr = -1;
+  LrSchedule schedule = LrSchedule::exponential;
+  double decay = 1;
+  double epochs_per_decay = 1;
+  bool staircase = true;
+  double min_lr = 0;
+  double warmup_epochs = -1;
+  int64_t warmup_steps = -1;
+  int64_t base_batch = 0;
+  LrScaling scaling = LrScaling::linear;
+  std::vector<double> change_epochs;  // these three are for the piecewise schedule
+  std::vector<int64_t> change_steps;
+  std::vector<double> values;
+};
+
+struct Recipe {
+  ModelRecipe model;
+  DataRecipe data;
+  OptimizerRecipe optimizer;
+  LrRecipe lr;
+  int64_t seed = 0;
+  int64_t batch = 0;
+  int64_t grain = 0;
+  bool drop_last = false;
+  double epochs = 0;
+  int64_t steps = -1;
+  Precision precision = Precision::fp32;
+  double loss_scale = 0;  // at the start; these two are for fp16
+  int64_t loss_scale_window = 0;
+  int64_t quantum_bits = 40;
+  std::vector<GroupFactor> gradient_factors;
+  std::vector<GroupFactor> lr_factors;
+};
+
+inline constexpr int64_t default_grain = 32;
+inline constexpr double min_loss_scale = 1e-4;
+
+struct SettingGroup {
+  std::string title;
+  std::vector<Setting> settings;
+};
+
+// The options that only some models take.
+std::vector<Setting> architecture_settings(ModelRecipe& recipe);
+
+// Every option of a recipe, bound to `recipe`.
+std::vector<SettingGroup> recipe_settings(Recipe& recipe);
+
+// The option that says the same thing, as "steps" for "epochs"; empty if there is none.
+// Setting one of such a pair unsets the other.
+std::string rival_option(const std::string& name);
+
+// Fills in the defaults that depend on other options, and refuses options that contradict each
+// other. The batch must be set.
+void resolve(Recipe& recipe);
+
+// Warnings about options that are set but change nothing.
+std::vector<std::string> idle_options(const Recipe& recipe);
+
+struct OptionValue {
+  std::string name;
+  std::string value;  // empty for an unset option
+};
+
+std::vector<OptionValue> recipe_values(const Recipe& recipe);
+
+struct RecipeChange {
+  std::string name;
+  std::string before;
+  std::string after;
+
+  std::string text() const;  // "lr: 0.1 -> 0.05"
+};
+
+std::vector<RecipeChange> recipe_changes(const Recipe& before, const Recipe& after);
+
+}  // namespace lockstep

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lockstep/graph/graph.hpp"
+
+namespace lockstep {
+
+// Writes formulas into a graph. Its nodes belong to `layer`. A negative axis counts from the end.
+class Builder {
+ public:
+  explicit Builder(Graph& target, std::string layer_name = "");
+
+  Shape shape(ValueId x) const { return graph.shape(x); }
+  ValueId apply(const Op& op, const std::vector<ValueId>& operands);
+  std::vector<ValueId> add_node(const Op& op, const std::vector<ValueId>& operands);
+
+  ValueId map(const ElementwiseFunction& function, ValueId a);
+  ValueId map(const ElementwiseFunction& function, ValueId a, ValueId b);
+  ValueId add(ValueId a, ValueId b);
+  ValueId subtract(ValueId a, ValueId b);
+  ValueId multiply(ValueId a, ValueId b);
+  ValueId divide(ValueId a, ValueId b);
+  ValueId scale(ValueId x, double factor);
+  ValueId shift(ValueId x, double amount);
+
+  ValueId constant(float value, const Shape& shape = {});
+  ValueId literal(Tensor tensor);
+  ValueId literal(const Shape& shape, const std::vector<float>& values);
+
+  ValueId reshape(ValueId x, Shape shape);  // one extent may be -1
+  ValueId detach(ValueId x);
+  ValueId broadcast(ValueId x, const Shape& shape);
+  ValueId transpose(ValueId x, const std::vector<int>& axes);
+  ValueId slice(ValueId x, int axis, int64_t first, int64_t count, int64_t step = 1);
+  ValueId pad(ValueId x, int axis, int64_t before, int64_t after);  // with zeros
+  ValueId concat(const std::vector<ValueId>& parts, int axis);
+
+  // Over the axes [first_axis, end_axis), which stay with extent 1.
+  ValueId sum(ValueId x, int first_axis, int end_axis);
+  ValueId mean(ValueId x, int first_axis, int end_axis);
+  // Undoes broadcasting.
+  ValueId sum_to(ValueId x, const Shape& shape);
+
+  // x {..., K} times one matrix {K, N}, or {N, K} if `transposed`, to {..., N}.
+  ValueId times_matrix(ValueId x, ValueId matrix, bool transposed = false);
+
+  Graph& graph;
+  std::string layer;
+
+ private:
+  int checked_axis(ValueId x, int axis) const;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "lockstep/report/events.hpp"
+#include "lockstep/runtime/grain_runner.hpp"
+
+namespace lockstep {
+
+// Each tapped layer over the global batch, from the outputs of this rank's grains. Collective.
+std::vector<Activation> pool_activations(World& world, const Model& model, const GrainOutputs& own);
+
+}  // namespace lockstep

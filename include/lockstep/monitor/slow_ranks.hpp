@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "lockstep/comm/world.hpp"
+#include "lockstep/report/events.hpp"
+
+namespace lockstep {
+
+// Names a rank that keeps the others waiting.
+class SlowRankWatch {
+ public:
+  SlowRankWatch(World& world, Observer& observer);
+
+  // After every step, with the grains that this rank ran. Collective.
+  void add(const TimeSplit& seconds, int64_t grains);
+
+ private:
+  void compare_ranks();
+
+  World& world_;
+  Observer& observer_;
+  int64_t steps_ = 0;
+  double busy_seconds_ = 0;
+  int64_t grains_ = 0;
+  std::vector<int> slow_windows_;  // by rank: how many in a row
+  std::vector<std::string> hosts_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "lockstep/backend/device.hpp"
+#include "lockstep/comm/world.hpp"
+#include "lockstep/config/batches.hpp"
+#include "lockstep/data/loader.hpp"
+#include "lockstep/nn/model.hpp"
+
+namespace lockstep {
+
+// This rank's means of computing.
+struct RankContext {
+  World& world;
+  Device& device;
+  int64_t grains_in_flight = 0;  // 0 leaves it to the device
+  int loader_threads = 1;
+};
+
+// Feeds grains to the device in micro-batches, with one program for each shape of grain.
+class GrainRunner {
+ public:
+  // Compiles the largest grain, so a grain that cannot fit is refused here.
+  GrainRunner(const RankContext& context, const Model& model, Mode mode, const Dataset& data,
+              const Batches& batches);
+
+  int64_t grains_in_flight() const { return grains_in_flight_; }
+  Program& program(const GrainShape& shape);
+
+  // Starts to read the grains that the next calls of run() take.
+  void read_ahead(Loader::Spans spans);
+
+  // Runs the next `grains`. With `outputs`, appends each grain's outputs.
+  void run(int64_t grains, GrainOutputs* outputs = nullptr);
+
+  // The time spent waiting for data since the last call.
+  double take_data_wait();
+
+ private:
+  void run_micro_batch(int64_t grains, bool is_last, GrainOutputs* outputs);
+
+  RankContext context_;
+  const Model& model_;
+  Mode mode_;
+  const Dataset& data_;
+  std::vector<std::pair<GrainShape, std::unique_ptr<Program>>> programs_;
+  int64_t grains_in_flight_;
+  std::optional<Loader> loader_;
+  double data_wait_ = 0;
+};
+
+// The outputs of all ranks' grains, in the order of the batch, on every rank. Collective.
+GrainOutputs gather_outputs(World& world, const GrainOutputs& own);
+
+// The grains of a step that fall to this rank. Cut first, then handed out.
+Range own_grains(const World& world, const Batches& batches, int64_t step);
+
+// This rank's grains of the steps [first_step, end_step).
+Loader::Spans own_spans(const World& world, const Batches& batches, int64_t first_step,
+                        int64_t end_step);
+
+}  // namespace lockstep

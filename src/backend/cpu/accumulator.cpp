@@ -1,0 +1,199 @@
+#include "backend/cpu/accumulator.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+#include <numeric>
+#include <thread>
+
+#include "backend/cpu/vectorise.hpp"
+#include "lockstep/backend/sums.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/stopwatch.hpp"
+
+namespace lockstep::cpu {
+namespace {
+
+// Returns the largest magnitude's bits.
+uint32_t add_quanta(const float* __restrict gradient, uint64_t* __restrict quanta, int64_t count,
+                    double inverse_quantum) {
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    largest = std::max(largest, magnitude_bits(gradient[i]));
+    quanta[i] += to_quanta(gradient[i], inverse_quantum);
+  }
+  return largest;
+}
+
+// from_quanta() for vectors, which before AVX-512 cannot convert 64-bit integers. Each half goes
+// into the low bits of a double, and only the last addition rounds, as the cast would.
+float from_halves(uint64_t quanta, double quantum) {
+  constexpr double high_shift = 0x1p84 + 0x1p63;
+  constexpr double low_shift = 0x1p52;
+  const auto high = same_bits<double>((quanta >> 32) ^ same_bits<uint64_t>(high_shift));
+  const auto low = same_bits<double>((quanta & 0xffffffffU) | same_bits<uint64_t>(low_shift));
+  return static_cast<float>((high - (high_shift + low_shift) + low) * quantum);
+}
+
+// Element i always goes to lane i % 32, and the lanes are added in order.
+double sum_of_squares(const float* values, int64_t count) {
+  constexpr int lanes = 32;
+  static_assert(alignment_bytes / sizeof(float) % lanes == 0, "padding makes whole rounds");
+  double sums[lanes] = {};
+  for (int64_t first = 0; first < count; first += lanes) {
+#pragma GCC unroll 1
+    for (int lane = 0; lane < lanes; ++lane) {
+      const double value = values[first + lane];
+      sums[lane] += value * value;
+    }
+  }
+  return std::accumulate(sums, sums + lanes, 0.0);
+}
+
+// Shares the chunks of an array among the workers.
+template <class Body>
+void for_each_chunk(Workers& workers, int64_t floats, Body body) {
+  constexpr int64_t chunk = Accumulator::chunk_floats;
+  workers.for_each(ceil_div(floats, chunk), [&](int64_t index, int /*worker*/) {
+    body(Range{index * chunk, std::min(chunk, floats - index * chunk)});
+  });
+}
+
+}  // namespace
+
+void Accumulator::ChunkLock::lock() {
+  while (is_held.exchange(true, std::memory_order_acquire)) {
+    std::this_thread::yield();
+  }
+}
+
+Accumulator::Accumulator(const ModelSpec& spec)
+    : quanta_(spec.parameter_floats),
+      gradient_(spec.parameter_floats),
+      chunk_locks_(ceil_div(spec.parameter_floats, chunk_floats)),
+      chunk_squares_(chunk_locks_.size()),
+      largest_(spec.parameters.size()),
+      totals_(spec.totals * total_words),
+      reported_totals_(spec.reported_totals) {}
+
+void Accumulator::clear(const StepConstants& constants, Workers& workers) {
+  constants_ = constants;
+  sealed_from_ = INT64_MAX;
+  std::ranges::fill(largest_, 0);
+  std::ranges::fill(totals_, 0);
+  // reduce() leaves the quanta cleared, so this is only for a pass that did not get there.
+  if (holds_quanta_.exchange(false)) {
+    for_each_chunk(workers, quanta_.size(),
+                   [&](Range chunk) { std::fill_n(quanta_.data() + chunk.first, chunk.count, 0); });
+  }
+}
+
+void Accumulator::add_gradient(const AddGradient& place, const float* gradient, int64_t count) {
+  const Stopwatch stopwatch;
+  const uint32_t largest = add_run(place.offset, gradient, count);
+  note_addition(place.parameter, largest, stopwatch.seconds());
+}
+
+void Accumulator::add_rows(const AddGradient& place, std::span<const int32_t> rows,
+                           const float* gradient, int64_t width) {
+  const Stopwatch stopwatch;
+  uint32_t largest = 0;
+  for (const int32_t row : rows) {
+    largest = std::max(largest, add_run(place.offset + row * width, gradient, width));
+    gradient += width;
+  }
+  note_addition(place.parameter, largest, stopwatch.seconds());
+}
+
+// The quanta are integers, so the order of workers and of chunks cannot change their sums.
+uint32_t Accumulator::add_run(int64_t offset, const float* gradient, int64_t count) {
+  if (offset + count > sealed_from_.load(std::memory_order_relaxed)) {
+    fail("a kernel added to a gradient that had left for the other ranks; this is a bug");
+  }
+  const int64_t first_chunk = offset / chunk_floats;
+  const int64_t chunks = ceil_div(offset + count, chunk_floats) - first_chunk;
+  // Workers reach a tensor at about the same time. So that they do not queue, each begins at
+  // another chunk: steps of the golden ratio spread any number of them evenly.
+  const uint32_t phase = chunks > 2 ? long_runs_++ * 0x9e3779b9U : 0;
+  const int64_t start = (phase * chunks) >> 32;
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < chunks; ++i) {
+    const int64_t chunk = first_chunk + (start + i) % chunks;
+    const int64_t first = std::max(offset, chunk * chunk_floats);
+    const int64_t end = std::min(offset + count, (chunk + 1) * chunk_floats);
+    const std::lock_guard lock(chunk_locks_[chunk]);
+    vectorised([=, &largest, quanta = quanta_.data(), inverse = 1 / constants_.quantum] {
+      largest = std::max(
+          largest, add_quanta(gradient + (first - offset), quanta + first, end - first, inverse));
+    });
+  }
+  return largest;
+}
+
+void Accumulator::note_addition(int parameter, uint32_t largest, double seconds) {
+  const std::atomic_ref shared(largest_[parameter]);
+  uint32_t seen = shared.load();
+  while (seen < largest && !shared.compare_exchange_weak(seen, largest)) {
+  }
+  holds_quanta_.store(true, std::memory_order_relaxed);
+  busy_seconds_ += seconds;
+}
+
+std::span<uint64_t> Accumulator::seal(Range bucket) {
+  sealed_from_ = bucket.first;
+  return quanta_.span().subspan(bucket.first, bucket.count);
+}
+
+void Accumulator::convert(Range piece) {
+  const Stopwatch stopwatch;
+  vectorised([piece, quanta = quanta_.data(), out = gradient(), quantum = constants_.quantum] {
+    for (int64_t i = piece.first; i < piece.first + piece.count; ++i) {
+      out[i] = from_halves(quanta[i], quantum);
+    }
+  });
+  busy_seconds_ += stopwatch.seconds();
+}
+
+StepSums Accumulator::reduce(World& world, Workers& workers) {
+  StepSums sums;
+  const Stopwatch stopwatch;
+  world.sum(totals_);
+  if (constants_.sums_gradients) {
+    world.max(largest_);
+  }
+  sums.communication_seconds = stopwatch.seconds();
+
+  if (constants_.sums_gradients) {
+    sums.gradient_norm = finish_gradient(world.size() == 1, workers);
+  }
+  for (int64_t total = 0; total < reported_totals_; ++total) {
+    sums.totals.push_back(read_total(totals_.data(), total));
+  }
+  for (const uint32_t bits : largest_) {
+    sums.largest.push_back(same_bits<float>(bits));
+  }
+  sealed_from_ = INT64_MAX;
+  return sums;
+}
+
+// One pass converts a chunk, clears its quanta for the next step and squares it, while it is in
+// cache. Returns the norm: chunk edges depend on the model alone, and their sums are added in
+// order.
+double Accumulator::finish_gradient(bool converts, Workers& workers) {
+  for_each_chunk(workers, gradient_.size(), [&](Range chunk) {
+    if (converts) {
+      convert(chunk);
+    }
+    const Stopwatch stopwatch;
+    std::fill_n(quanta_.data() + chunk.first, chunk.count, 0);
+    busy_seconds_ += stopwatch.seconds();
+    double& squares = chunk_squares_[chunk.first / chunk_floats];
+    vectorised([&squares, chunk, values = gradient()] {
+      squares = sum_of_squares(values + chunk.first, chunk.count);
+    });
+  });
+  holds_quanta_ = false;
+  return std::sqrt(std::accumulate(chunk_squares_.begin(), chunk_squares_.end(), 0.0));
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,292 @@
+// Attention, one block of queries at a time, so that memory grows only with the number of keys.
+// A block's scores lie as {keys, queries}: each query has a lane, and its softmax adds the keys
+// first to last. Blocks are taken first to last, and a causal one stops at its last key.
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "backend/cpu/blocks.hpp"
+#include "backend/cpu/kernel.hpp"
+#include "backend/cpu/lanes.hpp"
+
+namespace lockstep::cpu {
+namespace {
+
+// From here on a head's keys and values are copied together, and blocks are longer.
+constexpr int64_t long_context = 256;
+
+// Queries at a time: a multiple of any vector. Short blocks skip more of the causal half.
+int64_t block_for(int64_t queries, int64_t keys) {
+  const int64_t most = keys < long_context ? round_up(2 * simd_lanes(), 16) : 64;
+  return std::min(round_up(queries, 16), most);
+}
+
+struct AttentionSizes {
+  Attention op;
+  int64_t samples;
+  int64_t queries;
+  int64_t keys;
+  int64_t stride;  // between the rows of q, k and v
+  int64_t width;   // between the rows of y
+  int64_t depth;
+  int64_t block;
+  bool has_bias;
+  int64_t bias_strides[4] = {};
+
+  AttentionSizes(const Attention& attention, std::span<const Operand> in)
+      : op(attention),
+        samples(in[0].shape[0]),
+        queries(in[0].shape[1]),
+        keys(in[op.sources() - 1].shape[1]),
+        stride(in[0].shape[2]),
+        width(op.packed ? stride / 3 : stride),
+        depth(width / op.heads),
+        block(block_for(queries, keys)),
+        has_bias(std::ssize(in) > op.sources()) {
+    for (int64_t axis = 3, size = 1; has_bias && axis >= 0; --axis) {
+      bias_strides[axis] = in.back().shape[axis] == 1 ? 0 : size;
+      size *= in.back().shape[axis];
+    }
+  }
+
+  // Where a head starts in q (0), k (1) or v (2), or in their gradients.
+  float* head_of(int source, const Frame& frame, std::span<const Operand> operands, int64_t sample,
+                 int64_t head) const {
+    float* all = op.packed ? frame.at(operands[0]) + source * width : frame.at(operands[source]);
+    return all + sample * (source == 0 ? queries : keys) * stride + head * depth;
+  }
+
+  int64_t scratch_bytes() const {
+    const int64_t floats = (2 * keys + depth + 3) * block + packed_floats(keys + block, depth) +
+                           2 * keys * round_up(depth, 16);
+    return floats * byte_size(DType::f32);
+  }
+};
+
+struct QueryBlock {
+  int64_t first;
+  int64_t count;
+  int64_t keys;  // that any of them sees
+};
+
+// One head of one sample.
+class AttentionHead {
+ public:
+  AttentionHead(const AttentionSizes& sizes, const Frame& frame, std::span<const Operand> in,
+                int64_t sample, int64_t head)
+      : s_(sizes),
+        q_{s_.head_of(0, frame, in, sample, head), s_.stride},
+        k_{s_.head_of(1, frame, in, sample, head), s_.stride},
+        v_{s_.head_of(2, frame, in, sample, head), s_.stride},
+        weights_(reinterpret_cast<float*>(frame.scratch)),
+        dweights_(weights_ + s_.keys * s_.block),
+        transposed_(dweights_ + s_.keys * s_.block),
+        per_query_(transposed_ + s_.depth * s_.block),
+        key_panels_(per_query_ + 3 * s_.block),
+        query_panels_(key_panels_ + packed_floats(s_.keys, s_.depth)),
+        sums_(query_panels_ + packed_floats(s_.block, s_.depth)) {
+    if (s_.has_bias) {
+      const int64_t* strides = s_.bias_strides;
+      bias_ = {frame.at(in.back()) + sample * strides[0] + head * strides[1], strides[3],
+               strides[2]};
+    }
+  }
+
+  void forward(float* y, float* normalisers) {
+    const Panels values = panels_of(v_, s_.keys, key_panels_);
+    for (int64_t first = 0; first < s_.queries; first += s_.block) {
+      const QueryBlock block = block_at(first);
+      write_scores(block);
+      softmax(block, normalisers + 2 * first);
+      multiply_small({block.count, s_.depth, block.keys, y + first * s_.width, s_.width},
+                     {weights_, 1, s_.block}, values);
+    }
+  }
+
+  void backward(Matrix dy, Matrix y, const float* normalisers, float* dq, float* dk, float* dv) {
+    const Panels keys = panels_of(k_, s_.keys, key_panels_);
+    const int64_t sum_stride = round_up(s_.depth, 16);
+    float* key_sums = sums_;
+    float* value_sums = sums_ + s_.keys * sum_stride;
+    std::fill_n(sums_, 2 * s_.keys * sum_stride, 0.0F);
+    for (int64_t first = 0; first < s_.queries; first += s_.block) {
+      const QueryBlock block = block_at(first);
+      write_scores(block);
+      multiply_by_queries(block, v_, dy, dweights_);
+      softmax_gradient(block, dy, y, normalisers + 2 * first);
+      multiply_small({block.count, s_.depth, block.keys, dq + first * s_.stride, s_.stride},
+                     {dweights_, 1, s_.block}, keys);
+      multiply_small({block.keys, s_.depth, block.count, key_sums, sum_stride, true},
+                     {dweights_, s_.block},
+                     panels_of(q_.from(first, 0), block.count, query_panels_));
+      multiply_small({block.keys, s_.depth, block.count, value_sums, sum_stride, true},
+                     {weights_, s_.block},
+                     panels_of(dy.from(first, 0), block.count, query_panels_));
+    }
+    copy_block({key_sums, sum_stride}, s_.keys, s_.depth, dk, s_.stride);
+    copy_block({value_sums, sum_stride}, s_.keys, s_.depth, dv, s_.stride);
+  }
+
+ private:
+  QueryBlock block_at(int64_t first) const {
+    const int64_t count = std::min(s_.block, s_.queries - first);
+    return {first, count, s_.op.causal ? first + count + s_.keys - s_.queries : s_.keys};
+  }
+
+  Panels panels_of(Matrix rows, int64_t count, float* room) const {
+    return s_.keys < long_context && s_.depth % simd_lanes() == 0
+               ? panels_in_place(rows.data, rows.row_stride)
+               : pack_panels(rows, count, s_.depth, room);
+  }
+
+  // products {keys, queries}. The lanes past the last query get zeros.
+  void multiply_by_queries(const QueryBlock& block, Matrix per_key, Matrix per_query,
+                           float* products) {
+    if (block.count < s_.block) {
+      std::fill_n(transposed_, s_.depth * s_.block, 0.0F);
+    }
+    copy_block(per_query.from(block.first, 0).transposed(), s_.depth, block.count, transposed_,
+               s_.block);
+    multiply_small({block.keys, round_up(block.count, simd_lanes()), s_.depth, products, s_.block},
+                   per_key, panels_in_place(transposed_, s_.block));
+  }
+
+  // Scaled, with the bias, and -Inf for the keys that a query does not see.
+  void write_scores(const QueryBlock& block) {
+    multiply_by_queries(block, k_, q_, weights_);
+    Matrix bias = bias_.from(0, block.first);
+    if (bias.column_stride != 0) {
+      std::fill_n(dweights_, block.keys * s_.block, 0.0F);
+      copy_block(bias, block.keys, block.count, dweights_, s_.block);
+      bias = {dweights_, s_.block};
+    }
+    const int64_t seen_by_all = s_.op.causal ? block.keys - block.count + 1 : block.keys;
+    with_simd([=, scores = weights_, stride = s_.block, scale = s_.op.scale]<class V>() {
+      for (int64_t query = 0; query < block.count; query += lanes_of<V>) {
+        for (int64_t key = 0; key < block.keys; ++key) {
+          float* at = scores + key * stride + query;
+          const float* shift = bias.from(key, query).data;
+          V values = mul_add(scale, load<V>(at),
+                             bias.column_stride == 0 ? splat<V>(*shift) : load<V>(shift));
+          if (const int64_t blind = key + 1 - seen_by_all - query; blind > 0) {
+            values = first_lanes(blind, splat<V>(-INFINITY), values);
+          }
+          store(at, values);
+        }
+      }
+    });
+  }
+
+  // Turns the scores into weights.
+  void softmax(const QueryBlock& block, float* normalisers) {
+    float* largest = per_query_;
+    float* sums = per_query_ + s_.block;
+    with_simd([=, scores = weights_, stride = s_.block]<class V>() {
+      for (int64_t query = 0; query < block.count; query += lanes_of<V>) {
+        const int64_t end = block.keys * stride;
+        V best = splat<V>(-INFINITY);
+        for (int64_t at = query; at < end; at += stride) {
+          best = larger(load<V>(scores + at), best);
+        }
+        V sum = {};
+        for (int64_t at = query; at < end; at += stride) {
+          const V powers = softmax_powers(load<V>(scores + at) - best);
+          store(scores + at, powers);
+          sum += powers;
+        }
+        const V inverse = 1 / sum;
+        for (int64_t at = query; at < end; at += stride) {
+          store(scores + at, load<V>(scores + at) * inverse);
+        }
+        store(largest + query, best);
+        store(sums + query, sum);
+      }
+      for (int64_t query = 0; query < block.count; ++query) {
+        normalisers[2 * query] = largest[query];
+        normalisers[2 * query + 1] = sums[query];
+      }
+    });
+  }
+
+  // Turns the scores into weights, and the weights' gradient into that of the unscaled scores.
+  void softmax_gradient(const QueryBlock& block, Matrix dy, Matrix y, const float* normalisers) {
+    float* largest = per_query_;
+    float* inverse_sums = per_query_ + s_.block;
+    float* expected = per_query_ + 2 * s_.block;
+    with_simd([=, weights = weights_, dweights = dweights_, stride = s_.block, depth = s_.depth,
+               scale = s_.op.scale]<class V>() {
+      for (int64_t query = 0; query < block.count; ++query) {
+        largest[query] = normalisers[2 * query];
+        inverse_sums[query] = 1 / normalisers[2 * query + 1];
+        const float* gradient = dy.from(block.first + query, 0).data;
+        const float* result = y.from(block.first + query, 0).data;
+        expected[query] = row_sum<V>(
+            depth, [&](auto columns) { return columns.of(gradient) * columns.of(result); });
+      }
+      for_columns<V>(0, block.count, [&](auto queries) {
+        const V best = queries.of(largest);
+        const V inverse = queries.of(inverse_sums);
+        const V mean = queries.of(expected);
+        for (int64_t at = queries.first; at < block.keys * stride; at += stride) {
+          const V weight = softmax_powers(load<V>(weights + at) - best) * inverse;
+          store(weights + at, weight);
+          store(dweights + at, weight * scale * (load<V>(dweights + at) - mean));
+        }
+      });
+    });
+  }
+
+  static constexpr float no_bias = 0;
+
+  const AttentionSizes& s_;
+  Matrix q_;
+  Matrix k_;
+  Matrix v_;
+  Matrix bias_ = {&no_bias, 0, 0};  // {keys, queries}
+  float* weights_;                  // {keys, block}
+  float* dweights_;                 // {keys, block}
+  float* transposed_;               // {depth, block}
+  float* per_query_;                // {3, block}
+  float* key_panels_;
+  float* query_panels_;
+  float* sums_;  // the gradients of the keys, then of the values
+};
+
+}  // namespace
+
+Kernel make_kernel(const Attention& op, const Instruction& instruction) {
+  const AttentionSizes s(op, instruction.inputs);
+  const auto run = [s, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+    for (int64_t sample = 0; sample < s.samples; ++sample) {
+      for (int64_t head = 0; head < s.op.heads; ++head) {
+        float* y = frame.at(out[0]) + sample * s.queries * s.width + head * s.depth;
+        float* normalisers = frame.at(out[1]) + (sample * s.op.heads + head) * s.queries * 2;
+        AttentionHead(s, frame, in, sample, head).forward(y, normalisers);
+      }
+    }
+  };
+  return {run, s.scratch_bytes()};
+}
+
+Kernel make_kernel(const AttentionGrad& op, const Instruction& instruction) {
+  const std::span<const Operand> sources = std::span(instruction.inputs).subspan(3);
+  const AttentionSizes s(op.attention, sources);
+  const auto run = [=, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+    for (int64_t sample = 0; sample < s.samples; ++sample) {
+      for (int64_t head = 0; head < s.op.heads; ++head) {
+        const int64_t first = sample * s.queries * s.width + head * s.depth;
+        const float* normalisers = frame.at(in[2]) + (sample * s.op.heads + head) * s.queries * 2;
+        const auto gradient = [&](int source) {
+          return s.head_of(source, frame, out, sample, head);
+        };
+        AttentionHead(s, frame, sources, sample, head)
+            .backward({frame.at(in[0]) + first, s.width}, {frame.at(in[1]) + first, s.width},
+                      normalisers, gradient(0), gradient(1), gradient(2));
+      }
+    }
+  };
+  return {run, s.scratch_bytes()};
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,75 @@
+#pragma once
+
+#include "backend/cpu/kernel.hpp"
+#include "backend/cpu/packed_weights.hpp"
+
+// The methods of convolution. conv_kernels.cpp picks one, by shape and instruction set alone.
+
+namespace lockstep::cpu {
+
+// A stack of feature maps, lying channels-last.
+struct MapSizes {
+  int64_t samples;
+  int64_t channels;
+  int64_t height;
+  int64_t width;
+
+  explicit MapSizes(const Shape& shape)
+      : samples(shape[0]), channels(shape[1]), height(shape[2]), width(shape[3]) {}
+
+  int64_t pixels() const { return height * width; }
+  int64_t sample_floats() const { return pixels() * channels; }
+  int64_t offset(int64_t sample, int64_t row, int64_t column) const {
+    return ((sample * height + row) * width + column) * channels;
+  }
+};
+
+// The same for all three passes: x and y are those of the forward pass.
+struct ConvSizes {
+  Window window;
+  int64_t groups;
+  MapSizes x;
+  MapSizes y;
+
+  int64_t taps() const { return window.rows.size * window.columns.size; }
+};
+
+struct ConvMethod {
+  bool (*suits)(const ConvSizes&);
+  Kernel (*forward)(const ConvSizes&, const Instruction&, PackedWeights&);
+  Kernel (*input_grad)(const ConvSizes&, const Instruction&, PackedWeights&);
+  Kernel (*weight_grad)(const ConvSizes&, const Instruction&);
+};
+
+Kernel make_kernel(const Conv& op, const Instruction& instruction, PackedWeights& packed);
+Kernel make_kernel(const ConvInputGrad& op, const Instruction& instruction, PackedWeights& packed);
+Kernel make_kernel(const ConvWeightGrad& op, const Instruction& instruction);
+
+extern const ConvMethod depthwise3_conv;
+extern const ConvMethod depthwise_conv;
+extern const ConvMethod winograd_conv;
+extern const ConvMethod patch_conv;  // suits all
+
+// Hands out a kernel's scratch memory.
+class ScratchPlan {
+ public:
+  struct Part {
+    int64_t offset;
+    float* in(const Frame& frame) const { return reinterpret_cast<float*>(frame.scratch + offset); }
+  };
+
+  explicit ScratchPlan(int64_t taken_bytes = 0) : bytes_(taken_bytes) {}
+
+  Part take(int64_t floats) {
+    const Part part = {bytes_};
+    bytes_ += round_up(floats * byte_size(DType::f32), alignment_bytes);
+    return part;
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  int64_t bytes_;
+};
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,122 @@
+// Layer norm. Each pass goes over a few rows before the next begins, so that the processor can
+// overlap their sums; row_sum() gives the order within a row.
+
+#include <algorithm>
+
+#include "backend/cpu/kernel.hpp"
+#include "backend/cpu/lanes.hpp"
+#include "lockstep/backend/op_math.hpp"
+
+namespace lockstep::cpu {
+namespace {
+
+constexpr int64_t rows_together = 8;
+
+struct NormedRows {
+  int64_t rows;
+  int64_t width;
+  const float* x;
+  const float* weight;
+  float* mean;
+  float* inverse;  // of the deviation
+
+  // Rows of x with mean 0 and variance 1.
+  template <class Columns>
+  LOCKSTEP_INLINE auto unit(int64_t row, Columns columns) const {
+    return (columns.of(x + row * width) - mean[row]) * inverse[row];
+  }
+};
+
+template <class V>
+LOCKSTEP_INLINE void normalise_rows(const NormedRows& in, int64_t first, int64_t end, float epsilon,
+                                    const float* bias, float* y) {
+  const int64_t width = in.width;
+  const auto count = static_cast<float>(width);
+  for (int64_t row = first; row < end; ++row) {
+    const float* x = in.x + row * width;
+    in.mean[row] = row_sum<V>(width, [&](auto columns) { return columns.of(x); }) / count;
+  }
+  for (int64_t row = first; row < end; ++row) {
+    const auto squares = [&](auto columns) {
+      const V centred = columns.of(in.x + row * width) - in.mean[row];
+      return centred * centred;
+    };
+    in.inverse[row] = inverse_deviation(row_sum<V>(width, squares) / count, epsilon);
+  }
+  for_columns<V>(0, width, [&](auto columns) {
+    const V weights = columns.of(in.weight);
+    const V biases = columns.of(bias);
+    for (int64_t row = first; row < end; ++row) {
+      columns.set(y + row * width, mul_add(in.unit(row, columns), weights, biases));
+    }
+  });
+}
+
+// Adds these rows' sum, first to last, to dgain and dbias.
+template <class V>
+LOCKSTEP_INLINE void denormalise_rows(const NormedRows& in, int64_t first, int64_t end,
+                                      const float* dy, float* dx, float* dweight, float* dbias) {
+  const int64_t width = in.width;
+  float offsets[rows_together];
+  float slopes[rows_together];
+  for (int64_t row = first; row < end; ++row) {
+    const auto dunit = [&](auto columns) {
+      return columns.of(dy + row * width) * columns.of(in.weight);
+    };
+    const auto along_unit = [&](auto columns) { return dunit(columns) * in.unit(row, columns); };
+    offsets[row - first] = row_sum<V>(width, dunit) / static_cast<float>(width);
+    slopes[row - first] = row_sum<V>(width, along_unit) / static_cast<float>(width);
+  }
+  for_columns<V>(0, width, [&](auto columns) {
+    const V weights = columns.of(in.weight);
+    V weight_sums = {};
+    V bias_sums = {};
+    for (int64_t row = first; row < end; ++row) {
+      const V unit = in.unit(row, columns);
+      const V gradient = columns.of(dy + row * width);
+      const V along = mul_add(slopes[row - first], unit, splat<V>(offsets[row - first]));
+      columns.set(dx + row * width, (gradient * weights - along) * in.inverse[row]);
+      weight_sums = mul_add(gradient, unit, weight_sums);
+      bias_sums += gradient;
+    }
+    columns.set(dweight, columns.of(dweight) + weight_sums);
+    columns.set(dbias, columns.of(dbias) + bias_sums);
+  });
+}
+
+}  // namespace
+
+Kernel make_kernel(const LayerNorm& op, const Instruction& instruction) {
+  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+    const NormedRows rows = {out[1].size(),   in[1].size(),     frame.at(in[0]),
+                             frame.at(in[1]), frame.at(out[1]), frame.at(out[2])};
+    with_simd(
+        [rows, epsilon = op.epsilon, bias = frame.at(in[2]), y = frame.at(out[0])]<class V>() {
+          for (int64_t first = 0; first < rows.rows; first += rows_together) {
+            const int64_t end = std::min(rows.rows, first + rows_together);
+            normalise_rows<V>(rows, first, end, epsilon, bias, y);
+          }
+        });
+  }};
+}
+
+Kernel make_kernel(const LayerNormGrad& /*op*/, const Instruction& instruction) {
+  return {[&in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+    const NormedRows rows = {in[3].size(),    in[2].size(),    frame.at(in[1]),
+                             frame.at(in[2]), frame.at(in[3]), frame.at(in[4])};
+    const float* dy = frame.at(in[0]);
+    float* dx = frame.at(out[0]);
+    float* dweight = frame.at(out[1]);
+    float* dbias = frame.at(out[2]);
+    std::fill_n(dweight, rows.width, 0.0F);
+    std::fill_n(dbias, rows.width, 0.0F);
+    with_simd([=]<class V>() {
+      for (int64_t first = 0; first < rows.rows; first += rows_together) {
+        const int64_t end = std::min(rows.rows, first + rows_together);
+        denormalise_rows<V>(rows, first, end, dy, dx, dweight, dbias);
+      }
+    });
+  }};
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,174 @@
+// Softmax and cross-entropy. Each row is worked on by itself; row_sum() gives the order of its
+// sums.
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/cpu/kernel.hpp"
+#include "backend/cpu/lanes.hpp"
+
+namespace lockstep::cpu {
+namespace {
+
+struct Normaliser {
+  float largest;
+  float sum;  // of exp(logit - largest); NaN if a logit is
+};
+
+Normaliser normaliser_of(const float* logits, int64_t classes) {
+  Normaliser result = {};
+  with_simd([=, &result]<class V>() {
+    const float largest = row_maximum<V>(logits, classes);
+    const auto powers = [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
+      return softmax_powers(columns.of(logits) - largest);
+    };
+    result = {largest, row_sum<V>(classes, powers)};
+  });
+  return result;
+}
+
+// The sum of x - origin.
+float sum_from(float origin, const float* x, int64_t count) {
+  float sum = 0;
+  with_simd([=, &sum]<class V>() {
+    sum = row_sum<V>(count,
+                     [&](auto columns) LOCKSTEP_INLINE_LAMBDA { return columns.of(x) - origin; });
+  });
+  return sum;
+}
+
+// y = factor * exp(x - origin) + shift
+void write_powers(const float* x, float origin, float factor, float shift, float* y,
+                  int64_t count) {
+  with_simd([=]<class V>() {
+    for_columns<V>(0, count, [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
+      columns.set(y, mul_add(factor, softmax_powers(columns.of(x) - origin), splat<V>(shift)));
+    });
+  });
+}
+
+void softmax_row(const Softmax& op, const float* x, float* y, int64_t width) {
+  const Normaliser normaliser = normaliser_of(x, width);
+  if (!op.logarithm) {
+    return write_powers(x, normaliser.largest, 1 / normaliser.sum, 0, y, width);
+  }
+  const float log_sum = std::log(normaliser.sum);
+  std::transform(x, x + width, y,
+                 [=](float logit) { return logit - normaliser.largest - log_sum; });
+}
+
+void softmax_gradient_row(bool logarithm, const float* dy, const float* y, float* dx,
+                          int64_t width) {
+  with_simd([=]<class V>() {
+    if (logarithm) {
+      const float sum =
+          row_sum<V>(width, [&](auto columns) LOCKSTEP_INLINE_LAMBDA { return columns.of(dy); });
+      for_columns<V>(0, width, [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
+        columns.set(dx, mul_add(-sum, softmax_powers(columns.of(y)), columns.of(dy)));
+      });
+      return;
+    }
+    const float sum = row_sum<V>(
+        width, [&](auto columns) LOCKSTEP_INLINE_LAMBDA { return columns.of(dy) * columns.of(y); });
+    for_columns<V>(0, width, [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
+      columns.set(dx, columns.of(y) * (columns.of(dy) - sum));
+    });
+  });
+}
+
+struct RowLoss {
+  float smoothed = 0;
+  float plain = 0;
+  bool correct = false;
+};
+
+RowLoss loss_of(const float* logits, int64_t classes, int64_t label, Normaliser normaliser,
+                double smoothing) {
+  if (label < 0) {
+    return {};
+  }
+  if (label >= classes) {
+    return {NAN, NAN};
+  }
+  const float* target = logits + label;
+  const double log_sum = std::log(double{normaliser.sum});
+  const double gap = double{normaliser.largest} - *target;
+  const double mean_gap =
+      smoothing == 0 ? 0 : -sum_from(normaliser.largest, logits, classes) / double(classes);
+  return {static_cast<float>(log_sum + (1 - smoothing) * gap + smoothing * mean_gap),
+          static_cast<float>(log_sum + gap),
+          gap == 0 && std::find(logits, target, *target) == target};
+}
+
+void loss_gradient_row(const float* logits, int64_t classes, int64_t label, Normaliser normaliser,
+                       double smoothing, float seed, float* gradient) {
+  if (label < 0 || label >= classes) {
+    std::fill_n(gradient, classes, label < 0 ? 0 : NAN);
+    return;
+  }
+  const double spread = smoothing / double(classes);
+  write_powers(logits, normaliser.largest, seed / normaliser.sum,
+               static_cast<float>(-seed * spread), gradient, classes);
+  // In double, because a good prediction and its target cancel.
+  const double probability = std::exp(double{logits[label]} - normaliser.largest) / normaliser.sum;
+  gradient[label] = static_cast<float>(seed * (probability - spread - (1 - smoothing)));
+}
+
+}  // namespace
+
+Kernel make_kernel(const Softmax& op, const Instruction& instruction) {
+  return {[&op, &x = instruction.inputs[0], &y = instruction.outputs[0]](const Frame& frame) {
+    const int64_t width = x.shape.back();
+    for (int64_t first = 0, end = x.size(); first < end; first += width) {
+      softmax_row(op, frame.at(x) + first, frame.at(y) + first, width);
+    }
+  }};
+}
+
+Kernel make_kernel(const SoftmaxGrad& op, const Instruction& instruction) {
+  return {[&op, &in = instruction.inputs, &dx = instruction.outputs[0]](const Frame& frame) {
+    const int64_t width = dx.shape.back();
+    for (int64_t first = 0, end = dx.size(); first < end; first += width) {
+      softmax_gradient_row(op.logarithm, frame.at(in[0]) + first, frame.at(in[1]) + first,
+                           frame.at(dx) + first, width);
+    }
+  }};
+}
+
+Kernel make_kernel(const CrossEntropy& op, const Instruction& instruction) {
+  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+    const int64_t classes = in[0].shape[1];
+    for (int64_t n = 0; n < in[0].shape[0]; ++n) {
+      const float* logits = frame.at(in[0]) + n * classes;
+      const int32_t label = frame.at<int32_t>(in[1])[n];
+      const Normaliser normaliser = normaliser_of(logits, classes);
+      const RowLoss loss = loss_of(logits, classes, label, normaliser, op.smoothing);
+      frame.at(out[0])[n] = loss.smoothed;
+      frame.at(out[1])[n] = loss.correct ? 1 : 0;
+      frame.at(out[2])[n] = label >= 0 ? 1 : 0;
+      frame.at(out[3])[n] = loss.plain;
+      frame.at(out[4])[2 * n] = normaliser.largest;
+      frame.at(out[4])[2 * n + 1] = normaliser.sum;
+    }
+  }};
+}
+
+Kernel make_kernel(const CrossEntropyGrad& op, const Instruction& instruction) {
+  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+    const int64_t classes = in[1].shape[1];
+    for (int64_t n = 0; n < in[1].shape[0]; ++n) {
+      const Normaliser normaliser = {frame.at(in[3])[2 * n], frame.at(in[3])[2 * n + 1]};
+      loss_gradient_row(frame.at(in[1]) + n * classes, classes, frame.at<int32_t>(in[2])[n],
+                        normaliser, op.smoothing, frame.at(in[0])[n],
+                        frame.at(out[0]) + n * classes);
+    }
+  }};
+}
+
+Kernel make_kernel(const LossSeed& /*op*/, const Instruction& instruction) {
+  return {[&seed = instruction.outputs[0]](const Frame& frame) {
+    std::fill_n(frame.at(seed), seed.size(), frame.constants->loss_seed);
+  }};
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,61 @@
+#include "backend/cpu/gemm.hpp"
+#include "backend/cpu/kernel.hpp"
+#include "backend/cpu/packed_weights.hpp"
+
+namespace lockstep::cpu {
+namespace {
+
+// With more rows, packing at each call costs too little to be worth a copy of the weights.
+constexpr int64_t max_rows_for_a_copy = 512;
+// One large matrix would keep one worker packing while the others wait.
+constexpr int64_t floats_in_a_part = 1 << 16;
+
+// A stored matrix, as a product sees it: {rows, columns}.
+Matrix factor_at(const float* data, int64_t rows, int64_t columns, bool transposed) {
+  return transposed ? Matrix{data, 1, rows} : Matrix{data, columns};
+}
+
+}  // namespace
+
+Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeights& packed) {
+  const Operand& a = instruction.inputs[0];
+  const Operand& b = instruction.inputs[1];
+  const Operand& c = instruction.outputs[0];
+  const int64_t m = c.shape[c.shape.size() - 2];
+  const int64_t n = c.shape.back();
+  const int64_t stack = c.size() / (m * n);
+  const int64_t k = a.size() / (stack * m);
+  const auto product = [=, &c, &in = instruction.inputs](const Frame& frame, int64_t i) {
+    const float* bias = in.size() > 2 ? frame.at(in[2]) : nullptr;
+    return Product{m, n, k, frame.at(c) + i * m * n, n, false, bias};
+  };
+  constexpr int64_t scratch_bytes = multiply_scratch_floats * sizeof(float);
+
+  if (b.region != Region::arena && stack == 1 && m <= max_rows_for_a_copy) {
+    const int64_t band = round_up(ceil_div(floats_in_a_part, k), panel_width());
+    const auto pack = [=](const float* weights, float* copy, int part) {
+      const int64_t first = part * band;
+      pack_panels(factor_at(weights, k, n, op.transpose_b).from(0, first), k,
+                  std::min(band, n - first), copy + first * k);
+    };
+    const PackedWeights::Source source =
+        packed.add(b, op.transpose_b ? "matmul, transposed" : "matmul", packed_floats(k, n), pack,
+                   static_cast<int>(ceil_div(n, band)));
+    const auto run = [=, &a](const Frame& frame) {
+      multiply(product(frame, 0), factor_at(frame.at(a), m, k, op.transpose_a),
+               packed_panels(source.find(frame), k), reinterpret_cast<float*>(frame.scratch));
+    };
+    return {run, scratch_bytes};
+  }
+
+  const auto run = [=, &a, &b](const Frame& frame) {
+    for (int64_t i = 0; i < stack; ++i) {
+      multiply(product(frame, i), factor_at(frame.at(a) + i * m * k, m, k, op.transpose_a),
+               factor_at(frame.at(b) + i * k * n, k, n, op.transpose_b),
+               reinterpret_cast<float*>(frame.scratch));
+    }
+  };
+  return {run, scratch_bytes};
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+
+#include "backend/cpu/aligned_memory.hpp"
+#include "backend/cpu/kernel.hpp"
+#include "backend/cpu/workers.hpp"
+
+namespace lockstep::cpu {
+
+// Copies of the weights in the layouts that the kernels want. A parameter's is made once a step,
+// not once a grain, and a frozen weight's only once. It must outlive the kernels.
+class PackedWeights {
+ public:
+  using Pack = std::function<void(const float* weights, float* copy, int part)>;
+
+  // How a kernel finds its copy. Weights that the grain computes are packed at each call, into the
+  // first scratch_bytes of the frame's scratch.
+  struct Source {
+    std::function<const float*(const Frame&)> find;
+    int64_t scratch_bytes = 0;
+  };
+
+  // Kernels that give the same weights and the same `layout` share a copy of `floats` floats.
+  // `weights` must outlive the source; `pack` must refer to nothing that a program owns. Workers
+  // share the `parts` of a copy.
+  Source add(const Operand& weights, const std::string& layout, int64_t floats, Pack pack,
+             int parts = 1);
+
+  void parameters_changed();
+  void all_changed();
+  // Brings the copies up to date.
+  void pack(const std::byte* parameters, const std::byte* buffers, Workers& workers);
+
+  int64_t bytes() const;
+
+ private:
+  struct Copy {
+    Operand weights;
+    std::string layout;
+    Pack pack;
+    int parts;
+    AlignedArray<float> memory;
+    bool stale = true;
+  };
+
+  std::deque<Copy> copies_;
+};
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,270 @@
+// Attention as stacks of cuBLAS products around a softmax kernel. Queries, keys and values are
+// first copied to {N * heads, length, depth}. The scores exist only in the scratch, for a bounded
+// number of heads at a time, and the backward pass computes them again. Causal attention
+// goes in strips, which leave out most of the masked half.
+
+#include "backend/cuda/heads.hpp"
+#include "backend/cuda/rows.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+// The rows are the queries of some heads, and the columns their keys.
+struct Scores {
+  Attention op;
+  int64_t queries;
+  int64_t strip_length;
+  int64_t first_row;  // among those of all samples and heads
+  Floats products;
+  Floats bias;  // may be empty
+  int64_t bias_stride[4];
+};
+
+struct Query {
+  int64_t seen;          // the keys before this one
+  int64_t end_of_strip;  // the products read no weight from this key on
+  int64_t bias_start;
+
+  __device__ Query(const Scores& scores, const Row& row) {
+    const int64_t index = scores.first_row + row.index;
+    const int64_t place = index % scores.queries;
+    const int64_t head = index / scores.queries;
+    seen = scores.op.causal && !row.idle ? place + row.end - scores.queries + 1 : row.end;
+    const int64_t strip_end = round_up(place + 1, scores.strip_length);
+    end_of_strip = strip_end < row.end ? strip_end : row.end;
+    bias_start = head / scores.op.heads * scores.bias_stride[0] +
+                 head % scores.op.heads * scores.bias_stride[1] + place * scores.bias_stride[2];
+  }
+
+  // -Inf for the keys that it does not see.
+  template <int Width>
+  __device__ Pack<Width> scores_at(const Scores& scores, const Row& row, int64_t key) const {
+    Pack<Width> pack = key < seen ? load<Width>(scores.products, row.start + key) : Pack<Width>{};
+#pragma unroll
+    for (int i = 0; i < Width; ++i) {
+      pack[i] *= scores.op.scale;
+      if (scores.bias.data != nullptr) {
+        pack[i] += load_one(scores.bias, bias_start + (key + i) * scores.bias_stride[3]);
+      }
+      pack[i] = key + i < seen ? pack[i] : -INFINITY;
+    }
+    return pack;
+  }
+};
+
+template <int Width>
+KERNEL attention_softmax(Rows rows, Scores scores, Floats weights, Floats normalisers) {
+  const Row row(rows);
+  const Query query(scores, row);
+  const auto values = [&](int64_t key) { return query.scores_at<Width>(scores, row, key); };
+  const Normaliser normaliser = normaliser_of<Width>(row, query.seen, values);
+  const float inverse_sum = 1 / normaliser.sum;
+  for (int64_t key = row.first; key < query.end_of_strip; key += row.step) {
+    Pack<Width> pack = values(key);
+    for (int i = 0; i < Width; ++i) {
+      pack[i] = expf(pack[i] - normaliser.largest) * inverse_sum;
+    }
+    store(weights, row.start + key, pack);
+  }
+  if (row.leads()) {
+    store_one(normalisers, 2 * (scores.first_row + row.index), normaliser.largest);
+    store_one(normalisers, 2 * (scores.first_row + row.index) + 1, normaliser.sum);
+  }
+}
+
+// dscore = scale * weight * (dweight - the weighted mean of dweight)
+template <int Width>
+KERNEL weigh_keys_backwards(Rows rows, Scores scores, Floats normalisers, Floats dweights,
+                            Floats weights, Floats dscores) {
+  const Row row(rows);
+  const Query query(scores, row);
+  const float largest = load_one(normalisers, 2 * (scores.first_row + row.index));
+  const float inverse_sum = 1 / load_one(normalisers, 2 * (scores.first_row + row.index) + 1);
+  float mean = 0;
+  for (int64_t key = row.first; key < query.seen; key += row.step) {
+    const Pack<Width> pack = query.scores_at<Width>(scores, row, key);
+    const Pack<Width> gradients = load<Width>(dweights, row.start + key);
+    for (int i = 0; i < Width; ++i) {
+      mean += expf(pack[i] - largest) * inverse_sum * gradients[i];
+    }
+  }
+  mean = row.reduce(mean, Plus{});
+  for (int64_t key = row.first; key < query.end_of_strip; key += row.step) {
+    Pack<Width> pack = query.scores_at<Width>(scores, row, key);
+    Pack<Width> gradients =
+        key < query.seen ? load<Width>(dweights, row.start + key) : Pack<Width>{};
+    for (int i = 0; i < Width; ++i) {
+      pack[i] = expf(pack[i] - largest) * inverse_sum;
+      gradients[i] = scores.op.scale * pack[i] * (gradients[i] - mean);
+    }
+    store(weights, row.start + key, pack);
+    store(dscores, row.start + key, gradients);
+  }
+}
+
+// What both passes share. The instruction's inputs from `first_input` on are the attention's.
+class AttentionPlan {
+ public:
+  AttentionPlan(const Attention& op, size_t first_input, Preparation& at)
+      : format(common_format(at.in(first_input), at.in(first_input + op.sources() - 1))),
+        sources(op, &at.in(first_input), format, at),
+        op_(op),
+        bias_input_(first_input + op.sources()),
+        all_heads_(at.in(first_input).shape[0] * op.heads),
+        queries_(at.in(first_input).shape[1]),
+        keys_(at.in(bias_input_ - 1).shape[1]),
+        depth_(sources.arrays()[0].depth()) {
+    constexpr int64_t max_scores = 1 << 26;
+    constexpr int64_t max_heads = 4096;
+    constexpr int64_t causal_strip = 256;
+    const int64_t rounds = std::max(ceil_div(all_heads_ * queries_ * keys_, max_scores),
+                                    ceil_div(all_heads_, max_heads));
+    heads_at_once_ = ceil_div(all_heads_, rounds);
+    strip_length_ = op.causal && queries_ == keys_ ? causal_strip : std::max(queries_, keys_);
+    products_ = square(DType::f32, at);
+  }
+
+  // Room for one value for each query and key of a round.
+  Operand square(DType of, Preparation& at) const {
+    return at.scratch({heads_at_once_, queries_, keys_}, of);
+  }
+
+  std::vector<Round> rounds() const {
+    std::vector<Round> all;
+    for (int64_t first = 0; first < all_heads_; first += heads_at_once_) {
+      all.push_back({first, std::min(heads_at_once_, all_heads_ - first)});
+    }
+    return all;
+  }
+
+  Rows rows(const Round& round) const { return last_axis_rows({round.count * queries_, keys_}); }
+
+  // {queries, depth} x {keys, depth}' -> a square
+  void pair_up(const Call& call, const Round& round, const Matrices& of_queries,
+               const Matrices& of_keys, const Operand& square) const {
+    for (int64_t first = 0; first < queries_; first += strip_length_) {
+      const Product product = {
+          {false, true}, round.count, strip(first, queries_), depth_, first + strip(first, keys_)};
+      multiply(call, product, of_queries.from(first), of_keys, matrices(call, square).from(first));
+    }
+  }
+
+  // a square x {keys, depth} -> {queries, depth}
+  void sum_over_keys(const Call& call, const Round& round, const Operand& square,
+                     const Matrices& of_keys, const Matrices& result) const {
+    for (int64_t first = 0; first < queries_; first += strip_length_) {
+      const Product product = {
+          {}, round.count, strip(first, queries_), first + strip(first, keys_), depth_};
+      multiply(call, product, matrices(call, square).from(first), of_keys, result.from(first));
+    }
+  }
+
+  // a square' x {queries, depth} -> {keys, depth}
+  void sum_over_queries(const Call& call, const Round& round, const Operand& square,
+                        const Matrices& of_queries, const Matrices& result) const {
+    for (int64_t first = 0; first < keys_; first += strip_length_) {
+      const Product product = {
+          {true, false}, round.count, strip(first, keys_), queries_ - first, depth_};
+      multiply(call, product, matrices(call, square).from(first, first), of_queries.from(first),
+               result.from(first));
+    }
+  }
+
+  // The part of a square that a round uses.
+  Floats used(const Call& call, const Round& round, const Operand& square) const {
+    return call.floats(square).part(0, round.count * queries_ * keys_);
+  }
+
+  Scores score(const Call& call, const Round& round) const {
+    Scores scores = {.op = op_,
+                     .queries = queries_,
+                     .strip_length = strip_length_,
+                     .first_row = round.first * queries_,
+                     .products = used(call, round, products_),
+                     .bias = call.in(bias_input_)};
+    int64_t stride = 1;
+    for (int axis = 3; axis >= 0 && scores.bias.data != nullptr; --axis) {
+      const int64_t extent = call.instruction.inputs[bias_input_].shape[axis];
+      scores.bias_stride[axis] = extent == 1 ? 0 : stride;
+      stride *= extent;
+    }
+    pair_up(call, round, sources.of(call, round, query_part), sources.of(call, round, key_part),
+            products_);
+    return scores;
+  }
+
+  DType format;  // of all factors
+  Triple sources;
+
+ private:
+  int64_t strip(int64_t first, int64_t all) const { return std::min(strip_length_, all - first); }
+
+  Matrices matrices(const Call& call, const Operand& square) const {
+    return {call.floats(square), keys_, queries_ * keys_};
+  }
+
+  Attention op_;
+  size_t bias_input_;
+  int64_t all_heads_;
+  int64_t queries_;
+  int64_t keys_;
+  int64_t depth_;
+  int64_t heads_at_once_;
+  int64_t strip_length_;
+  Operand products_;
+};
+
+}  // namespace
+
+Task prepare(const Attention& op, Preparation& at) {
+  const AttentionPlan plan(op, 0, at);
+  const Heads y(at.out(0), 1, op.heads, plan.format, at);
+  const Operand weights = plan.square(plan.format, at);
+  const auto enqueue = [=](const Call& call) {
+    for (const Heads& source : plan.sources.arrays()) {
+      source.split(call);
+    }
+    for (const Round& round : plan.rounds()) {
+      const Rows rows = plan.rows(round);
+      launch_blocks(FOR_WIDTH(attention_softmax, rows.width), call.stream, rows.blocks(), rows,
+                    plan.score(call, round), plan.used(call, round, weights), call.out(1));
+      plan.sum_over_keys(call, round, weights, plan.sources.of(call, round, value_part),
+                         y.of(call, round));
+    }
+    y.merge(call);
+  };
+  return {enqueue, true};
+}
+
+Task prepare(const AttentionGrad& op, Preparation& at) {
+  const AttentionPlan plan(op.attention, 3, at);
+  const Heads dy(at.in(0), 1, op.attention.heads, plan.format, at);
+  const Triple gradients(op.attention, &at.out(0), plan.format, at);
+  const Operand dweights = plan.square(DType::f32, at);
+  const Operand weights = plan.square(plan.format, at);
+  const Operand dscores = plan.square(plan.format, at);
+  const auto enqueue = [=](const Call& call) {
+    for (const Heads& source : plan.sources.arrays()) {
+      source.split(call);
+    }
+    dy.split(call);
+    for (const Round& round : plan.rounds()) {
+      const auto source = [&](Part part) { return plan.sources.of(call, round, part); };
+      const auto gradient = [&](Part part) { return gradients.of(call, round, part); };
+      const Rows rows = plan.rows(round);
+      plan.pair_up(call, round, dy.of(call, round), source(value_part), dweights);
+      launch_blocks(FOR_WIDTH(weigh_keys_backwards, rows.width), call.stream, rows.blocks(), rows,
+                    plan.score(call, round), call.in(2), plan.used(call, round, dweights),
+                    plan.used(call, round, weights), plan.used(call, round, dscores));
+      plan.sum_over_keys(call, round, dscores, source(key_part), gradient(query_part));
+      plan.sum_over_queries(call, round, dscores, source(query_part), gradient(key_part));
+      plan.sum_over_queries(call, round, weights, dy.of(call, round), gradient(value_part));
+    }
+    for (const Heads& array : gradients.arrays()) {
+      array.merge(call);
+    }
+  };
+  return {enqueue, true};
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,72 @@
+#pragma once
+
+// An attention's arrays, copied to the scratch so that each head's part is a dense matrix.
+
+#include <vector>
+
+#include "backend/cuda/copies.hpp"
+#include "backend/cuda/products.hpp"
+
+namespace lockstep::cuda {
+
+// The heads that are worked on together.
+struct Round {
+  int64_t first;
+  int64_t count;
+};
+
+// An operand {N, length, parts * heads * depth} as {parts, N * heads, length, depth}.
+class Heads {
+ public:
+  Heads(const Operand& home, int64_t parts, int64_t heads, DType format, Preparation& at)
+      : home_(home),
+        split_(at.scratch(
+            {parts, home.shape[0], heads, home.shape[1], home.shape[2] / parts / heads}, format)),
+        copy_({split_.shape,
+               {heads * depth(), home.shape[1] * home.shape[2], depth(), home.shape[2], 1}},
+              at.instruction.layer) {}
+
+  int64_t depth() const { return split_.shape[4]; }
+
+  void split(const Call& call) const {
+    copy_.enqueue(call.stream, call.floats(home_), call.floats(split_));
+  }
+
+  void merge(const Call& call) const {
+    copy_.reversed().enqueue(call.stream, call.floats(split_), call.floats(home_));
+  }
+
+  Matrices of(const Call& call, const Round& round, int64_t part = 0) const {
+    const int64_t matrix = split_.shape[3] * depth();
+    const int64_t first = part * split_.shape[1] * split_.shape[2] + round.first;
+    return {call.floats(split_).part(first * matrix, round.count * matrix), depth(), matrix};
+  }
+
+ private:
+  Operand home_;
+  Operand split_;
+  Copy copy_;
+};
+
+enum Part { query_part, key_part, value_part };
+
+// Queries, keys and values, or their gradients: one packed operand or three.
+class Triple {
+ public:
+  Triple(const Attention& op, const Operand* operands, DType format, Preparation& at) {
+    for (int i = 0; i < op.sources(); ++i) {
+      arrays_.emplace_back(operands[i], op.packed ? 3 : 1, op.heads, format, at);
+    }
+  }
+
+  const std::vector<Heads>& arrays() const { return arrays_; }
+
+  Matrices of(const Call& call, const Round& round, Part part) const {
+    return arrays_.size() == 1 ? arrays_[0].of(call, round, part) : arrays_[part].of(call, round);
+  }
+
+ private:
+  std::vector<Heads> arrays_;
+};
+
+}  // namespace lockstep::cuda

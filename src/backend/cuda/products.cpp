@@ -1,0 +1,71 @@
+// Matrix products by cuBLAS.
+
+#include "backend/cuda/products.hpp"
+
+#include <cublas_v2.h>
+
+#include "backend/cuda/calls.hpp"
+#include "backend/cuda/copies.hpp"
+
+namespace lockstep::cuda {
+namespace {
+
+cudaDataType cublas_type(const Matrices& matrices) {
+  const DType format = matrices.values.format;
+  if (format == DType::f32) {
+    return CUDA_R_32F;
+  }
+  return format == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+}  // namespace
+
+// To column-major cuBLAS each row-major matrix looks transposed, so it computes C' = B' A'.
+void multiply(const Call& call, const Product& product, const Matrices& a, const Matrices& b,
+              const Matrices& result) {
+  constexpr float alpha = 1;
+  constexpr float beta = 0;
+  const auto& [op, stack, rows, inner, columns] = product;
+  const cublasOperation_t of_a = op.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N;
+  const cublasOperation_t of_b = op.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N;
+  const cublasComputeType_t sums =
+      call.tf32 && cublas_type(a) == CUDA_R_32F ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  if (stack == 1) {
+    LIBRARY_CALL(cublasGemmEx_64, call.cublas, of_b, of_a, columns, rows, inner, &alpha,
+                 b.values.data, cublas_type(b), b.row_length, a.values.data, cublas_type(a),
+                 a.row_length, &beta, result.values.data, cublas_type(result), result.row_length,
+                 sums, CUBLAS_GEMM_DEFAULT);
+    return;
+  }
+  LIBRARY_CALL(cublasGemmStridedBatchedEx_64, call.cublas, of_b, of_a, columns, rows, inner, &alpha,
+               b.values.data, cublas_type(b), b.row_length, b.stride, a.values.data, cublas_type(a),
+               a.row_length, a.stride, &beta, result.values.data, cublas_type(result),
+               result.row_length, result.stride, stack, sums, CUBLAS_GEMM_DEFAULT);
+}
+
+Task product_task(const Product& product, const Operand& a, const Operand& b, Preparation& at) {
+  const DType format = common_format(a, b);
+  const Operand& output = at.out(0);
+  const Staged first(a, format, a.order, at);
+  const Staged second(b, format, b.order, at);
+  const Staged result(output, output.narrow ? format : DType::f32, output.order, at);
+  const auto enqueue = [=](const Call& call) {
+    const auto& [op, stack, rows, inner, columns] = product;
+    multiply(call, product, {first.fetch(call), op.transpose_a ? rows : inner, rows * inner},
+             {second.fetch(call), op.transpose_b ? inner : columns, inner * columns},
+             {result.place(call), columns, rows * columns});
+    result.put_back(call);
+  };
+  return {enqueue, true};
+}
+
+Task prepare(const MatMul& op, Preparation& at) {
+  const Shape& shape = at.out(0).shape;
+  const int64_t rows = shape[shape.size() - 2];
+  const int64_t columns = shape.back();
+  const int64_t stack = at.out(0).size() / (rows * columns);
+  const int64_t inner = at.in(0).size() / (stack * rows);
+  return product_task({op, stack, rows, inner, columns}, at.in(0), at.in(1), at);
+}
+
+}  // namespace lockstep::cuda

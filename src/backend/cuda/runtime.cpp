@@ -1,0 +1,142 @@
+#include "backend/cuda/runtime.hpp"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+
+namespace lockstep::cuda {
+namespace {
+
+Event event_with(unsigned flags) {
+  Event event(cudaEventDestroy);
+  CUDA_CALL(cudaEventCreateWithFlags, event.receiver(), flags);
+  return event;
+}
+
+struct MemoryInfo {
+  size_t free = 0;
+  size_t total = 0;
+};
+
+MemoryInfo memory_info() {
+  MemoryInfo info;
+  CUDA_CALL(cudaMemGetInfo, &info.free, &info.total);
+  return info;
+}
+
+}  // namespace
+
+Memory Memory::on_device(int64_t bytes) {
+  Memory memory;
+  memory.start_ = Owned<void*>(cudaFree);
+  memory.bytes_ = bytes;
+  if (bytes > 0) {
+    CUDA_CALL(cudaMalloc, memory.start_.receiver(), bytes);
+  }
+  return memory;
+}
+
+Memory Memory::pinned(int64_t bytes) {
+  Memory memory;
+  memory.start_ = Owned<void*>(cudaFreeHost);
+  memory.bytes_ = bytes;
+  CUDA_CALL(cudaMallocHost, memory.start_.receiver(), bytes);
+  return memory;
+}
+
+Event ordering_event() {
+  return event_with(cudaEventDisableTiming);
+}
+
+Event timing_event() {
+  return event_with(cudaEventDefault);
+}
+
+double seconds_between(const Event& first, const Event& second) {
+  float milliseconds = 0;
+  CUDA_CALL(cudaEventElapsedTime, &milliseconds, first, second);
+  return milliseconds * 1e-3;
+}
+
+Stream::Stream(Priority priority) : stream_(cudaStreamDestroy) {
+  int least = 0;
+  int greatest = 0;
+  CUDA_CALL(cudaDeviceGetStreamPriorityRange, &least, &greatest);
+  CUDA_CALL(cudaStreamCreateWithPriority, stream_.receiver(), cudaStreamNonBlocking,
+            priority == Priority::urgent ? greatest : least);
+}
+
+void Stream::copy(void* to, const void* from, int64_t bytes, cudaMemcpyKind direction) const {
+  if (bytes > 0) {
+    CUDA_CALL(cudaMemcpyAsync, to, from, bytes, direction, stream_);
+  }
+}
+
+void Stream::upload(void* device, const void* host, int64_t bytes) const {
+  copy(device, host, bytes, cudaMemcpyHostToDevice);
+}
+
+void Stream::download(void* host, const void* device, int64_t bytes) const {
+  copy(host, device, bytes, cudaMemcpyDeviceToHost);
+}
+
+void Stream::clear(void* device, int64_t bytes) const {
+  if (bytes > 0) {
+    CUDA_CALL(cudaMemsetAsync, device, 0, bytes, stream_);
+  }
+}
+
+void Stream::record(const Event& event) const {
+  CUDA_CALL(cudaEventRecord, event, stream_);
+}
+
+void Stream::follow(const Event& event) const {
+  CUDA_CALL(cudaStreamWaitEvent, stream_, event, cudaEventWaitDefault);
+}
+
+void Stream::replay(const CapturedGraph& graph) const {
+  CUDA_CALL(cudaGraphLaunch, graph, stream_);
+}
+
+CapturedGraph Stream::capture(const std::function<void()>& enqueue) const {
+  Owned<cudaGraph_t> graph(cudaGraphDestroy);
+  // In the global mode, a call by one of NCCL's own threads could spoil the capture.
+  CUDA_CALL(cudaStreamBeginCapture, stream_, cudaStreamCaptureModeThreadLocal);
+  try {
+    enqueue();
+  } catch (...) {
+    cudaStreamEndCapture(stream_, graph.receiver());  // its status would hide the first error
+    throw;
+  }
+  CUDA_CALL(cudaStreamEndCapture, stream_, graph.receiver());
+  CapturedGraph executable(cudaGraphExecDestroy);
+  CUDA_CALL(cudaGraphInstantiateWithFlags, executable.receiver(), graph, 0);
+  return executable;
+}
+
+bool Stream::finished() const {
+  const cudaError_t status = cudaStreamQuery(stream_);
+  if (status == cudaErrorNotReady) {
+    return false;
+  }
+  check(status, "work on the GPU");
+  return true;
+}
+
+int64_t reserved_memory() {
+  return static_cast<int64_t>(memory_info().total / 16);
+}
+
+int64_t usable_memory() {
+  return std::max<int64_t>(static_cast<int64_t>(memory_info().free) - reserved_memory(), 0);
+}
+
+ProfiledRange::ProfiledRange(const char* name) {
+  nvtxRangePushA(name);
+}
+
+ProfiledRange::~ProfiledRange() {
+  nvtxRangePop();
+}
+
+}  // namespace lockstep::cuda

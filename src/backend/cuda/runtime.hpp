@@ -1,0 +1,83 @@
+#pragma once
+
+// The CUDA runtime's objects, as the back end uses them.
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "backend/cuda/calls.hpp"
+
+namespace lockstep::cuda {
+
+class Memory {
+ public:
+  Memory() = default;
+  static Memory on_device(int64_t bytes);
+  static Memory pinned(int64_t bytes);
+
+  int64_t bytes() const { return bytes_; }
+
+  template <class T = std::byte>
+  T* as() const {
+    return static_cast<T*>(start_.get());
+  }
+
+ private:
+  Owned<void*> start_;
+  int64_t bytes_ = 0;
+};
+
+using Event = Owned<cudaEvent_t>;
+using CapturedGraph = Owned<cudaGraphExec_t>;
+
+Event ordering_event();
+Event timing_event();
+double seconds_between(const Event& first, const Event& second);
+
+// All but finished() return at once.
+class Stream {
+ public:
+  enum class Priority { normal, urgent };
+  explicit Stream(Priority priority);
+
+  operator cudaStream_t() const { return stream_; }
+
+  void upload(void* device, const void* host, int64_t bytes) const;
+  void download(void* host, const void* device, int64_t bytes) const;
+  void clear(void* device, int64_t bytes) const;
+  void record(const Event& event) const;
+  void follow(const Event& event) const;
+  void replay(const CapturedGraph& graph) const;
+  // What `enqueue` puts on this stream becomes a graph and does not run.
+  CapturedGraph capture(const std::function<void()>& enqueue) const;
+
+  // Fails if anything on the GPU has.
+  bool finished() const;
+
+ private:
+  void copy(void* to, const void* from, int64_t bytes, cudaMemcpyKind direction) const;
+
+  Owned<cudaStream_t> stream_;
+};
+
+// Returns once a stream has finished: under the hang timeout, and with an eye on the other ranks.
+using Wait = std::function<void(const Stream&)>;
+
+// For what the driver and the libraries allocate later: code, graphs and NCCL's buffers.
+int64_t reserved_memory();
+// Free memory, less that reserve.
+int64_t usable_memory();
+
+// Names a scope on a profiler's timeline.
+class ProfiledRange {
+ public:
+  explicit ProfiledRange(const char* name);
+  ~ProfiledRange();
+  ProfiledRange(const ProfiledRange&) = delete;
+  ProfiledRange& operator=(const ProfiledRange&) = delete;
+};
+
+}  // namespace lockstep::cuda

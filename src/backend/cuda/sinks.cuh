@@ -1,0 +1,75 @@
+#pragma once
+
+// How kernels add to the order-independent sums. Grains on other streams add at the same time;
+// integer sums and maxima are the same in any order.
+
+#include <optional>
+
+#include "backend/cuda/kernel.cuh"
+#include "backend/cuda/tasks.hpp"
+#include "lockstep/backend/sums.hpp"
+
+namespace lockstep::cuda {
+
+struct AddAtomically {
+  uint64_t* words;
+
+  __device__ void operator()(int64_t word, uint64_t amount) const {
+    if (amount != 0) {
+      atomicAdd(reinterpret_cast<unsigned long long*>(words + word), amount);
+    }
+  }
+};
+
+// One parameter's part of the accumulator.
+struct GradientSums {
+  Array<uint64_t> words;
+  uint32_t* largest = nullptr;
+  const GrainConstants* grain = nullptr;
+
+  GradientSums() = default;
+  GradientSums(const Call& call, const AddGradient& op, int64_t count)
+      : words(array_of(call.shared.accumulator + op.offset, count)),
+        largest(call.shared.largest + op.parameter),
+        grain(call.grain) {}
+
+  __device__ double inverse_quantum() const { return 1 / grain->step.quantum; }
+
+  // Returns the larger of `bits` and the value's magnitude, for note_largest().
+  __device__ uint32_t add(int64_t at, float value, double inverse, uint32_t bits) const {
+    AddAtomically{words.at(at, 1)}(0, to_quanta(value, inverse));
+    return magnitude_bits(value) > bits ? magnitude_bits(value) : bits;
+  }
+
+  // Every thread of the warp must call it.
+  __device__ void note_largest(uint32_t bits) const {
+    for (int distance = warp_threads / 2; distance > 0; distance /= 2) {
+      const uint32_t other = __shfl_xor_sync(0xffffffffU, bits, distance);
+      bits = other > bits ? other : bits;
+    }
+    if (threadIdx.x % warp_threads == 0 && bits != 0) {
+      atomicMax(largest, bits);
+    }
+  }
+};
+
+// A short output. If it is a parameter's gradient, writing it also adds it, which saves a launch.
+struct SmallResult {
+  Floats values;
+  GradientSums sums;
+
+  SmallResult(const Call& call, size_t output, const std::optional<AddGradient>& add)
+      : values(call.out(output)),
+        sums(add ? GradientSums(call, *add, call.instruction.outputs[output].size())
+                 : GradientSums()) {}
+
+  __device__ void write(int64_t at, double sum) const {
+    const auto value = static_cast<float>(sum);
+    store_one(values, at, value);
+    if (sums.largest != nullptr) {
+      atomicMax(sums.largest, sums.add(at, value, sums.inverse_quantum(), 0));
+    }
+  }
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,143 @@
+#include "backend/cuda/state.hpp"
+
+#include <algorithm>
+
+#include "backend/cuda/copies.hpp"
+#include "backend/cuda/step_kernels.hpp"
+#include "lockstep/core/error.hpp"
+
+namespace lockstep::cuda {
+namespace {
+
+std::vector<Line> lines_of(const ModelSpec& spec) {
+  std::vector<Line> lines(spec.parameter_floats / floats_per_line);
+  for (const TensorSpec& parameter : spec.parameters) {
+    for (int64_t done = 0; done < parameter.size(); done += floats_per_line) {
+      const auto floats = static_cast<uint8_t>(std::min(floats_per_line, parameter.size() - done));
+      lines[(parameter.offset + done) / floats_per_line] = {floats, parameter.decays};
+    }
+  }
+  return lines;
+}
+
+template <class T>
+int64_t count_of(const Memory& memory) {
+  return memory.bytes() / int64_t{sizeof(T)};
+}
+
+bool needs_copy(const Operand& operand) {
+  return operand.region != Region::arena && (operand.narrow || operand.order != Order::row_major);
+}
+
+}  // namespace
+
+int64_t ResidentState::device_bytes(const ModelState& state) {
+  const size_t floats = state.parameters.size() * (1 + state.slots.size()) + state.buffers.size();
+  return static_cast<int64_t>(floats * sizeof(float));
+}
+
+ResidentState::ResidentState(const ModelSpec& spec, const ModelState& state, const Stream& stream,
+                             Wait wait)
+    : stream_(stream),
+      wait_(std::move(wait)),
+      parameters_(uploaded(state.parameters)),
+      buffers_(uploaded(state.buffers)),
+      lines_(uploaded(lines_of(spec))),
+      moments_(uploaded(spec.moments)) {
+  for (const std::vector<float>& slot : state.slots) {
+    slots_.push_back(uploaded(slot));
+  }
+}
+
+ResidentState::CopyKey ResidentState::key_of(const Operand& operand) {
+  const Shape shape = operand.order == Order::row_major ? Shape{operand.size()} : operand.shape;
+  return {operand.region, operand.offset, operand.format, operand.order, shape};
+}
+
+Floats ResidentState::master_of(const Operand& operand) const {
+  const Memory& flat = operand.region == Region::parameters ? parameters_ : buffers_;
+  return {flat.as() + operand.offset, operand.size() * int64_t{sizeof(float)}};
+}
+
+void ResidentState::keep_copy_for(const Operand& operand) {
+  if (needs_copy(operand) && !copies_.contains(key_of(operand))) {
+    fill(copies_[key_of(operand)] = {operand, Memory::on_device(operand.bytes())});
+    refill_ = {};
+  }
+}
+
+Floats ResidentState::locate(const Operand& operand) const {
+  if (!needs_copy(operand)) {
+    return master_of(operand);
+  }
+  return {copies_.at(key_of(operand)).memory.as(), operand.bytes(), operand.format};
+}
+
+void ResidentState::fill(const WeightCopy& copy) const {
+  const Operand& operand = copy.operand;
+  reformat(stream_, operand.shape, Order::row_major, master_of(operand), operand.order,
+           locate(operand));
+}
+
+void ResidentState::refill_copies() {
+  if (copies_.empty()) {
+    return;
+  }
+  if (refill_.get() == nullptr) {
+    refill_ = stream_.capture([&] {
+      for (const auto& [key, copy] : copies_) {
+        fill(copy);
+      }
+    });
+  }
+  stream_.replay(refill_);
+}
+
+void ResidentState::store(ModelState& state) const {
+  // A copy into pageable memory blocks, so the wait that can time out comes first as well.
+  wait_(stream_);
+  const auto download = [&](const Memory& memory, std::vector<float>& values) {
+    values.resize(count_of<float>(memory));
+    stream_.download(values.data(), memory.as(), memory.bytes());
+  };
+  download(parameters_, state.parameters);
+  download(buffers_, state.buffers);
+  state.slots.resize(slots_.size());
+  for (size_t slot = 0; slot < slots_.size(); ++slot) {
+    download(slots_[slot], state.slots[slot]);
+  }
+  wait_(stream_);
+}
+
+void ResidentState::replace(const ModelState& state) {
+  wait_(stream_);
+  stream_.upload(parameters_.as(), state.parameters.data(), parameters_.bytes());
+  stream_.upload(buffers_.as(), state.buffers.data(), buffers_.bytes());
+  for (size_t slot = 0; slot < slots_.size(); ++slot) {
+    stream_.upload(slots_[slot].as(), state.slots.at(slot).data(), slots_[slot].bytes());
+  }
+  refill_copies();
+  wait_(stream_);
+}
+
+void ResidentState::update(const Update& update, float* gradient, const uint64_t* totals) {
+  for (const RuleRun& run : update.runs) {
+    const int needed = std::visit([](auto rule) { return rule.slots; }, run.rule);
+    if (needed > std::ssize(slots_)) {
+      fail("the optimizer needs {} slots, but the state has {}", needed, slots_.size());
+    }
+    const int64_t count = std::min(run.end, count_of<float>(parameters_)) - run.first;
+    const auto part = [&](float* flat) { return array_of(flat + run.first, count); };
+    UpdateArrays arrays = {part(gradient), lines_.as<Line>() + run.first / floats_per_line,
+                           part(parameters_.as<float>())};
+    for (int slot = 0; slot < needed; ++slot) {
+      arrays.slots[slot] = part(slots_[slot].as<float>());
+    }
+    apply_update(stream_, count, run.rule, update, arrays);
+  }
+  move_moments(stream_, count_of<RunningMoments>(moments_), moments_.as<RunningMoments>(), totals,
+               buffers_.as<float>());
+  refill_copies();
+}
+
+}  // namespace lockstep::cuda

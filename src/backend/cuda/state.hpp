@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "backend/cuda/arrays.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "lockstep/compiler/schedule.hpp"
+#include "lockstep/graph/model_spec.hpp"
+#include "lockstep/optim/optimizer.hpp"
+
+namespace lockstep::cuda {
+
+// A ModelState in device memory, with what its update needs to know of the model.
+class ResidentState {
+ public:
+  static int64_t device_bytes(const ModelState& state);
+
+  ResidentState(const ModelSpec& spec, const ModelState& state, const Stream& stream, Wait wait);
+
+  // An operand may name weights in a narrow format or channels-last. All workers then read one
+  // copy, which is made again whenever the weights change.
+  void keep_copy_for(const Operand& operand);
+  Floats locate(const Operand& operand) const;
+
+  void store(ModelState& state) const;
+  void replace(const ModelState& state);
+  // Only puts work on the stream.
+  void update(const Update& update, float* gradient, const uint64_t* totals);
+
+  template <class T>
+  Memory uploaded(const std::vector<T>& values) const {
+    Memory memory = Memory::on_device(static_cast<int64_t>(values.size() * sizeof(T)));
+    stream_.upload(memory.as(), values.data(), memory.bytes());
+    wait_(stream_);
+    return memory;
+  }
+
+ private:
+  using CopyKey = std::tuple<Region, int64_t, DType, Order, Shape>;
+  struct WeightCopy {
+    Operand operand;
+    Memory memory;
+  };
+
+  static CopyKey key_of(const Operand& operand);
+  Floats master_of(const Operand& operand) const;
+  void fill(const WeightCopy& copy) const;
+  void refill_copies();
+
+  const Stream& stream_;
+  Wait wait_;
+  Memory parameters_;
+  Memory buffers_;
+  std::vector<Memory> slots_;
+  Memory lines_;
+  Memory moments_;
+  std::map<CopyKey, WeightCopy> copies_;
+  CapturedGraph refill_;  // null until it is needed, and when a copy has been added
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,193 @@
+// Kernels on the model's flat arrays: adding a grain to the order-independent sums, and the update.
+
+#include <algorithm>
+
+#include "backend/cuda/sinks.cuh"
+#include "backend/cuda/step_kernels.hpp"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int gradients_per_thread = 8;
+constexpr int64_t gradients_per_block = gradients_per_thread * block_threads;
+
+// A filter's gradient may lie as {maps, taps, channels}. For any other, there is one tap.
+struct GradientOrder {
+  uint32_t channels = 1;
+  uint32_t stats = 1;
+
+  __device__ int64_t place_of(int64_t element) const {
+    if (stats == 1) {
+      return element;
+    }
+    const auto index = static_cast<uint32_t>(element);  // cuDNN takes no larger filter
+    const uint32_t within = index % (channels * stats);
+    return index - within + within % stats * channels + within / stats;
+  }
+};
+
+// Neighbouring threads take neighbouring elements, not packs, so that a warp's atomics coalesce.
+KERNEL add_gradient(int64_t count, Floats gradient, GradientOrder order, GradientSums sums) {
+  const double inverse_quantum = sums.inverse_quantum();
+  const int64_t first = blockIdx.x * gradients_per_block + threadIdx.x;
+  float values[gradients_per_thread];
+#pragma unroll
+  for (int i = 0; i < gradients_per_thread; ++i) {
+    const int64_t at = first + i * block_threads;
+    values[i] = at < count ? load_one(gradient, order.place_of(at)) : 0.0F;
+  }
+  uint32_t bits = 0;
+#pragma unroll
+  for (int i = 0; i < gradients_per_thread; ++i) {
+    const int64_t at = first + i * block_threads;
+    if (at < count) {
+      bits = sums.add(at, values[i], inverse_quantum, bits);
+    }
+  }
+  sums.note_largest(bits);
+}
+
+KERNEL add_total(int64_t count, AddTotal op, Floats x, AddAtomically add) {
+  if (thread_index() < count) {
+    add_to_total(op.total + thread_index() % op.count, load_one(x, thread_index()), add);
+  }
+}
+
+KERNEL add_channel_moments(int64_t channels, AddMoments op, Floats mean, Floats variance,
+                           AddAtomically add) {
+  const int64_t channel = thread_index();
+  if (channel < channels) {
+    add_moments(op.first_total, op.count, channel, load_one(mean, channel),
+                load_one(variance, channel), add);
+  }
+}
+
+constexpr int quanta_per_pack = 2;
+
+KERNEL convert(int64_t packs, Array<uint64_t> quanta, double quantum, Array<float> gradient) {
+  if (thread_index() < packs) {
+    const int64_t at = thread_index() * quanta_per_pack;
+    const auto words = load<quanta_per_pack>(quanta, at);
+    store<quanta_per_pack, float>(
+        gradient, at, {{from_quanta(words[0], quantum), from_quanta(words[1], quantum)}});
+  }
+}
+
+// The grid depends on the count alone, which fixes each thread's elements and so the order.
+KERNEL sum_squares_in_parts(int64_t count, Array<float> gradient, double* parts) {
+  const int64_t step = int64_t{gridDim.x} * block_threads * wide;
+  double sum = 0;
+  for (int64_t at = thread_index() * wide; at < count; at += step) {
+    const Pack<wide> values = load<wide>(gradient, at);
+    for (int i = 0; i < wide; ++i) {
+      sum += static_cast<double>(values[i]) * values[i];
+    }
+  }
+  sum = reduce_block(sum, Plus{});
+  if (threadIdx.x == 0) {
+    parts[blockIdx.x] = sum;
+  }
+}
+
+template <class Rule>
+KERNEL update_weights(int64_t packs, Rule rule, float gradient_scale, float weight_decay,
+                      UpdateArrays arrays) {
+  if (thread_index() >= packs) {
+    return;
+  }
+  const int64_t at = thread_index() * wide;
+  const Line line = arrays.lines[at / floats_per_line];
+  const float decay = line.decays ? weight_decay : 0.0F;
+  const Pack<wide> gradients = load<wide>(arrays.gradient, at);
+  Pack<wide> weights = load<wide>(arrays.parameters, at);
+  Pack<wide> slots[2] = {};
+  for (int slot = 0; slot < Rule::slots; ++slot) {
+    slots[slot] = load<wide>(arrays.slots[slot], at);
+  }
+  for (int i = 0; i < wide; ++i) {
+    if (at % floats_per_line + i < line.floats) {
+      rule(weights[i], gradients[i] * gradient_scale, decay, slots[0][i], slots[1][i]);
+    }
+  }
+  store(arrays.parameters, at, weights);
+  for (int slot = 0; slot < Rule::slots; ++slot) {
+    store(arrays.slots[slot], at, slots[slot]);
+  }
+}
+
+// A block for each layer.
+KERNEL move_layer_moments(const RunningMoments* layers, const uint64_t* totals, float* buffers) {
+  const RunningMoments layer = layers[blockIdx.x];
+  for (int64_t channel = threadIdx.x; channel < layer.channels; channel += block_threads) {
+    move_running_moments(layer, channel, totals, buffers);
+  }
+}
+
+}  // namespace
+
+Task prepare(const AddGradient& op, Preparation& at) {
+  if (op.rows > 0) {
+    return prepare_gradient_rows(op, at);
+  }
+  const Operand& gradient = at.in(0);
+  const int64_t count = gradient.size();
+  GradientOrder order;
+  if (gradient.order == Order::channels_last) {
+    order.channels = static_cast<uint32_t>(gradient.shape[1]);
+    order.stats = static_cast<uint32_t>(gradient.shape[2] * gradient.shape[3]);
+  }
+  return {[=](const Call& call) {
+    launch_blocks(add_gradient, call.stream, ceil_div(count, gradients_per_block), count,
+                  call.in(0), order, GradientSums(call, op, count));
+  }};
+}
+
+Task prepare(const AddTotal& op, Preparation& at) {
+  const int64_t count = at.in(0).size();
+  return {[=](const Call& call) {
+    launch_threads(add_total, call.stream, count, op, call.in(0),
+                   AddAtomically{call.shared.totals});
+  }};
+}
+
+Task prepare(const AddMoments& op, Preparation& at) {
+  const int64_t channels = at.in(0).size();
+  return {[=](const Call& call) {
+    launch_threads(add_channel_moments, call.stream, channels, op, call.in(0), call.in(1),
+                   AddAtomically{call.shared.totals});
+  }};
+}
+
+void convert_quanta(cudaStream_t stream, int64_t count, uint64_t* quanta, double quantum,
+                    float* gradient) {
+  launch_threads(convert, stream, count / quanta_per_pack, array_of(quanta, count), quantum,
+                 array_of(gradient, count));
+}
+
+int64_t square_parts(int64_t count) {
+  constexpr int64_t max_parts = 1024;
+  constexpr int64_t min_per_part = 4 * block_threads * wide;
+  return std::min(max_parts, ceil_div(count, min_per_part));
+}
+
+void sum_squares(cudaStream_t stream, int64_t count, float* gradient, double* parts) {
+  launch_blocks(sum_squares_in_parts, stream, square_parts(count), count, array_of(gradient, count),
+                parts);
+}
+
+void apply_update(cudaStream_t stream, int64_t count, const UpdateRule& any_rule,
+                  const Update& update, const UpdateArrays& arrays) {
+  std::visit(
+      [&](auto rule) {
+        launch_threads(update_weights<decltype(rule)>, stream, count / wide, rule,
+                       update.gradient_scale, update.weight_decay, arrays);
+      },
+      any_rule);
+}
+
+void move_moments(cudaStream_t stream, int64_t layer_count, const RunningMoments* layers,
+                  const uint64_t* totals, float* buffers) {
+  launch_blocks(move_layer_moments, stream, layer_count, layers, totals, buffers);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,42 @@
+#pragma once
+
+// The kernels that end a step. Flat arrays hold a multiple of `floats_per_line` floats.
+
+#include <cuda_runtime_api.h>
+
+#include "backend/cuda/arrays.hpp"
+#include "lockstep/graph/model_spec.hpp"
+#include "lockstep/optim/optimizer.hpp"
+
+namespace lockstep::cuda {
+
+// No line holds parts of two tensors.
+inline constexpr int64_t floats_per_line = alignment_bytes / sizeof(float);
+
+void convert_quanta(cudaStream_t stream, int64_t count, uint64_t* quanta, double quantum,
+                    float* gradient);
+
+// The sum of squares comes in this many parts, for the host to add in order.
+int64_t square_parts(int64_t count);
+void sum_squares(cudaStream_t stream, int64_t count, float* gradient, double* parts);
+
+struct Line {
+  uint8_t floats;  // those that are not padding
+  bool decays;
+};
+
+struct UpdateArrays {
+  Array<float> gradient;
+  const Line* lines;
+  Array<float> parameters;
+  Array<float> slots[2];
+};
+
+void apply_update(cudaStream_t stream, int64_t count, const UpdateRule& any_rule,
+                  const Update& update, const UpdateArrays& arrays);
+
+// `layers` is in device memory, like the rest.
+void move_moments(cudaStream_t stream, int64_t layer_count, const RunningMoments* layers,
+                  const uint64_t* totals, float* buffers);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "backend/cuda/runtime.hpp"
+#include "backend/cuda/tasks.hpp"
+
+namespace lockstep::cuda {
+
+// A stream, with all that a grain needs to run on it beside other grains.
+struct Worker {
+  Worker();
+
+  Stream stream{Stream::Priority::normal};
+  Memory cublas_workspace;
+  Memory memory;                // laid out by whichever program runs
+  std::vector<Event> finished;  // for each bucket: the latest grain has added its share
+  // Destroyed first: that waits for the GPU, so no memory goes while in use.
+  Owned<cublasContext*> cublas;
+  Owned<cudnnContext*> cudnn;
+};
+
+// The workers of one GPU. All programs share their memory, which has the size of the largest.
+class Workers {
+ public:
+  Workers(int ranks_on_gpu, Wait wait);
+
+  // Waits for them and frees their memory.
+  void reset();
+  // From now on each has at least this much. Refuses if not even one fits; `grain` is for the
+  // message.
+  void make_room(int64_t bytes, const std::string& grain);
+
+  // How many fit.
+  size_t limit() const { return limit_; }
+  // Changes whenever their memory moves, which ends the life of all captured graphs.
+  int64_t generation() const { return generation_; }
+
+  // The driver keeps graphs in GPU memory, and sentences of many lengths would need ever more.
+  // Returns false if there is no room for graphs of so many more instructions.
+  bool take_graph_room(int64_t instructions);
+  void return_graph_room(int64_t instructions) { graph_room_ += instructions; }
+
+  // A worker takes its memory at its first use.
+  Worker& take(size_t index, size_t buckets);
+  // Those made so far, which is at least one.
+  const std::deque<Worker>& all() const { return workers_; }
+  void wait_for_all() const;
+
+ private:
+  int ranks_on_gpu_;
+  Wait wait_;
+  std::deque<Worker> workers_;
+  int64_t bytes_each_ = 0;
+  size_t limit_ = 1;
+  int64_t generation_ = 0;
+  int64_t graph_room_;  // in instructions
+};
+
+// Pinned memory for a step's inputs and outputs, so that no copy makes the host wait.
+class Staging {
+ public:
+  std::byte* take(int64_t bytes);
+  // Once every copy has finished. The memory is kept for the next step.
+  void reuse();
+  // A step with more input than is fair to pin has to wait and reuse in between.
+  bool full() const;
+
+ private:
+  std::vector<Memory> blocks_;
+  size_t block_ = 0;
+  int64_t used_in_block_ = 0;
+  int64_t taken_ = 0;
+};
+
+}  // namespace lockstep::cuda

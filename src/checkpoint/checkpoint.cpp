@@ -1,0 +1,133 @@
+#include "lockstep/checkpoint/checkpoint.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "checkpoint/record_text.hpp"
+#include "lockstep/core/hash.hpp"
+#include "lockstep/core/version.hpp"
+#include "lockstep/formats/archive.hpp"
+
+namespace lockstep {
+namespace {
+
+const std::string asset_prefix = "assets/";
+
+template <class Row>
+TensorView table_of(const std::string& name, const std::vector<Row>& rows) {
+  const int64_t columns = sizeof(Row) / byte_size(DType::f64);
+  return {name, DType::f64, {std::ssize(rows), columns}, std::as_bytes(std::span(rows))};
+}
+
+template <class Row>
+std::vector<Row> rows_of(const Tensor& table) {
+  return {table.as<Row>().begin(), table.as<Row>().end()};
+}
+
+template <class Value>
+const Value& field(const std::map<std::string, Value>& fields, const std::string& name,
+                   const std::string& path) {
+  const auto found = fields.find(name);
+  if (found == fields.end()) {
+    refuse("{} is no lockstep checkpoint: it has no '{}'", path, name);
+  }
+  return found->second;
+}
+
+}  // namespace
+
+std::vector<TensorView> name_tensors(const ModelSpec& spec, const ModelState& state,
+                                     const std::vector<SlotSpec>& slots, const int64_t& step) {
+  std::vector<TensorView> views;
+  const auto add = [&](const std::string& name, const TensorSpec& tensor,
+                       std::span<const float> flat) {
+    views.push_back({name, DType::f32, tensor.shape,
+                     std::as_bytes(flat.subspan(tensor.offset, tensor.size()))});
+  };
+  for (const TensorSpec& tensor : spec.parameters) {
+    add(model_prefix + tensor.name, tensor, state.parameters);
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      add(slot_name(tensor, slots[slot]), tensor, state.slots[slot]);
+    }
+  }
+  for (const TensorSpec& tensor : spec.buffers) {
+    add(model_prefix + tensor.name, tensor, state.buffers);
+  }
+  for (const std::string& name : spec.step_counters) {
+    views.push_back({model_prefix + name, DType::i64, {}, std::as_bytes(std::span(&step, 1))});
+  }
+  return views;
+}
+
+std::string slot_name(const TensorSpec& parameter, const SlotSpec& slot) {
+  return "optimizer/" + parameter.name + "." + slot.name;
+}
+
+std::string state_hash(int64_t step, std::vector<TensorView> tensors) {
+  std::ranges::sort(tensors, {}, &TensorView::name);
+  Hasher hasher;
+  hasher.add_number(step);
+  for (const TensorView& tensor : tensors) {
+    hasher.add_text(tensor.name);
+    hasher.add_text(shape_text(tensor.shape));
+    hasher.add_bytes(tensor.bytes);
+  }
+  return hasher.hex();
+}
+
+std::string write_checkpoint(const std::string& path, const RunRecord& record,
+                             const History& history, const std::vector<TensorView>& state,
+                             const WriteProgress& progress) {
+  std::string hash = state_hash(record.step, state);
+  const ArchiveFields fields = {
+      .numbers = {{"format_version", checkpoint_format}, {"step", record.step}},
+      .labels = {{"state_hash", hash}, {"written_by", "lockstep " + version()}},
+      .texts = {{"recipe", recipe_text(record.recipe)}, {"run", record_json(record)}}};
+  std::vector<TensorView> tensors = state;
+  tensors.push_back(table_of("history/train", history.steps));
+  tensors.push_back(table_of("history/val", history.validations));
+  for (const auto& [name, bytes] : record.assets) {
+    tensors.push_back(
+        {asset_prefix + name, DType::u8, {std::ssize(bytes)}, std::as_bytes(std::span(bytes))});
+  }
+  write_archive(path, fields, tensors, progress);
+  return hash;
+}
+
+Checkpoint read_checkpoint(const std::string& path) {
+  Archive archive = read_archive(path);
+  const ArchiveFields& fields = archive.fields;
+  Checkpoint checkpoint = {path, field(fields.numbers, "format_version", path)};
+  if (checkpoint.format > checkpoint_format) {
+    throw NewerFormat(ExitCode::bad_input,
+                      fmt::format("{} has format version {}, and this lockstep reads up to {}; use "
+                                  "the release that wrote it, or a later one",
+                                  path, checkpoint.format, checkpoint_format));
+  }
+  checkpoint.record =
+      parse_record(field(fields.texts, "run", path), field(fields.texts, "recipe", path), path);
+  for (NamedTensor& tensor : archive.tensors) {
+    if (tensor.name == "history/train") {
+      checkpoint.history.steps = rows_of<History::Step>(tensor.tensor);
+    } else if (tensor.name == "history/val") {
+      checkpoint.history.validations = rows_of<History::Validation>(tensor.tensor);
+    } else if (tensor.name.starts_with(asset_prefix)) {
+      const std::span<const char> bytes = tensor.tensor.as<char>();
+      checkpoint.record.assets[tensor.name.substr(asset_prefix.size())].assign(bytes.begin(),
+                                                                               bytes.end());
+    } else {
+      checkpoint.state.push_back(std::move(tensor));
+    }
+  }
+
+  // The file's own hash has passed; this one also covers the way from memory to the file.
+  std::vector<TensorView> views(checkpoint.state.size());
+  std::ranges::transform(checkpoint.state, views.begin(), &NamedTensor::view);
+  checkpoint.state_hash = state_hash(checkpoint.record.step, views);
+  if (checkpoint.state_hash != field(fields.labels, "state_hash", path)) {
+    refuse("{} is damaged: its tensors do not give its state hash", path);
+  }
+  return checkpoint;
+}
+
+}  // namespace lockstep

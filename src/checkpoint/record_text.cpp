@@ -1,0 +1,90 @@
+#include "checkpoint/record_text.hpp"
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "lockstep/core/text.hpp"
+#include "lockstep/formats/ini.hpp"
+
+namespace lockstep {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Departure, step, text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleShapes, input, output)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScale, scale, clean_updates, skipped_steps, failed_forwards)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRange, seen, first, lows, highs)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AlertMemory, loss, gradient_norm, spreads, raised_step,
+                                   outside_step, has_named_layer)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunRecord, step, total_steps, shapes, class_names, feature_names,
+                                   data_samples, data_fingerprint, machine_fingerprint, departures,
+                                   validation_data, validation_fingerprint, validated_step,
+                                   best_step, best_loss, loss_scale, alerts)
+
+namespace {
+
+Recipe parse_recipe(const std::string& text, const std::string& origin) {
+  Recipe recipe;
+  std::map<std::string, Setting> settings;
+  for (SettingGroup& group : recipe_settings(recipe)) {
+    for (Setting& setting : group.settings) {
+      settings[setting.name] = setting;
+    }
+  }
+  for (const IniLine& line : parse_ini(text, origin)) {
+    if (!settings.contains(line.name)) {
+      throw NewerFormat(ExitCode::bad_input,
+                        fmt::format("{} uses --{}, which this lockstep does not have; use the "
+                                    "release that wrote it, or a later one",
+                                    origin, line.name));
+    }
+    settings[line.name].parse(line.value);
+  }
+  return recipe;
+}
+
+}  // namespace
+
+std::string recipe_text(const Recipe& recipe) {
+  std::string text;
+  for (const OptionValue& option : recipe_values(recipe)) {
+    text += option.value.empty() ? "" : ini_line(option.name, option.value);
+  }
+  return text;
+}
+
+std::string record_json(const RunRecord& record) {
+  return nlohmann::json(record).dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+RunRecord parse_record(const std::string& json, const std::string& recipe,
+                       const std::string& origin) {
+  RunRecord record;
+  try {
+    // A key that a file lacks keeps its default, so adding one needs no new format version.
+    nlohmann::json keys = record;
+    keys.merge_patch(nlohmann::json::parse(json));
+    keys.get_to(record);
+  } catch (const nlohmann::json::exception& error) {
+    refuse("{} is no lockstep checkpoint: its /run is unreadable ({})", origin, error.what());
+  }
+  record.recipe = parse_recipe(recipe, origin);
+  return record;
+}
+
+void share_record(World& world, RunRecord& record) {
+  std::string json = record_json(record);
+  std::string recipe = recipe_text(record.recipe);
+  world.broadcast(json);
+  world.broadcast(recipe);
+  Assets assets = std::move(record.assets);
+  record = parse_record(json, recipe, "the checkpoint");
+  std::string names;
+  for (const auto& [name, bytes] : assets) {
+    names += (names.empty() ? "" : "\n") + name;
+  }
+  world.broadcast(names);
+  for (const std::string& name : split(names, '\n')) {
+    world.broadcast(record.assets[name] = std::move(assets[name]));
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,149 @@
+#include "lockstep/checkpoint/resume.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "lockstep/core/text.hpp"
+
+namespace lockstep {
+namespace {
+
+bool changes_length(const RecipeChange& change) {
+  return change.name == "epochs" || change.name == "steps";
+}
+
+// What lies there is compared instead: by the fingerprint, and by init-hash.
+bool is_only_a_place(const RecipeChange& change) {
+  return only_locates_data(change.name) || change.name == "init-from" || change.name == "tokenizer";
+}
+
+bool shapes_model(std::string_view option) {
+  constexpr std::array options = {
+      "model",           "hidden",      "classes",     "width-multiplier", "vq-codes", "vq-splits",
+      "layers",          "heads",       "width",       "feed-forward",     "bias",     "vocabulary",
+      "dense-couplings", "conv-blocks", "conv-filters"};
+  return std::ranges::find(options, option) != options.end();
+}
+
+// Changes after which the checkpoint's tensors would mean something else.
+void refuse_impossible(const RunRecord& stored, const RunRecord& next,
+                       const std::vector<RecipeChange>& changes) {
+  const bool both_adam = stored.recipe.optimizer.is_adam() && next.recipe.optimizer.is_adam();
+  std::vector<std::string> impossible;
+  for (const RecipeChange& change : changes) {
+    if (shapes_model(change.name) || (change.name == "optimizer" && !both_adam)) {
+      impossible.push_back(change.text());
+    }
+  }
+  if (stored.shapes.input != next.shapes.input) {
+    impossible.push_back(
+        RecipeChange{"sample shape", shape_text(stored.shapes.input), shape_text(next.shapes.input)}
+            .text());
+  }
+  if (!impossible.empty()) {
+    refuse(
+        "the run in --out cannot go on with another model or optimizer. Use a new --out, with "
+        "--init-from to keep the weights:\n  {}",
+        join(impossible, "\n  "));
+  }
+}
+
+}  // namespace
+
+RunRecord new_record(const TrainingPlan& job, const std::string& data_fingerprint) {
+  return {.total_steps = job.batches.total_steps(),
+          .recipe = job.recipe,
+          .shapes = job.model.shapes(),
+          .class_names = job.data->info().class_names,
+          .feature_names = job.data->info().feature_names,
+          .data_samples = job.data->info().samples,
+          .data_fingerprint = data_fingerprint,
+          .assets = job.model.assets()};
+}
+
+RunRecord continued_record(const RunRecord& stored, const TrainingPlan& job,
+                           const std::string& data_fingerprint, bool accept_changes) {
+  RunRecord next = new_record(job, data_fingerprint);
+  next.step = stored.step;
+  next.machine_fingerprint = stored.machine_fingerprint;
+  next.departures = stored.departures;
+  next.validation_fingerprint = stored.validation_fingerprint;
+  next.validated_step = stored.validated_step;
+  next.best_step = stored.best_step;
+  next.best_loss = stored.best_loss;
+
+  std::vector<RecipeChange> changes = recipe_changes(stored.recipe, next.recipe);
+  // An ONNX file may move: what it holds is compared instead.
+  if (stored.recipe.model.is_onnx() && next.recipe.model.is_onnx()) {
+    std::erase_if(changes, [](const RecipeChange& change) { return change.name == "model"; });
+    if (stored.assets != next.assets) {
+      changes.push_back({"model", "the graph and weights that the run began with",
+                         "others, in " + next.recipe.model.name});
+    }
+  }
+  refuse_impossible(stored, next, changes);
+
+  // Only the cosine looks at the length, and only after the warm-up.
+  const bool length_sets_rates = next.recipe.lr.schedule == LrSchedule::cosine &&
+                                 next.total_steps != stored.total_steps &&
+                                 stored.step > job.lr.warmup_steps() + 1;
+  std::vector<std::string> differences;
+  for (const RecipeChange& change : changes) {
+    if (changes_length(change) && length_sets_rates) {
+      differences.push_back(change.text() + " (the cosine schedule depends on the length)");
+    } else if (!changes_length(change) && !is_only_a_place(change)) {
+      differences.push_back(change.text());
+    }
+  }
+  if (stored.data_fingerprint != data_fingerprint) {
+    const auto described = [](const RunRecord& record) {
+      return fmt::format("{} ({}, fingerprint {:.8})", record.recipe.data.path,
+                         counted(record.data_samples, "sample"), record.data_fingerprint);
+    };
+    differences.push_back(RecipeChange{"data", described(stored), described(next)}.text());
+  }
+  if (!differences.empty() && !accept_changes) {
+    refuse(
+        "the run in --out is at step {} of another recipe. Undo the change, use a new --out, or "
+        "add --accept-changes to go on with it:\n  {}",
+        stored.step, join(differences, "\n  "));
+  }
+  if (next.total_steps < stored.step) {
+    refuse(
+        "the run in --out is already at step {}, but the recipe now ends at step {} (it was {}); "
+        "raise --epochs or --steps, or use a new --out",
+        stored.step, next.total_steps, stored.total_steps);
+  }
+  for (const std::string& difference : differences) {
+    next.departures.push_back({stored.step, "accepted a change of " + difference});
+  }
+
+  // A fallen scale would need many windows to recover from what the change has mended.
+  const bool has_fallen = stored.loss_scale.scale < next.recipe.loss_scale;
+  const bool restarts_scale = next.recipe.precision != stored.recipe.precision ||
+                              next.recipe.loss_scale != stored.recipe.loss_scale ||
+                              (has_fallen && !differences.empty());
+  next.loss_scale = restarts_scale ? LossScale{.skipped_steps = stored.loss_scale.skipped_steps}
+                                   : stored.loss_scale;
+  return next;
+}
+
+void record_machines(RunRecord& record, const std::vector<std::string>& fingerprints_by_rank) {
+  std::vector<std::string> distinct = fingerprints_by_rank;
+  std::ranges::sort(distinct);
+  distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
+  const std::string fingerprint = join(distinct, " | ");
+  if (distinct.size() > 1) {
+    record.departures.push_back(
+        {record.step,
+         "the result depends on the layout, because the ranks differ: " + fingerprint});
+  } else if (record.step > 0 && fingerprint != record.machine_fingerprint) {
+    record.departures.push_back(
+        {record.step, fmt::format("the bits may differ from an undisturbed run's, because the "
+                                  "machine or build changed from [{}] to [{}]",
+                                  record.machine_fingerprint, fingerprint)});
+  }
+  record.machine_fingerprint = fingerprint;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,146 @@
+#include "cli/summary.hpp"
+
+#include <algorithm>
+
+#include "lockstep/core/format.hpp"
+#include "lockstep/core/text.hpp"
+#include "lockstep/models/registry.hpp"
+#include "lockstep/report/console.hpp"
+
+namespace lockstep {
+namespace {
+
+std::string batch_text(const Batches& batches, const Split& split, const std::string& unit) {
+  const int64_t batch = batches.samples_in(0);
+  const int64_t rest = batch % batches.grain();
+  std::string text = fmt::format("{} in {} of {}", counted(batch, unit),
+                                 counted(split.grains, "grain"), std::min(batch, batches.grain()));
+  if (rest > 0 && split.grains > 1) {
+    text += fmt::format(", the last of {}", rest);
+  }
+  return batch < batches.batch() ? text + " (all the data; --batch is larger)" : text;
+}
+
+std::string layout_text(const Layout& layout, const Split& split) {
+  const bool even = split.grains % layout.ranks == 0;
+  std::string text = fmt::format(
+      "{} x {}; {}{} a rank, as micro-batch {} x accumulate {}", counted(layout.ranks, "rank"),
+      counted(split.workers / layout.ranks, "worker"), even ? "" : "up to ",
+      counted(split.grains_per_rank, "grain"), split.micro_batch, split.accumulate);
+  if (split.idle_workers > 0) {
+    text += fmt::format("; {} of {} idle", split.idle_workers, counted(split.workers, "worker"));
+  }
+  return text;
+}
+
+std::string length_text(const Batches& batches, const std::string& unit) {
+  const int64_t last = batches.samples_in(batches.steps_per_epoch() - 1);
+  const double epochs = double(batches.total_steps()) / double(batches.steps_per_epoch());
+  return fmt::format("{} per epoch{}; {} in all ({:.4g} epoch{})",
+                     counted(batches.steps_per_epoch(), "step"),
+                     last < batches.samples_in(0) ? ", the last of " + counted(last, unit) : "",
+                     counted(batches.total_steps(), "step"), epochs, epochs == 1 ? "" : "s");
+}
+
+std::string base_rate_text(const Recipe& recipe, const LearningRate& lr) {
+  std::string text = fmt::format("{:.6g}", lr.base());
+  if (recipe.lr.base_batch > 0 && recipe.lr.scaling != LrScaling::none) {
+    text += fmt::format(" = {:.6g} x {}({} / {})", recipe.lr.lr,
+                        recipe.lr.scaling == LrScaling::sqrt ? "sqrt" : "", recipe.batch,
+                        recipe.lr.base_batch);
+  }
+  if (lr.warmup_steps() > 0) {
+    text += ", after a warm-up of " + counted(lr.warmup_steps(), "step");
+  }
+  return text;
+}
+
+std::string decay_text(const LrRecipe& recipe, const LearningRate& lr) {
+  switch (recipe.schedule) {
+    case LrSchedule::exponential:
+      if (recipe.decay == 1) {
+        return "none";
+      }
+      return fmt::format("x{:.6g} every {} ({:.6g} epoch{}){}", recipe.decay,
+                         counted(lr.decay_steps(), "step"), recipe.epochs_per_decay,
+                         recipe.epochs_per_decay == 1 ? "" : "s",
+                         recipe.staircase ? "" : ", smoothly");
+    case LrSchedule::piecewise: {
+      std::vector<std::string> changes;
+      for (const int64_t step : lr.change_steps()) {
+        changes.push_back(fmt::format("{:.6g} from step {}", lr.at(step), count_text(step)));
+      }
+      return join(changes, ", ");
+    }
+    case LrSchedule::cosine:
+      return "along a cosine, until the last step";
+    case LrSchedule::inverse_sqrt:
+      break;
+  }
+  return "with the inverse square root of the step";
+}
+
+std::string precision_text(const Recipe& recipe) {
+  switch (recipe.precision) {
+    case Precision::fp32:
+      break;
+    case Precision::tf32:
+      return "tf32";
+    case Precision::bf16:
+      return "bf16 with fp32 master weights";
+    case Precision::fp16:
+      return "fp16 with fp32 master weights and a loss scale";
+  }
+  return "fp32";
+}
+
+}  // namespace
+
+void print_field(std::FILE* stream, const std::string& label, const std::string& text) {
+  std::fputs(fmt::format("{:<11} {}\n", label, text).c_str(), stream);
+}
+
+Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_flight) {
+  const int64_t grains = batches.grains_in(0);
+  const int64_t share = ceil_div(grains, layout.ranks);
+  const int64_t in_flight = grains_in_flight > 0 ? std::min(grains_in_flight, share) : share;
+  const int64_t workers = layout.ranks * layout.threads;
+  const int64_t busy = std::min(grains, layout.ranks * std::min(layout.threads, in_flight));
+  return {.grains = grains,
+          .grains_per_rank = share,
+          .micro_batch = std::min(in_flight * batches.grain(), batches.samples_in(0)),
+          .accumulate = ceil_div(share, in_flight),
+          .workers = workers,
+          .idle_workers = workers - busy};
+}
+
+std::string model_text(const Recipe& recipe, const Model& model) {
+  const int64_t frozen = model.spec().frozen_count();
+  return fmt::format(
+      "{}, {} -> {}, {}{}, {}", recipe.model.name, shape_text(model.shapes().input),
+      shape_text(model.shapes().output), counted(model.spec().parameter_count(), "parameter"),
+      frozen > 0 ? fmt::format(" ({} frozen)", count_text(frozen)) : "", precision_text(recipe));
+}
+
+std::string target_unit(const Recipe& recipe, const Assets& assets) {
+  const SampleKind kind = data_needs(recipe.model, assets).samples;
+  return kind == SampleKind::text || kind == SampleKind::parallel_text ? "token" : "sample";
+}
+
+void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batches,
+                   const LearningRate& lr, const Layout& layout, const Split& split,
+                   const std::string& unit) {
+  print_field(stream, "batch", batch_text(batches, split, unit));
+  print_field(stream, "layout", layout_text(layout, split));
+  print_field(stream, "length", length_text(batches, unit));
+  print_field(stream, "rate", base_rate_text(recipe, lr));
+  const double floor = recipe.lr.min_lr;
+  print_field(
+      stream, "decay",
+      decay_text(recipe.lr, lr) + (floor > 0 ? fmt::format(", down to {:.6g}", floor) : ""));
+  for (const std::string& warning : idle_options(recipe)) {
+    print_warning(warning);
+  }
+}
+
+}  // namespace lockstep

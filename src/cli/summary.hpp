@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdio>
+#include <string>
+
+#include "lockstep/config/layout.hpp"
+#include "lockstep/config/learning_rate.hpp"
+#include "lockstep/nn/model.hpp"
+
+// What follows from a recipe and a layout, in words: for `plan`, and for the start of `train`.
+
+namespace lockstep {
+
+// A line with its label in a column of its own.
+void print_field(std::FILE* stream, const std::string& label, const std::string& text);
+
+// A full step on the busiest rank.
+struct Split {
+  int64_t grains = 0;
+  int64_t grains_per_rank = 0;
+  int64_t micro_batch = 0;
+  int64_t accumulate = 0;
+  int64_t workers = 0;
+  int64_t idle_workers = 0;
+};
+
+Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_flight);
+
+std::string model_text(const Recipe& recipe, const Model& model);
+// What an evaluation of this model counts: "sample" or "token".
+std::string target_unit(const Recipe& recipe, const Assets& assets);
+
+// `unit` is what the batch counts; see DataInfo.
+void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batches,
+                   const LearningRate& lr, const Layout& layout, const Split& split,
+                   const std::string& unit = "sample");
+
+}  // namespace lockstep

@@ -1,0 +1,172 @@
+#include "lockstep/config/data_recipe.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
+
+namespace lockstep {
+namespace {
+
+using Crop = Augmentation::Crop;
+
+// "NAME" or "NAME:AMOUNT".
+void add_augmentation(Augmentation& augmentation, const std::string& item) {
+  enum Kind { none, flip, crop, pad_crop, resized_crop };
+  const size_t colon = item.find(':');
+  const bool has_amount = colon != std::string::npos;
+  const int kind = parse_choice("augment", item.substr(0, colon),
+                                {"none", "flip", "crop", "pad-crop", "resized-crop"});
+  if (has_amount && kind < pad_crop) {
+    refuse("--augment has '{}', but only pad-crop and resized-crop take an amount", item);
+  }
+  if (kind >= crop && augmentation.crop != Crop::centre) {
+    refuse("--augment has two crops; keep one of crop, pad-crop and resized-crop");
+  }
+  const std::string amount = item.substr(colon + 1);
+  if (kind == flip) {
+    augmentation.flip = true;
+  } else if (kind == crop) {
+    augmentation.crop = Crop::random;
+  } else if (kind == pad_crop) {
+    augmentation.crop = Crop::random;
+    augmentation.padding = has_amount ? parse_integer("augment pad-crop", amount, {0, 1024}) : 4;
+  } else if (kind == resized_crop) {
+    augmentation.crop = Crop::resized;
+    if (has_amount) {
+      augmentation.min_area = parse_number("augment resized-crop", amount, {0, 1, true});
+    }
+  }
+}
+
+std::string augmentation_text(const Augmentation& augmentation) {
+  std::vector<std::string> items;
+  if (augmentation.crop == Crop::resized) {
+    items.push_back("resized-crop:" + number_text(augmentation.min_area));
+  } else if (augmentation.padding > 0) {
+    items.push_back("pad-crop:" + std::to_string(augmentation.padding));
+  } else if (augmentation.crop == Crop::random) {
+    items.emplace_back("crop");
+  }
+  if (augmentation.flip) {
+    items.emplace_back("flip");
+  }
+  return join(items, ",");
+}
+
+Setting augment_setting(Augmentation& field) {
+  const auto parse = [&field](const std::string& text) {
+    field = {};
+    for (const std::string& item : split(text, ',')) {
+      add_augmentation(field, item);
+    }
+  };
+  return {"augment", "NAME,...",
+          "for training images: flip, and one of crop, pad-crop[:PIXELS], resized-crop[:AREA]",
+          parse, [&field] { return augmentation_text(field); }};
+}
+
+// "224" or "192x256".
+Setting size_setting(const std::string& name, Shape& field, const std::string& help) {
+  Setting setting = shape_setting(name, field, help);
+  setting.value_name = "HxW";
+  setting.parse = [name, &field, parse_shape = setting.parse](const std::string& text) {
+    parse_shape(text);
+    if (field.size() > 2 || std::max(field.front(), field.back()) > 8192) {
+      refuse("--{} is '{}', but must be a size such as 224 or 192x256, up to 8192", name, text);
+    }
+    field = {field.front(), field.back()};
+  };
+  return setting;
+}
+
+Setting axes_setting(std::string& field) {
+  const auto parse = [&field](const std::string& text) {
+    field = lower_case(trimmed(text));
+    const std::set<char> letters(field.begin(), field.end());
+    if (!letters.contains('n') || letters.size() != field.size() ||
+        field.find_first_not_of("ncdhwf") != std::string::npos) {
+      refuse(
+          "--data-layout is '{}', but must name each axis once, as in nchw or nhwc: n for samples, "
+          "c channels, d depth, h height, w width, f features",
+          text);
+    }
+  };
+  return {"data-layout", "AXES", "the axes of the stored array, such as nchw, nhwc, hwcn or fn",
+          parse, [&field] { return field; }};
+}
+
+Setting channels_setting(int64_t& field) {
+  Setting setting = integer_setting("channels", field, {1, 3}, "image folders: grey or colour");
+  setting.value_name = "1|3";
+  setting.parse = [&field](const std::string& text) {
+    field = parse_choice("channels", text, {"1", "3"}) == 0 ? 1 : 3;
+  };
+  return setting;
+}
+
+std::vector<Setting> reading_settings(ReadingOptions& options) {
+  return {
+      text_setting("x-name", "NAME", options.x_name, "HDF5, .npz: the array of samples"),
+      text_setting("y-name", "NAME", options.y_name, "HDF5, .npz: the array of targets"),
+      axes_setting(options.axes),
+      shape_setting("sample-shape", options.sample_shape, "gives flat samples this shape"),
+      integer_setting("label-offset", options.label_offset, {-1e9, 1e9},
+                      "subtracted from every label: 1 for labels that start at 1"),
+      text_list_setting("label-column", "COLUMN,...", options.label_columns,
+                        "CSV: the targets, by name, number from 1, 'first' or 'last'"),
+      text_list_setting("ignore-columns", "COLUMN,...", options.ignored_columns,
+                        "CSV: columns that are neither features nor targets"),
+      choice_setting("decimal", options.decimal_mark, {"auto", "point", "comma"},
+                     "CSV: the decimal mark; the other mark may then group thousands"),
+      size_setting("image-size", options.image_size,
+                   "image folders: each image is scaled to cover this size, and its centre kept"),
+      channels_setting(options.channels),
+  };
+}
+
+std::vector<Setting> joined(std::vector<Setting> first, const std::vector<Setting>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+}  // namespace
+
+std::vector<Setting> source_settings(DataRecipe& recipe) {
+  return joined(
+      {
+          text_setting("data", "PATH", recipe.path,
+                       "the samples: a file, a list or pattern of files, a folder of images, or "
+                       "'synthetic'"),
+          integer_setting("synthetic-samples", recipe.synthetic_samples, positive,
+                          "size of the synthetic set"),
+          shape_setting("synthetic-shape", recipe.synthetic_shape, "shape of a synthetic sample"),
+      },
+      reading_settings(recipe.reading));
+}
+
+std::vector<Setting> data_settings(DataRecipe& recipe) {
+  return joined(
+      source_settings(recipe),
+      {
+          number_list_setting("mean", recipe.mean, any_number,
+                              "subtracted from every value; one number, or one per channel"),
+          number_list_setting("std", recipe.deviation, positive,
+                              "divides every value after --mean"),
+          flag_setting("shuffle", recipe.shuffle, "draw a new sample order for each epoch"),
+          augment_setting(recipe.augmentation),
+          size_setting("crop-size", recipe.crop_size,
+                       "the size that the model sees; evaluation takes the centre"),
+      });
+}
+
+bool only_locates_data(const std::string& option) {
+  ReadingOptions unused;
+  const std::vector<Setting> settings = reading_settings(unused);
+  return option == "data" ||
+         std::any_of(settings.begin(), settings.end(),
+                     [&](const Setting& known) { return known.name == option; });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,292 @@
+#include "lockstep/config/recipe.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr Bounds layer_width = {1, 1 << 24};
+constexpr Bounds batch_size = {1, 1 << 30};
+constexpr Bounds step_count = {0, 1e12};
+constexpr Bounds epoch_count = {0, 1e9};
+constexpr Bounds rate_value = {0, 1e30};
+
+// Makes `setting` unset an option that it outdates.
+template <class Field>
+Setting replacing(Setting setting, Field& rival, Field unset) {
+  setting.parse = [parse = setting.parse, &rival, unset](const std::string& text) {
+    parse(text);
+    rival = unset;
+  };
+  return setting;
+}
+
+std::vector<Setting> model_settings(Recipe& recipe) {
+  ModelRecipe& model = recipe.model;
+  return {
+      text_setting("model", "NAME|FILE.onnx", model.name,
+                   "mlp, cnn, mobilenet_v1, resnet20, resnet18, resnet50, gpt, transformer, bruno, "
+                   "or your own"),
+      integer_setting("classes", model.classes, layer_width, "outputs (default: from the labels)"),
+      number_setting("dropout", model.dropout, below_one,
+                     "the share of hidden values set to 0 in training"),
+      choice_setting("loss", model.loss, {"cross-entropy", "mse", "binary-cross-entropy", "output"},
+                     "what training lowers; output is for an ONNX graph that computes its own"),
+      number_setting("label-smoothing", model.label_smoothing, {0, 1}, "spread over all classes"),
+      replacing(text_setting("init-from", "FILE", model.init_from,
+                             "first weights: a safetensors file, a checkpoint or a run folder"),
+                model.init_hash, {}),
+      text_setting("init-hash", "HASH", model.init_hash,
+                   "the hash that they must have (default: theirs)"),
+      flag_setting("replace-head", model.replace_head,
+                   "start the last layer afresh, whatever --init-from holds for it"),
+      text_list_setting("freeze", "GLOB,...", model.freeze,
+                        "parameters that are not trained, as 'conv1.*,layer1.*'"),
+      integer_setting("seed", recipe.seed, {0, no_limit}, "of weights, order and dropout"),
+  };
+}
+
+std::vector<Setting> batch_settings(Recipe& recipe) {
+  return {
+      integer_setting("batch", recipe.batch, batch_size, "samples in a step, over all ranks"),
+      integer_setting("grain", recipe.grain, batch_size,
+                      "samples that one worker computes together (default: 32, or the batch)"),
+      flag_setting("drop-last", recipe.drop_last, "leave out each epoch's short last batch"),
+      replacing<int64_t>(
+          number_setting("epochs", recipe.epochs, {0, 1e9, true}, "length of the run (default: 1)"),
+          recipe.steps, -1),
+      replacing(integer_setting("steps", recipe.steps, step_count, "length of the run, in updates"),
+                recipe.epochs, 0.0),
+  };
+}
+
+std::vector<Setting> optimizer_settings(Recipe& recipe) {
+  OptimizerRecipe& optimizer = recipe.optimizer;
+  return {
+      choice_setting("optimizer", optimizer.kind, {"sgd", "adam", "adamw", "rmsprop", "rmsprop-tf"},
+                     "the update rule"),
+      number_setting("momentum", optimizer.momentum, below_one, "for sgd and both rmsprops"),
+      flag_setting("nesterov", optimizer.nesterov, "Nesterov momentum, for sgd"),
+      number_setting("beta1", optimizer.beta1, below_one, "decay of Adam's mean gradient"),
+      number_setting("beta2", optimizer.beta2, below_one,
+                     "decay of the mean square (adam: 0.999; rmsprop: 0.99; rmsprop-tf: 0.9)"),
+      number_setting("epsilon", optimizer.epsilon, {1e-37, 1e9},
+                     "keeps the divisor above 0 (1e-8; rmsprop-tf: 1e-10)"),
+      number_setting("weight-decay", optimizer.weight_decay, not_negative,
+                     "added to the gradient; decoupled for adamw"),
+      text_list_setting("no-decay", "GLOB,...", optimizer.no_decay,
+                        "parameters without weight decay, as '*.bias,bn*'"),
+      number_setting("clip-norm", optimizer.clip_norm, not_negative,
+                     "largest norm of the averaged gradient; 0 is none"),
+      choice_setting("precision", recipe.precision, {"fp32", "tf32", "bf16", "fp16"},
+                     "of products and activations; weights and sums stay fp32"),
+      number_setting("loss-scale", recipe.loss_scale, {min_loss_scale, 1e30},
+                     "fp16: the scale at the start (default: 128)"),
+      integer_setting("loss-scale-window", recipe.loss_scale_window, {1, step_count.high},
+                      "fp16: clean updates before it doubles (default: 2000)"),
+      group_factors_setting("gradient-factor", recipe.gradient_factors,
+                            "multiplies some parameters' gradients from a step on"),
+      group_factors_setting("lr-factor", recipe.lr_factors, "the same for their learning rate"),
+      integer_setting("quantum-bits", recipe.quantum_bits, {8, 100},
+                      "gradients are summed as whole multiples of 2^-N"),
+  };
+}
+
+std::vector<Setting> rate_settings(LrRecipe& lr) {
+  return {
+      number_setting("lr", lr.lr, rate_value, "learning rate (default: 0.001; rmsprop: 0.01)"),
+      choice_setting("lr-schedule", lr.schedule,
+                     {"exponential", "piecewise", "cosine", "inverse-sqrt"}, "how the rate falls"),
+      number_setting("lr-decay", lr.decay, {0, 1, true}, "factor of each decay"),
+      number_setting("epochs-per-decay", lr.epochs_per_decay, {0, 1e9, true}, "for exponential"),
+      flag_setting("staircase", lr.staircase, "decay in jumps rather than at every step"),
+      number_setting("min-lr", lr.min_lr, rate_value, "floor of the rate, and cosine's end"),
+      replacing<int64_t>(
+          number_setting("warmup-epochs", lr.warmup_epochs, epoch_count, "linear rise from 0"),
+          lr.warmup_steps, -1),
+      replacing(integer_setting("warmup-steps", lr.warmup_steps, step_count, "the same in steps"),
+                lr.warmup_epochs, -1.0),
+      integer_setting("lr-base-batch", lr.base_batch, batch_size,
+                      "the batch that --lr was tuned for"),
+      choice_setting("lr-scaling", lr.scaling, {"linear", "sqrt", "none"},
+                     "how the rate follows batch / lr-base-batch"),
+      replacing(number_list_setting("lr-change-epochs", lr.change_epochs, epoch_count,
+                                    "where a piecewise rate changes"),
+                lr.change_steps, {}),
+      replacing(
+          integer_list_setting("lr-change-steps", lr.change_steps, step_count, "the same in steps"),
+          lr.change_epochs, {}),
+      number_list_setting("lr-values", lr.values, rate_value,
+                          "the rate after each change (default: the last one times --lr-decay)"),
+  };
+}
+
+void resolve_optimizer(OptimizerRecipe& optimizer) {
+  const OptimizerKind kind = optimizer.kind;
+  const bool is_adam = optimizer.is_adam();
+  if (is_adam && optimizer.momentum != 0) {
+    refuse("--momentum has no effect on Adam; set it to 0, and use --beta1");
+  }
+  if (optimizer.nesterov && (kind != OptimizerKind::sgd || optimizer.momentum == 0)) {
+    refuse("--nesterov needs --optimizer sgd and a --momentum above 0");
+  }
+  if (kind == OptimizerKind::sgd) {
+    return;
+  }
+  if (optimizer.beta2 < 0) {
+    optimizer.beta2 = is_adam ? 0.999 : (kind == OptimizerKind::rmsprop ? 0.99 : 0.9);
+  }
+  if (optimizer.epsilon < 0) {
+    optimizer.epsilon = kind == OptimizerKind::rmsprop_tf ? 1e-10 : 1e-8;
+  }
+}
+
+void check_piecewise(const LrRecipe& lr) {
+  const size_t changes = lr.change_epochs.size() + lr.change_steps.size();
+  if (lr.schedule != LrSchedule::piecewise) {
+    if (changes > 0 || !lr.values.empty()) {
+      refuse("--lr-change-epochs, --lr-change-steps and --lr-values need --lr-schedule piecewise");
+    }
+    return;
+  }
+  if (changes == 0) {
+    refuse("--lr-schedule piecewise needs --lr-change-epochs or --lr-change-steps, as in 30,60");
+  }
+  if (!std::ranges::is_sorted(lr.change_epochs) || !std::ranges::is_sorted(lr.change_steps)) {
+    refuse("the changes of a piecewise rate must be listed in rising order");
+  }
+  if (lr.values.empty() && lr.decay == 1) {
+    refuse("--lr-schedule piecewise needs --lr-values, or an --lr-decay below 1");
+  }
+  if (!lr.values.empty() && lr.values.size() != changes) {
+    refuse("--lr-values lists {} rates for {} changes; give one for each, after the first --lr",
+           lr.values.size(), changes);
+  }
+}
+
+}  // namespace
+
+bool ModelRecipe::is_onnx() const {
+  return lower_case(name).ends_with(".onnx");
+}
+
+std::vector<Setting> architecture_settings(ModelRecipe& recipe) {
+  std::vector<Setting> all = {
+      integer_list_setting("hidden", recipe.hidden, {0, layer_width.high},
+                           "widths of the hidden linear layers, or 0 for none (mlp: 512,256; cnn: "
+                           "128; bruno: 512,512)")};
+  for (const std::vector<Setting>& family :
+       {vision_settings(recipe.vision), text_settings(recipe.text), flow_settings(recipe.flow)}) {
+    all.insert(all.end(), family.begin(), family.end());
+  }
+  return all;
+}
+
+std::vector<SettingGroup> recipe_settings(Recipe& recipe) {
+  return {{"Model", model_settings(recipe)},
+          {"Options of single models", architecture_settings(recipe.model)},
+          {"Data", data_settings(recipe.data)},
+          {"Batch", batch_settings(recipe)},
+          {"Optimizer", optimizer_settings(recipe)},
+          {"Learning rate", rate_settings(recipe.lr)}};
+}
+
+std::string rival_option(const std::string& name) {
+  constexpr std::pair<const char*, const char*> rivals[] = {{"epochs", "steps"},
+                                                            {"warmup-epochs", "warmup-steps"},
+                                                            {"lr-change-epochs", "lr-change-steps"},
+                                                            {"accumulate", "update-freq"}};
+  for (const auto& [one, other] : rivals) {
+    if (name == one || name == other) {
+      return name == one ? other : one;
+    }
+  }
+  return "";
+}
+
+void resolve(Recipe& recipe) {
+  recipe.grain = std::min(recipe.grain > 0 ? recipe.grain : default_grain, recipe.batch);
+  if (recipe.epochs == 0 && recipe.steps < 0) {
+    recipe.epochs = 1;
+  }
+  if (recipe.model.loss != Loss::cross_entropy && recipe.model.label_smoothing > 0) {
+    refuse("--label-smoothing has a meaning only for --loss cross-entropy; set it to 0");
+  }
+  if (recipe.precision == Precision::fp16) {
+    recipe.loss_scale = recipe.loss_scale > 0 ? recipe.loss_scale : 128;
+    recipe.loss_scale_window = recipe.loss_scale_window > 0 ? recipe.loss_scale_window : 2000;
+  }
+  resolve_optimizer(recipe.optimizer);
+  if (recipe.lr.lr < 0) {
+    recipe.lr.lr = recipe.optimizer.kind == OptimizerKind::rmsprop ? 0.01 : 0.001;
+  }
+  check_piecewise(recipe.lr);
+}
+
+std::vector<std::string> idle_options(const Recipe& recipe) {
+  const LrRecipe& lr = recipe.lr;
+  const OptimizerRecipe& optimizer = recipe.optimizer;
+  const bool decays = lr.schedule == LrSchedule::exponential ||
+                      (lr.schedule == LrSchedule::piecewise && lr.values.empty());
+  const std::pair<bool, const char*> cases[] = {
+      {lr.scaling == LrScaling::sqrt && lr.base_batch == 0,
+       "--lr-scaling has no effect without --lr-base-batch"},
+      {!decays && lr.decay != 1, "--lr-decay has no effect on this --lr-schedule"},
+      {lr.decay == 1 && lr.epochs_per_decay != 1,
+       "--epochs-per-decay has no effect without --lr-decay"},
+      {lr.base_batch == 0 && lr.min_lr > lr.lr, "--lr has no effect, because --min-lr is higher"},
+      {optimizer.kind == OptimizerKind::sgd && std::max(optimizer.beta2, optimizer.epsilon) >= 0,
+       "--beta2 and --epsilon have no effect on --optimizer sgd"},
+      {!optimizer.is_adam() && optimizer.beta1 != OptimizerRecipe().beta1,
+       "--beta1 has an effect only on adam and adamw; the others take --momentum"},
+      {recipe.precision != Precision::fp16 &&
+           (recipe.loss_scale > 0 || recipe.loss_scale_window > 0),
+       "--loss-scale and --loss-scale-window have an effect only on --precision fp16"},
+      {recipe.model.replace_head && recipe.model.init_from.empty(),
+       "--replace-head has no effect without --init-from"},
+      {recipe.model.loss == Loss::mse && recipe.model.classes > 0,
+       "--classes has no effect on --loss mse"},
+      {recipe.model.loss == Loss::binary_cross_entropy && recipe.model.classes > 0,
+       "--classes has no effect on --loss binary-cross-entropy"}};
+  std::vector<std::string> warnings;
+  for (const auto& [holds, warning] : cases) {
+    if (holds) {
+      warnings.emplace_back(warning);
+    }
+  }
+  return warnings;
+}
+
+std::vector<OptionValue> recipe_values(const Recipe& recipe) {
+  Recipe bound = recipe;
+  std::vector<OptionValue> values;
+  for (const SettingGroup& group : recipe_settings(bound)) {
+    for (const Setting& setting : group.settings) {
+      values.push_back({setting.name, setting.print()});
+    }
+  }
+  return values;
+}
+
+std::string RecipeChange::text() const {
+  const auto shown = [](const std::string& value) { return value.empty() ? "(unset)" : value; };
+  return fmt::format("{}: {} -> {}", name, shown(before), shown(after));
+}
+
+std::vector<RecipeChange> recipe_changes(const Recipe& before, const Recipe& after) {
+  const std::vector<OptionValue> old_values = recipe_values(before);
+  const std::vector<OptionValue> new_values = recipe_values(after);
+  std::vector<RecipeChange> changes;
+  for (size_t i = 0; i < old_values.size(); ++i) {
+    if (old_values[i].value != new_values[i].value) {
+      changes.push_back({old_values[i].name, old_values[i].value, new_values[i].value});
+    }
+  }
+  return changes;
+}
+
+}  // namespace lockstep

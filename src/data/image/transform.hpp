@@ -1,0 +1,47 @@
+#pragma once
+
+#include "data/image/resample.hpp"
+#include "data/scaler.hpp"
+#include "data/source.hpp"
+#include "lockstep/core/random.hpp"
+
+namespace lockstep::data {
+
+// All that happens to a sample between its file and the model: crop, flip and scaling.
+class Transform {
+ public:
+  // Refuses options that do not fit the samples.
+  Transform(const SourceInfo& source, const DataRequest& request);
+
+  const Shape& output_shape() const { return output_shape_; }
+
+  // Appends one sample's floats to `out`. The random choices depend on the seed, the step and the
+  // place in the global batch alone.
+  void append(const std::byte* stored, int64_t step, int64_t position,
+              std::vector<std::byte>& out) const;
+
+ private:
+  // In the stored image's pixels. It may reach into the padding.
+  struct Box {
+    int64_t top;
+    int64_t left;
+    int64_t height;
+    int64_t width;
+  };
+
+  Box choose_box(RandomSequence& random) const;
+  Box choose_resized_box(RandomSequence& random) const;
+  const std::byte* pixel(const std::byte* stored, int64_t channel, int64_t y, int64_t x) const;
+  void convert_whole(const std::byte* stored, const RowWriter& write) const;
+  void copy_box(const std::byte* stored, const Box& box, const RowWriter& write) const;
+  void scale_box(const std::byte* stored, const Box& box, const RowWriter& write) const;
+
+  Shape shape_;
+  Shape output_shape_;
+  int64_t element_bytes_;
+  Scaler scaler_;
+  Augmentation augmentation_;
+  uint64_t key_;
+};
+
+}  // namespace lockstep::data

@@ -1,0 +1,195 @@
+#include "data/readers/csv_records.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "data/limits.hpp"
+#include "data/spool.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
+#include "lockstep/formats/encoding.hpp"
+
+namespace lockstep::data {
+namespace {
+
+constexpr int64_t csv_buffer_bytes = 1 << 16;
+
+std::optional<double> plain_number(std::string_view text) {
+  double value = 0;
+  const char* end = text.data() + text.size();
+  const auto [rest, error] = std::from_chars(text.data(), end, value);
+  if (rest != end || error == std::errc::invalid_argument) {
+    return std::nullopt;
+  }
+  if (error == std::errc::result_out_of_range) {
+    return text.find('-', 1) == std::string_view::npos ? INFINITY : 0;
+  }
+  return value;
+}
+
+// Whether the digits are as "1,234" or "-12,345,678".
+bool is_grouped(std::string_view digits, char separator) {
+  digits.remove_prefix(digits.starts_with('-') ? 1 : 0);
+  if (digits.size() < 5 || digits.size() % 4 == 0 || digits[0] == '0') {
+    return false;
+  }
+  for (size_t i = 0; i < digits.size(); ++i) {
+    const bool is_digit = digits[i] >= '0' && digits[i] <= '9';
+    if ((digits.size() - i) % 4 == 0 ? digits[i] != separator : !is_digit) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+int64_t Record::width() const {
+  int64_t count = std::ssize(cells);
+  while (count > 0 && cells[count - 1].empty()) {
+    --count;
+  }
+  return count;
+}
+
+RecordReader::RecordReader(const Storage& text, char delimiter, std::string path)
+    : text_(text), delimiter_(delimiter), path_(std::move(path)) {
+  if (text.text(0, std::ssize(utf8_mark)) == utf8_mark) {
+    buffer_end_ = std::ssize(utf8_mark);
+  }
+}
+
+int RecordReader::peek() {
+  if (at_ == buffer_.size()) {
+    buffer_ = text_.text(buffer_end_, csv_buffer_bytes);
+    buffer_end_ += std::ssize(buffer_);
+    at_ = 0;
+  }
+  return buffer_.empty() ? end_of_text : static_cast<unsigned char>(buffer_[at_]);
+}
+
+// Every kind of line end comes out as one '\n'.
+int RecordReader::take() {
+  const int letter = peek();
+  if (letter == end_of_text) {
+    return letter;
+  }
+  ++at_;
+  if (++record_bytes_ > max_line_bytes) {
+    refuse("{}, line {}: the row is longer than the limit of {}; is a quote left open?", path_,
+           line_, bytes_text(max_line_bytes));
+  }
+  if (letter != '\r' && letter != '\n') {
+    return letter;
+  }
+  if (letter == '\r' && peek() == '\n') {
+    ++at_;
+  }
+  ++line_;
+  return '\n';
+}
+
+// From after the opening quote to after the closing one. Two quotes stand for one.
+void RecordReader::read_quoted(std::string& cell, const Record& record) {
+  for (int letter = take(); letter != '"' || peek() == '"'; letter = take()) {
+    if (letter == end_of_text) {
+      refuse("{}, line {}: a quote is never closed", path_, record.line);
+    }
+    cell += static_cast<char>(letter == '"' ? take() : letter);
+  }
+}
+
+// Returns what ended the cell.
+int RecordReader::read_cell(std::string& cell, const Record& record) {
+  cell.clear();
+  while (peek() == ' ' || (peek() == '\t' && delimiter_ != '\t')) {
+    take();
+  }
+  if (peek() == '"') {
+    take();
+    read_quoted(cell, record);
+  }
+  int letter = take();
+  for (; letter != delimiter_ && letter != '\n' && letter != end_of_text; letter = take()) {
+    cell += static_cast<char>(letter);
+  }
+  if (const std::string_view bare = without_blanks(cell); bare.size() != cell.size()) {
+    cell = std::string(bare);
+  }
+  return letter;
+}
+
+bool RecordReader::next(Record& record) {
+  while (peek() != end_of_text) {
+    record.line = line_;
+    record_bytes_ = 0;
+    size_t count = 0;
+    do {
+      if (count == max_columns) {
+        refuse("{}, line {}: more than the limit of {} columns", path_, line_,
+               count_text(max_columns));
+      }
+      record.cells.resize(std::max(record.cells.size(), ++count));
+    } while (read_cell(record.cells[count - 1], record) == delimiter_);
+    record.cells.resize(count);
+    // Old Windows programs end a file with Ctrl-Z.
+    if (record.width() > 0 && record.cells[0] != "\x1A") {
+      return true;
+    }
+  }
+  return false;
+}
+
+StoragePointer as_utf8(StoragePointer text, const std::string& path) {
+  const char* encoding = utf16_encoding(text->text(0, 2));
+  if (encoding == nullptr) {
+    return text;
+  }
+  auto spool = std::make_shared<Spool>(path);
+  for (int64_t offset = 0; offset < text->size();) {
+    const std::string piece = text->text(offset, csv_buffer_bytes);
+    std::string_view rest = piece;
+    const std::string converted = take_as_utf8(rest, encoding);
+    if (rest.size() == piece.size()) {
+      refuse("{} is not valid UTF-16 at byte {}; save it as UTF-8", path, offset);
+    }
+    spool->append(std::as_bytes(std::span(converted)));
+    offset += std::ssize(piece) - std::ssize(rest);
+  }
+  return spool;
+}
+
+std::optional<Number> parse_cell(std::string_view cell, DecimalMark mark) {
+  constexpr std::string_view typeset_minus = "\u2212";
+  if (mark != DecimalMark::comma) {
+    if (const std::optional<double> value = plain_number(cell)) {
+      return Number{*value, cell.find('.') == std::string_view::npos ? '\0' : '.'};
+    }
+  }
+  std::string text(cell.substr(cell.starts_with('+') && !cell.starts_with("+-") ? 1 : 0));
+  if (text.starts_with(typeset_minus)) {
+    text.replace(0, typeset_minus.size(), "-");
+  }
+  const bool has_comma = text.find(',') != std::string::npos;
+  const char decimal =
+      mark == DecimalMark::comma || (mark == DecimalMark::automatic && has_comma) ? ',' : '.';
+  const char grouping = decimal == ',' ? '.' : ',';
+  const size_t decimal_at = text.find(decimal);
+  if (text.find(grouping) != std::string::npos) {
+    if (mark == DecimalMark::automatic || text.rfind(grouping) > decimal_at ||
+        !is_grouped(std::string_view(text).substr(0, decimal_at), grouping)) {
+      return std::nullopt;
+    }
+    std::erase(text, grouping);
+  }
+  const bool may_be_grouped = is_grouped(text, ',');
+  std::replace(text.begin(), text.end(), ',', '.');
+  const std::optional<double> value = plain_number(text);
+  if (!value) {
+    return std::nullopt;
+  }
+  return Number{*value, decimal_at == std::string::npos ? '\0' : decimal, may_be_grouped};
+}
+
+}  // namespace lockstep::data

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "data/array.hpp"
+#include "lockstep/config/data_recipe.hpp"
+
+// The syntax of CSV: records, cells and numbers.
+
+namespace lockstep::data {
+
+struct Record {
+  int64_t line = 0;                // where it starts, from 1
+  std::vector<std::string> cells;  // without quotes, and without blanks at their ends
+
+  // The number of cells, not counting empty ones at the end.
+  int64_t width() const;
+};
+
+// Reads UTF-8 text record by record. With a blank as the delimiter, runs of blanks count as one.
+class RecordReader {
+ public:
+  RecordReader(const Storage& text, char delimiter, std::string path);
+
+  // Skips empty records. False at the end.
+  bool next(Record& record);
+
+ private:
+  static constexpr int end_of_text = -1;
+
+  int peek();
+  int take();
+  void read_quoted(std::string& cell, const Record& record);
+  int read_cell(std::string& cell, const Record& record);
+
+  const Storage& text_;
+  char delimiter_;
+  std::string path_;
+  std::string buffer_;
+  size_t at_ = 0;
+  int64_t buffer_end_ = 0;  // in the text
+  int64_t record_bytes_ = 0;
+  int64_t line_ = 1;
+};
+
+// The text as UTF-8, if it is UTF-16.
+StoragePointer as_utf8(StoragePointer text, const std::string& path);
+
+struct Number {
+  double value = 0;
+  char mark = '\0';             // its decimal mark, if it has one
+  bool may_be_grouped = false;  // as "1,234", whose comma could also set off thousands
+};
+
+// With a stated decimal mark, the other one may group thousands.
+std::optional<Number> parse_cell(std::string_view cell, DecimalMark mark = DecimalMark::automatic);
+
+}  // namespace lockstep::data

@@ -1,0 +1,154 @@
+// Picks the reader for each file, by its content.
+
+#include <algorithm>
+#include <filesystem>
+
+#include "data/image/image.hpp"
+#include "data/locations.hpp"
+#include "data/part.hpp"
+#include "data/spool.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
+
+namespace lockstep::data {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The file beside `path` that has a name for its targets, compressed or not; or nothing.
+std::string targets_beside(const fs::path& path) {
+  const auto plain_name = [](const fs::path& file) -> std::string {
+    return file.extension() == ".gz" ? file.stem() : file.filename();
+  };
+  const std::vector<std::string> wanted = target_names_for(plain_name(path));
+  std::vector<fs::path> found;
+  std::error_code unreadable;
+  for (const auto& entry : fs::directory_iterator(path.parent_path() / ".", unreadable)) {
+    if (std::count(wanted.begin(), wanted.end(), lower_case(plain_name(entry.path()))) > 0) {
+      found.push_back(path.parent_path() / entry.path().filename());
+    }
+  }
+  std::sort(found.begin(), found.end());
+  const bool is_unique = !found.empty() && plain_name(found.front()) == plain_name(found.back());
+  return is_unique ? found.front().string() : "";
+}
+
+// For the formats that hold one array; null for any other.
+ArrayPointer single_array(const StoragePointer& storage, const std::string& path) {
+  if (is_npy(*storage)) {
+    return read_npy(storage, path);
+  }
+  return is_idx(*storage) ? read_idx(storage, path) : nullptr;
+}
+
+Part array_pair(const StoragePointer& storage, const std::string& path, std::string targets_path,
+                DataUse use) {
+  Part part = {.format = is_npy(*storage) ? "NumPy" : "IDX", .inputs = single_array(storage, path)};
+  if (targets_path.empty() && use != DataUse::prediction) {
+    targets_path = targets_beside(path);
+  }
+  if (targets_path.empty()) {
+    part.missing_targets = fmt::format(
+        "found no one file of labels beside {0}; name it as in train-images and train-labels, or "
+        "x.npy and y.npy, or give both as {0}+LABELS",
+        path);
+    return part;
+  }
+  part.targets = single_array(open_storage(targets_path), targets_path);
+  if (!part.targets) {
+    refuse("{} should hold the targets for {}, but is neither IDX nor .npy", targets_path, path);
+  }
+  part.remarks.push_back("targets from " + fs::path(targets_path).filename().string());
+  return part;
+}
+
+Part read_named_arrays(const Storage& storage, const Location& location,
+                       const DataRequest& request) {
+  // Their libraries open these files by name.
+  if (dynamic_cast<const Spool*>(&storage) != nullptr) {
+    refuse("{} is an HDF5 or zip file within gzip; unpack it with gunzip", location.path);
+  }
+  const ReadingOptions& options = request.recipe.reading;
+  const ArrayChoice choice = {location.array.empty() ? options.x_name : location.array,
+                              options.y_name, request.use != DataUse::prediction};
+  return is_zip(storage) ? read_npz(location.path, choice) : read_hdf5(location.path, choice);
+}
+
+[[noreturn]] void refuse_unknown(const Storage& storage, const std::string& path) {
+  constexpr std::pair<std::string_view, std::string_view> others[] = {
+      {"MATLAB", "a MATLAB file from before version 7.3; save it with -v7.3"},
+      {"\x80",
+       "a Python pickle, which cannot be read safely; use CIFAR's binary version, or save the "
+       "arrays with numpy.savez"},
+      {"PAR1", "a Parquet file; save it as CSV"},
+      {"\xD0\xCF\x11\xE0", "an Excel workbook; save it as CSV"},
+      {"BZh", "compressed with bzip2; unpack it"},
+      {"\xFD"
+       "7zXZ",
+       "compressed with xz; unpack it"},
+      {"\x28\xB5\x2F\xFD", "compressed with zstd; unpack it"}};
+  const std::string start = storage.text(0, 8);
+  for (const auto& [signature, description] : others) {
+    if (start.starts_with(signature)) {
+      refuse("{} is {}", path, description);
+    }
+  }
+  if (storage.text(257, 5) == "ustar") {
+    refuse("{} is a tar archive; unpack it", path);
+  }
+  refuse(
+      "{} is {}; --data takes HDF5, MATLAB 7.3, .npz, .npy, IDX, CIFAR binary, CSV, TSV, or a "
+      "folder of images",
+      path, start.empty() ? "empty" : "truncated or in an unknown format");
+}
+
+Part open_part(const Location& location, const DataRequest& request) {
+  const std::string& path = location.path;
+  std::error_code unreadable;
+  if (fs::is_directory(path, unreadable)) {
+    return read_image_folder(path, request);
+  }
+  const StoragePointer storage = open_storage(path);
+  const bool has_one_array = is_npy(*storage) || is_idx(*storage);
+  const bool has_named_arrays = is_hdf5(*storage) || is_zip(*storage);
+  if (!location.targets_path.empty() && !has_one_array) {
+    refuse("{} is neither IDX nor .npy, so it takes no second file of targets", path);
+  }
+  if (!location.array.empty() && !has_named_arrays) {
+    refuse("{} is neither HDF5 nor .npz, so it has no array '{}'", path, location.array);
+  }
+  if (has_named_arrays) {
+    return read_named_arrays(*storage, location, request);
+  }
+  if (is_cifar(*storage)) {
+    return read_cifar(storage, path);
+  }
+  if (has_one_array) {
+    return array_pair(storage, path, location.targets_path, request.use);
+  }
+  if (is_image(storage->text(0, 8))) {
+    return read_image_folder(path, request);
+  }
+  if (is_text(*storage)) {
+    return read_csv(storage, path, request);
+  }
+  refuse_unknown(*storage, path);
+}
+
+}  // namespace
+
+std::vector<Part> open_parts(DataRequest request) {
+  if (request.recipe.path == "synthetic") {
+    return {synthetic_part(request)};
+  }
+  std::vector<Part> parts;
+  for (const Location& location : locate(request.recipe.path)) {
+    parts.push_back(open_part(location, request));
+    if (request.feature_names.empty()) {
+      request.feature_names = parts.back().feature_names;
+    }
+  }
+  return parts;
+}
+
+}  // namespace lockstep::data

@@ -1,0 +1,151 @@
+// Learnable samples without a file: a class's fixed pattern under noise.
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "data/part.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/random.hpp"
+
+namespace lockstep::data {
+namespace {
+
+// Evaluation draws other rows than training, from the same classes.
+struct Generator {
+  uint64_t pattern_key;
+  uint64_t noise_key;
+  uint64_t label_key;
+  int64_t classes;
+
+  int64_t label(int64_t row) const { return RandomSequence(label_key, row).below(classes); }
+};
+
+// Rows of random bytes. The first are kept, since for a small model drawing a sample again costs a
+// tenth of training on it.
+class RandomRows {
+ public:
+  RandomRows(uint64_t key, int64_t rows, int64_t width)
+      : key_(key),
+        stride_(round_up(width, block_bytes)),
+        kept_(std::min(rows, max_kept_bytes / stride_) * stride_) {
+    for (int64_t row = 0; row * stride_ < std::ssize(kept_); ++row) {
+      draw(row, &kept_[row * stride_]);
+    }
+  }
+
+  // The result may lie in `room`.
+  const uint8_t* row(int64_t row, std::vector<uint8_t>& room) const {
+    if (row < std::ssize(kept_) / stride_) {
+      return &kept_[row * stride_];
+    }
+    room.resize(stride_);
+    draw(row, room.data());
+    return room.data();
+  }
+
+ private:
+  static constexpr int64_t block_bytes = sizeof(RandomWords);
+  static constexpr int64_t max_kept_bytes = 4 << 20;
+
+  void draw(int64_t row, uint8_t* bytes) const {
+    const uint64_t key = key_;  // a member might change with each store of bytes
+    for (int64_t block = 0, blocks = stride_ / block_bytes; block < blocks; ++block) {
+      const RandomWords words = random_words(key, row, 0, static_cast<uint32_t>(block));
+      std::memcpy(bytes + block * block_bytes, &words, block_bytes);
+    }
+  }
+
+  uint64_t key_;
+  int64_t stride_;
+  std::vector<uint8_t> kept_;
+};
+
+// In (-1, 1).
+float signed_fraction(uint8_t byte) {
+  return (static_cast<float>(byte) - 127.5F) / 128;
+}
+
+class Inputs final : public Array {
+ public:
+  Inputs(const Shape& shape, const Generator& generator)
+      : Array({"synthetic", DType::f32, shape}),
+        generator_(generator),
+        width_(element_count({shape.begin() + 1, shape.end()})),
+        patterns_(generator.pattern_key, generator.classes, width_),
+        noise_(generator.noise_key, shape[0], width_) {}
+
+  void read(int /*axis*/, int64_t first, int64_t count, std::byte* out) const override {
+    std::vector<uint8_t> pattern_room;
+    std::vector<uint8_t> noise_room;
+    for (int64_t row = first; row < first + count; ++row) {
+      const uint8_t* pattern = patterns_.row(generator_.label(row), pattern_room);
+      const uint8_t* noise = noise_.row(row, noise_room);
+      for (int64_t i = 0, width = width_; i < width; ++i, out += sizeof(float)) {
+        const float value = signed_fraction(noise[i]) + 0.5F * signed_fraction(pattern[i]);
+        std::memcpy(out, &value, sizeof(value));
+      }
+    }
+  }
+
+ private:
+  Generator generator_;
+  int64_t width_;
+  RandomRows patterns_;
+  RandomRows noise_;
+};
+
+// The label; for regression the label spread over (-1, 1), and as a probability its parity.
+class Targets final : public Array {
+ public:
+  Targets(int64_t samples, const Generator& generator, const DataRequest& request)
+      : Array({"synthetic", DType::f64, {samples}}),
+        generator_(generator),
+        kind_(request.targets),
+        are_probabilities_(request.takes_probabilities) {}
+
+  void read(int /*axis*/, int64_t first, int64_t count, std::byte* out) const override {
+    for (int64_t i = 0; i < count; ++i) {
+      auto target = static_cast<double>(generator_.label(first + i));
+      if (are_probabilities_) {
+        target = std::fmod(target, 2);
+      } else if (kind_ == TargetKind::values) {
+        target = (2 * target + 1) / static_cast<double>(generator_.classes) - 1;
+      }
+      std::memcpy(out + i * sizeof(target), &target, sizeof(target));
+    }
+  }
+
+ private:
+  Generator generator_;
+  TargetKind kind_;
+  bool are_probabilities_;
+};
+
+}  // namespace
+
+int64_t synthetic_classes(const DataRequest& request) {
+  return request.classes > 0 && request.targets == TargetKind::classes ? request.classes : 10;
+}
+
+Part synthetic_part(const DataRequest& request) {
+  const std::string split = request.use == DataUse::training ? "training" : "held-out";
+  const Generator generator = {random_key(request.seed, "synthetic.patterns"),
+                               random_key(request.seed, "synthetic.noise." + split),
+                               random_key(request.seed, "synthetic.labels." + split),
+                               synthetic_classes(request)};
+  const int64_t samples = request.recipe.synthetic_samples;
+  const Shape& fixed = request.input_shape;
+  const bool follows_model = !fixed.empty() && request.recipe.crop_size.empty();
+  const Shape shape = batched(samples, follows_model ? fixed : request.recipe.synthetic_shape);
+  return {.format = "synthetic",
+          .inputs = std::make_shared<Inputs>(shape, generator),
+          .targets = std::make_shared<Targets>(samples, generator, request),
+          .axes = Axes::settled,
+          .is_offset_applied = true,
+          .formula = fmt::format("{} {} {} {} {}", split, request.seed, shape_text(shape),
+                                 generator.classes, static_cast<int>(request.targets))};
+}
+
+}  // namespace lockstep::data

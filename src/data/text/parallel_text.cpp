@@ -1,0 +1,145 @@
+// transformer's data. The batch and the grain count tokens: each piece of sentence pairs stands for
+// a whole grain of them, so the trainer cuts batches as it does for any samples.
+
+#include <algorithm>
+
+#include "data/kinds.hpp"
+#include "data/text/parallel_corpus.hpp"
+#include "data/text/parallel_pieces.hpp"
+#include "data/text/text_stream.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/hash.hpp"
+#include "lockstep/core/text.hpp"
+
+namespace lockstep::data {
+namespace {
+
+std::vector<PairLengths> lengths_of_pairs(const ParallelCorpus& corpus) {
+  std::vector<PairLengths> lengths;
+  lengths.reserve(corpus.pairs.size());
+  for (const SentencePair& pair : corpus.pairs) {
+    lengths.push_back({pair.target_length, pair.source_length});
+  }
+  return lengths;
+}
+
+class ParallelText final : public Dataset {
+ public:
+  explicit ParallelText(const DataRequest& request)
+      : corpus_(request),
+        pieces_(lengths_of_pairs(corpus_), request.grain),
+        grain_(request.grain),
+        shuffles_(request.use == DataUse::training && request.recipe.shuffle),
+        seed_(request.seed) {
+    if (request.use == DataUse::training) {
+      check_longest_fits();
+    }
+    info_.samples = pieces_.size() * grain_;
+    info_.input_shape = {1};
+    info_.classes = corpus_.vocabulary;
+    info_.assets = corpus_.tokenizer;
+    info_.unit = "token";
+    info_.summary = summary(request.text.context);
+  }
+
+  const DataInfo& info() const override { return info_; }
+  GrainShape largest_grain(int64_t /*samples*/) const override { return pieces_.largest_shape(); }
+
+  std::string fingerprint() const override {
+    Hasher hasher;
+    hasher.add_bytes(std::as_bytes(std::span(corpus_.tokens)));
+    return hasher.hex();
+  }
+
+  // The source and its padding (0 or 1), {rows, S}; the decoder's input, which is the end token and
+  // then the target, and the labels, {rows, T}.
+  Grain read(const GrainSpan& span) const override {
+    const auto [shape, pairs] = piece_at(span);
+    const int64_t source_room = shape.lengths[0];
+    const int64_t target_room = shape.lengths[1];
+    Tensor sources = Tensor::zeros(DType::i32, {shape.rows, source_room});
+    Tensor padding = sources;
+    Tensor previous = Tensor::zeros(DType::i32, {shape.rows, target_room});
+    Tensor labels = previous;
+    std::ranges::fill(labels.as<int32_t>(), -1);
+    // Rows of padding keep all their keys, since attention needs one. They have no label.
+    for (int64_t row = 0; row < std::ssize(pairs); ++row) {
+      const SentencePair& pair = corpus_.pairs[pairs[row]];
+      const int32_t* source = &corpus_.tokens[pair.first];
+      const int32_t* target = source + pair.source_length;
+      std::copy_n(source, pair.source_length, &sources.as<int32_t>()[row * source_room]);
+      std::ranges::fill(padding.as<int32_t>().subspan(row * source_room + pair.source_length,
+                                                      source_room - pair.source_length),
+                        1);
+      std::copy_n(target - 1, pair.target_length, &previous.as<int32_t>()[row * target_room]);
+      std::copy_n(target, pair.target_length, &labels.as<int32_t>()[row * target_room]);
+    }
+    return {span, {sources, padding, previous, labels}, shape.lengths};
+  }
+
+  std::vector<std::string> places(const GrainSpan& span) const override {
+    const auto [shape, pairs] = piece_at(span);
+    std::vector<std::string> found(shape.rows, "a row of padding");
+    std::ranges::transform(pairs, found.begin(),
+                           [&](int64_t pair) { return corpus_.place(corpus_.pairs[pair]); });
+    return found;
+  }
+
+ private:
+  TokenPieces::Range piece_at(const GrainSpan& span) const {
+    if (span.first % grain_ != 0 || span.samples != grain_) {
+      fail("{} tokens from place {} are no whole piece of {}", span.samples, span.first, grain_);
+    }
+    const int64_t index = span.first / grain_;
+    return shuffles_ ? pieces_.shuffled(index, seed_, span.epoch) : pieces_.sorted(index);
+  }
+
+  void check_longest_fits() const {
+    const auto length = [](const SentencePair& pair) {
+      return std::max(pair.source_length, pair.target_length);
+    };
+    const SentencePair longest = std::ranges::max(corpus_.pairs, {}, length);
+    if (length(longest) > grain_) {
+      refuse(
+          "{0} has {1} tokens, but a grain holds {2}: for transformer, --batch, --grain and "
+          "--micro-batch count tokens. Raise them, or leave out longer pairs with --context {2}",
+          corpus_.place(longest), length(longest), grain_);
+    }
+  }
+
+  std::string summary(int64_t context) const {
+    const double padding = 1 - static_cast<double>(corpus_.tokens.size()) /
+                                   static_cast<double>(pieces_.padded_tokens());
+    std::string text = fmt::format(
+        "{}, {}, vocabulary {}, in {} with {:.0f}% padding",
+        counted(std::ssize(corpus_.pairs), "pair"), counted(std::ssize(corpus_.tokens), "token"),
+        count_text(corpus_.vocabulary), counted(pieces_.size(), "grain"), 100 * padding);
+    if (corpus_.blank_pairs > 0) {
+      text += fmt::format("; left out {} with a blank side", counted(corpus_.blank_pairs, "pair"));
+    }
+    if (corpus_.long_pairs > 0) {
+      text += fmt::format("; left out {} longer than --context {}",
+                          counted(corpus_.long_pairs, "pair"), context);
+    }
+    if (corpus_.legacy_lines > 0) {
+      text += "; " + legacy_lines_text(corpus_.legacy_lines);
+    }
+    return text;
+  }
+
+  ParallelCorpus corpus_;
+  TokenPieces pieces_;
+  int64_t grain_;
+  bool shuffles_;
+  uint64_t seed_;
+  DataInfo info_;
+};
+
+}  // namespace
+
+std::unique_ptr<Dataset> open_parallel_text(const DataRequest& request) {
+  refuse_image_options(request.recipe);
+  return std::make_unique<ParallelText>(request);
+}
+
+}  // namespace lockstep::data

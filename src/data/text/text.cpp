@@ -1,0 +1,142 @@
+// gpt's samples: windows of --context tokens, whose targets are the tokens one place later.
+
+#include <algorithm>
+
+#include "data/kinds.hpp"
+#include "data/order.hpp"
+#include "data/text/text_stream.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/hash.hpp"
+#include "lockstep/core/random.hpp"
+#include "lockstep/core/text.hpp"
+
+namespace lockstep::data {
+namespace {
+
+class TextWindows final : public Dataset {
+ public:
+  explicit TextWindows(const DataRequest& request)
+      : stream_(request),
+        context_(request.text.context),
+        shuffles_(request.use == DataUse::training && request.recipe.shuffle),
+        has_targets_(request.use != DataUse::prediction),
+        seed_(request.seed) {
+    choose_part(request);
+    // Shuffled windows leave about one window spare, so that each epoch can start at another token.
+    info_.samples =
+        shuffles_ ? std::max<int64_t>(tokens_ / context_ - 1, 1) : ceil_div(inputs(), context_);
+    info_.input_shape = {context_};
+    info_.classes = stream_.vocabulary();
+    info_.assets = stream_.tokenizer();
+    info_.targets_per_sample = context_;
+    info_.summary = fmt::format("{} ({}), vocabulary {}, {} of {}", counted(tokens_, "token"),
+                                info_.assets.at(tokenizer_kind_asset), count_text(info_.classes),
+                                counted(info_.samples, "window"), count_text(context_));
+    if (tokens_ < stream_.size()) {
+      info_.summary +=
+          request.use == DataUse::training
+              ? fmt::format("; {} more are held out", count_text(stream_.size() - tokens_))
+              : "; held out of the training data";
+    }
+    if (stream_.legacy_lines() > 0) {
+      info_.summary += "; " + legacy_lines_text(stream_.legacy_lines());
+    }
+
+    Hasher hasher;
+    hasher.add_number(tokens_);
+    stream_.survey(first_, tokens_,
+                   [&](std::span<const int32_t> run) { hasher.add_bytes(std::as_bytes(run)); });
+    fingerprint_ = hasher.hex();
+  }
+
+  const DataInfo& info() const override { return info_; }
+  std::string fingerprint() const override { return fingerprint_; }
+
+  // Tokens and labels, both {samples, context}. The last window of a text may end in padding.
+  Grain read(const GrainSpan& span) const override {
+    Tensor tokens = Tensor::zeros(DType::i32, {span.samples, context_});
+    Tensor labels = tokens;
+    std::ranges::fill(labels.as<int32_t>(), -1);
+    int64_t at = 0;
+    for (const int64_t start : starts_of(span)) {
+      const int64_t length = std::min(context_, inputs() - start);
+      stream_.read(first_ + start, tokens.as<int32_t>().subspan(at, length));
+      if (has_targets_) {
+        stream_.read(first_ + start + 1, labels.as<int32_t>().subspan(at, length));
+      }
+      at += context_;
+    }
+    Grain grain = {span, {std::move(tokens)}};
+    if (has_targets_) {
+      grain.inputs.push_back(std::move(labels));
+    }
+    return grain;
+  }
+
+  std::vector<std::string> places(const GrainSpan& span) const override {
+    std::vector<std::string> found;
+    for (const int64_t start : starts_of(span)) {
+      found.push_back(stream_.place(first_ + start));
+    }
+    return found;
+  }
+
+ private:
+  int64_t inputs() const { return has_targets_ ? tokens_ - 1 : tokens_; }
+
+  void choose_part(const DataRequest& request) {
+    const double share = std::max(request.text.held_out, 0.0);
+    const int64_t all = stream_.size();
+    const auto kept = static_cast<int64_t>(static_cast<double>(all) * (1 - share));
+    const bool splits = request.use == DataUse::training || request.use == DataUse::held_out;
+    first_ = request.use == DataUse::held_out ? kept : 0;
+    tokens_ = request.use == DataUse::training ? kept : all - first_;
+    info_.has_held_out_part = request.use == DataUse::training && share > 0;
+    if (all < (has_targets_ ? 2 : 1)) {
+      refuse("{} has {}, which is too few", request.recipe.path, counted(all, "token"));
+    }
+    if (splits && share > 0 && std::min(kept, all - kept) < 2) {
+      refuse("--held-out {} cuts the {} tokens of {} into {} and {}, but each part needs 2", share,
+             all, request.recipe.path, kept, all - kept);
+    }
+  }
+
+  std::vector<int64_t> starts_of(const GrainSpan& span) const {
+    const EpochOrder order(info_.samples, context_, seed_, span.epoch);
+    const int64_t spare = std::max<int64_t>(inputs() - info_.samples * context_, 0);
+    const int64_t offset =
+        RandomSequence(random_key(seed_, "text.offset"), span.epoch).below(spare + 1);
+    std::vector<int64_t> starts;
+    for (int64_t place = span.first; place < span.first + span.samples; ++place) {
+      starts.push_back(shuffles_ ? offset + order.row(place) * context_ : place * context_);
+    }
+    return starts;
+  }
+
+  TokenStream stream_;
+  int64_t context_;
+  bool shuffles_;
+  bool has_targets_;
+  uint64_t seed_;
+  int64_t first_ = 0;  // these two are this set's part of the stream
+  int64_t tokens_ = 0;
+  DataInfo info_;
+  std::string fingerprint_;
+};
+
+}  // namespace
+
+void refuse_image_options(const DataRecipe& recipe) {
+  const bool augments =
+      recipe.augmentation.flip || recipe.augmentation.crop != Augmentation::Crop::centre;
+  if (augments || !recipe.mean.empty() || !recipe.deviation.empty() || !recipe.crop_size.empty()) {
+    refuse("--mean, --std, --augment and --crop-size have no meaning for text; leave them out");
+  }
+}
+
+std::unique_ptr<Dataset> open_text(const DataRequest& request) {
+  refuse_image_options(request.recipe);
+  return std::make_unique<TextWindows>(request);
+}
+
+}  // namespace lockstep::data

@@ -1,0 +1,302 @@
+#include "data/text/text_stream.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "data/limits.hpp"
+#include "data/locations.hpp"
+#include "data/spool.hpp"
+#include "data/text/text_file.hpp"
+#include "data/tokenizers/tokenizers.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/random.hpp"
+#include "lockstep/core/text.hpp"
+
+namespace lockstep::data {
+namespace {
+
+constexpr int64_t surveyed_run = 1 << 18;
+constexpr int64_t max_surveyed_runs = 256;
+
+// Learnable tokens without a file: pairs whose second follows from its random first.
+class SyntheticTokens final : public Storage {
+ public:
+  SyntheticTokens(int64_t count, int64_t vocabulary, uint64_t key)
+      : count_(count), vocabulary_(vocabulary), key_(key) {}
+
+  int64_t size() const override { return count_ * 4; }
+
+  void read(int64_t offset, std::span<std::byte> out) const override {
+    for (int64_t at = 0; at < std::ssize(out); at += 4) {
+      const int64_t place = (offset + at) / 4;
+      const int64_t first = RandomSequence(key_, place / 2).below(vocabulary_);
+      const auto token = static_cast<int32_t>((first + place % 2) % vocabulary_);
+      std::memcpy(&out[at], &token, sizeof token);
+    }
+  }
+
+ private:
+  int64_t count_;
+  int64_t vocabulary_;
+  uint64_t key_;
+};
+
+// Just long enough for --synthetic-samples windows.
+TokenFile synthetic_token_file(const DataRequest& request, int64_t vocabulary) {
+  const int64_t context = request.text.context;
+  const bool is_training = request.use == DataUse::training;
+  const int64_t spare = is_training && request.recipe.shuffle ? context : 1;
+  if (request.recipe.synthetic_samples > max_samples) {
+    refuse("--synthetic-samples is above 2^40, the most that a set may have");
+  }
+  const uint64_t key =
+      random_key(request.seed, is_training ? "synthetic.training" : "synthetic.held-out");
+  return {"synthetic",
+          std::make_shared<SyntheticTokens>(request.recipe.synthetic_samples * context + spare,
+                                            vocabulary, key),
+          4};
+}
+
+bool is_token_file(const std::string& path) {
+  return lower_case(path).ends_with(".bin") || lower_case(path).ends_with(".bin.gz");
+}
+
+// llm.c's header is 256 int32: a mark, a version and the count. nanoGPT's files are bare uint16.
+TokenFile binary_token_file(const std::string& path) {
+  TokenFile file = {path, open_storage(path), 2};
+  const std::string start = file.bytes->text(0, 12);
+  int32_t header[3] = {};
+  std::memcpy(header, start.data(), start.size());
+  const bool is_gpt2 = header[0] == 20240520;
+  if (!is_gpt2 && header[0] != 20240801) {
+    if (file.bytes->size() % 2 != 0) {
+      refuse(
+          "{} has an odd number of bytes, so it is no file of 16-bit tokens; for raw bytes, train "
+          "with --tokens bytes",
+          path);
+    }
+    return file;
+  }
+  if (header[1] != (is_gpt2 ? 1 : 7)) {
+    refuse("{} is an llm.c token file of version {}, but only 1 and 7 are known", path, header[1]);
+  }
+  file.token_bytes = is_gpt2 ? 2 : 4;
+  file.header_bytes = 1024;
+  file.stated_vocabulary = is_gpt2 ? 50257 : 128256;
+  if (file.bytes->size() != file.header_bytes + header[2] * file.token_bytes || header[2] < 0) {
+    refuse("{} has {} bytes, but its header lists {}; write or fetch it again", path,
+           count_text(file.bytes->size()), counted(header[2], "token"));
+  }
+  return file;
+}
+
+// SentencePiece's usual normalisation turns a line break into a space.
+bool loses_line_breaks(const std::string& kind, const Tokenizer& tokenizer) {
+  return kind == "sentencepiece" &&
+         tokenizer.decode(tokenizer.encode("a\nb")).find('\n') == std::string::npos;
+}
+
+// `by_line` puts the end token in the place of each line break.
+TokenFile encoded_token_file(const std::string& path, const Tokenizer& tokenizer, bool by_line) {
+  if (by_line && tokenizer.end_token() < 0) {
+    refuse(
+        "the tokenizer has neither a line break nor an end token (</s>), so the lines of {} would "
+        "run together; name a --tokenizer that has one",
+        path);
+  }
+  const auto spool = std::make_shared<Spool>(path);
+  const int64_t token_bytes =
+      tokenizer.size() <= 1 << 8 ? 1 : (tokenizer.size() <= 1 << 16 ? 2 : 4);
+  const auto append = [&](std::string_view piece) {
+    Tokens tokens;
+    try {
+      tokens = tokenizer.encode(piece);
+    } catch (const Error& error) {
+      refuse("{}: {}", path, error.what());
+    }
+    if (by_line) {
+      tokens.push_back(tokenizer.end_token());
+    }
+    std::vector<std::byte> bytes(tokens.size() * token_bytes);
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      std::memcpy(&bytes[i * token_bytes], &tokens[i], token_bytes);
+    }
+    spool->append(bytes);
+  };
+  TokenFile file = {path, spool, token_bytes};
+  file.legacy_lines = by_line ? read_each_line(path, append) : read_text_pieces(path, append);
+  return file;
+}
+
+std::string characters_in(const std::vector<std::string>& paths) {
+  std::vector<bool> occurs(0x110000);
+  for (const std::string& path : paths) {
+    read_text_pieces(path, [&](std::string_view piece) {
+      while (!piece.empty()) {
+        occurs.at(take_character(piece)) = true;
+      }
+    });
+  }
+  std::string characters;
+  for (char32_t character = 0; character < occurs.size(); ++character) {
+    if (occurs[character]) {
+      append_character(characters, character);
+    }
+  }
+  return characters;
+}
+
+std::vector<std::string> token_paths(const std::string& text) {
+  std::vector<std::string> paths;
+  for (const Location& location : locate(text)) {
+    if (!location.array.empty() || !location.targets_path.empty()) {
+      refuse("gpt reads whole files of text or tokens, not {}; list them with commas", text);
+    }
+    paths.push_back(location.path);
+  }
+  return paths;
+}
+
+// Empty for token numbers, whose count is known only once the files are open.
+Assets chosen_tokenizer(const std::string& kind, const std::vector<std::string>& paths) {
+  const auto binary = std::ranges::find_if(paths, is_token_file);
+  if (kind == "bytes") {
+    return tokenizer_assets(kind, "256");
+  }
+  if (kind == "ids" || (kind.empty() && binary != paths.end())) {
+    return {};
+  }
+  if (binary != paths.end()) {
+    refuse("{} holds token numbers and not their characters; leave out --tokens", *binary);
+  }
+  return tokenizer_assets("characters", characters_in(paths));
+}
+
+template <class Number>
+void widen_tokens(const std::string& bytes, std::span<int32_t> tokens) {
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    Number token = 0;
+    std::memcpy(&token, &bytes[i * sizeof token], sizeof token);
+    tokens[i] = token;
+  }
+}
+
+}  // namespace
+
+TokenStream::TokenStream(const DataRequest& request)
+    : tokenizer_(given_tokenizer(request)), vocabulary_(max_classes) {
+  const int64_t stated = request.text.vocabulary;
+  const bool is_synthetic = request.recipe.path == "synthetic";
+  if (!is_synthetic) {
+    open_files(request);
+  }
+  if (tokenizer_.empty()) {
+    const int64_t ids = stated > 0 ? stated : (is_synthetic ? 256 : count_ids());
+    tokenizer_ = tokenizer_assets("ids", std::to_string(ids));
+  }
+  const std::unique_ptr<Tokenizer> tokenizer = open_tokenizer(tokenizer_);
+  vocabulary_ = table_rows(request.text, *tokenizer);
+  if (is_synthetic) {
+    add(synthetic_token_file(request, tokenizer->size()));
+  }
+}
+
+void TokenStream::open_files(const DataRequest& request) {
+  const std::vector<std::string> paths = token_paths(request.recipe.path);
+  if (tokenizer_.empty()) {
+    tokenizer_ = chosen_tokenizer(request.text.tokens, paths);
+  }
+  const Assets any_ids = tokenizer_assets("ids", std::to_string(max_classes));
+  const Assets& cutting = tokenizer_.empty() ? any_ids : tokenizer_;
+  const std::unique_ptr<Tokenizer> tokenizer = open_tokenizer(cutting);
+  const std::string& kind = cutting.at(tokenizer_kind_asset);
+  for (const std::string& path : paths) {
+    if (kind == "bytes") {
+      add({path, open_storage(path), 1});
+    } else if (is_token_file(path)) {
+      add(binary_token_file(path));
+    } else {
+      add(encoded_token_file(path, *tokenizer, loses_line_breaks(kind, *tokenizer)));
+    }
+  }
+}
+
+int64_t TokenStream::legacy_lines() const {
+  int64_t count = 0;
+  for (const TokenFile& file : files_) {
+    count += file.legacy_lines;
+  }
+  return count;
+}
+
+void TokenStream::add(TokenFile file) {
+  starts_.push_back(size() + file.tokens());
+  files_.push_back(std::move(file));
+}
+
+int64_t TokenStream::count_ids() const {
+  const int64_t stated =
+      std::ranges::max(files_, {}, &TokenFile::stated_vocabulary).stated_vocabulary;
+  if (stated > 0) {
+    return stated;
+  }
+  if (size() > surveyed_run * max_surveyed_runs) {
+    refuse("{} is too long to search for its largest token; give --vocabulary (GPT-2: 50257)",
+           files_[0].path);
+  }
+  int32_t largest = 1;
+  survey(0, size(), [&](std::span<const int32_t> tokens) {
+    largest = std::max(largest, std::ranges::max(tokens));
+  });
+  return largest + 1;
+}
+
+size_t TokenStream::file_at(int64_t token) const {
+  return std::ranges::upper_bound(starts_, token) - starts_.begin() - 1;
+}
+
+std::string TokenStream::place(int64_t token) const {
+  const size_t index = file_at(token);
+  return fmt::format("{}, token {}", files_.at(index).path, token - starts_[index] + 1);
+}
+
+void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
+  while (!tokens.empty()) {
+    const size_t index = file_at(first);
+    const TokenFile& file = files_.at(index);
+    const std::span<int32_t> own =
+        tokens.first(std::min(std::ssize(tokens), starts_[index + 1] - first));
+    const std::string bytes =
+        file.bytes->text(file.header_bytes + (first - starts_[index]) * file.token_bytes,
+                         std::ssize(own) * file.token_bytes);
+    if (file.token_bytes == 1) {
+      widen_tokens<uint8_t>(bytes, own);
+    } else if (file.token_bytes == 2) {
+      widen_tokens<uint16_t>(bytes, own);
+    } else {
+      widen_tokens<int32_t>(bytes, own);
+    }
+    const auto bad =
+        std::ranges::find_if(own, [&](uint32_t token) { return token >= vocabulary_; });
+    if (bad != own.end()) {
+      refuse("{} is {}, but the vocabulary has {}; train with a larger --vocabulary",
+             place(first + (bad - own.begin())), static_cast<uint32_t>(*bad),
+             counted(vocabulary_, "token"));
+    }
+    first += std::ssize(own);
+    tokens = tokens.subspan(own.size());
+  }
+}
+
+void TokenStream::survey(int64_t first, int64_t count,
+                         const std::function<void(std::span<const int32_t>)>& sink) const {
+  const int64_t stride = std::max(surveyed_run, ceil_div(count, max_surveyed_runs));
+  for (int64_t at = 0; at < count; at += stride) {
+    Tokens tokens(std::min(surveyed_run, count - at));
+    read(first + at, tokens);
+    sink(tokens);
+  }
+}
+
+}  // namespace lockstep::data

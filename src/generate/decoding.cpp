@@ -1,0 +1,149 @@
+#include "generate/decoding.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t min_past = 16;
+
+class SearchRunner {
+ public:
+  explicit SearchRunner(const RankContext& context)
+      : context_(context), max_active_(context.grains_in_flight) {}
+
+  // Each search's texts, as tensors for gather_outputs().
+  GrainOutputs run(Range searches, const std::function<std::unique_ptr<Search>(int64_t)>& start) {
+    GrainOutputs texts(searches.count);
+    int64_t started = 0;
+    while (started < searches.count || !active_.empty()) {
+      while (started < searches.count && std::ssize(active_) < std::max<int64_t>(max_active_, 1)) {
+        active_.push_back({start(searches.first + started), &texts[started]});
+        ++started;
+      }
+      advance();
+    }
+    return texts;
+  }
+
+ private:
+  struct Active {
+    std::unique_ptr<Search> search;
+    std::vector<Tensor>* texts;
+  };
+
+  Program& program_for(const GraphCall& call) {
+    std::unique_ptr<Program>& program = programs_[call.key];
+    if (!program) {
+      program = context_.device.compile(call.graph());
+    }
+    if (max_active_ == 0) {
+      max_active_ = program->default_grains_in_flight();
+    }
+    return *program;
+  }
+
+  // One call of each search, side by side on the workers.
+  void advance() {
+    context_.world.heartbeat();
+    GrainOutputs outputs(active_.size());
+    std::vector<GrainJob> jobs;
+    for (size_t i = 0; i < active_.size(); ++i) {
+      const GraphCall call = active_[i].search->next_call();
+      jobs.push_back({&program_for(call), call.inputs, &outputs[i]});
+    }
+    context_.device.run(jobs);
+    for (size_t i = 0; i < active_.size(); ++i) {
+      if (active_[i].search->take(std::move(outputs[i]))) {
+        continue;
+      }
+      for (const std::string& text : active_[i].search->texts()) {
+        const std::span<const std::byte> bytes = std::as_bytes(std::span(text));
+        active_[i].texts->push_back({DType::u8, {std::ssize(text)}, {bytes.begin(), bytes.end()}});
+      }
+      active_[i].search.reset();
+    }
+    std::erase_if(active_, [](const Active& one) { return !one.search; });
+  }
+
+  RankContext context_;
+  int64_t max_active_;
+  std::map<std::vector<int64_t>, std::unique_ptr<Program>> programs_;
+  std::vector<Active> active_;
+};
+
+}  // namespace
+
+// In rounds, so that no rank waits long for another.
+std::vector<std::string> run_searches(
+    const RankContext& context, int64_t count,
+    const std::function<std::unique_ptr<Search>(int64_t)>& start) {
+  const int64_t round = std::max<int64_t>(context.grains_in_flight, 64) * context.world.size();
+  SearchRunner runner(context);
+  std::vector<std::string> texts;
+  context.device.begin({.sums_gradients = false});
+  for (int64_t first = 0; first < count; first += round) {
+    Range own =
+        even_range(std::min(round, count - first), context.world.size(), context.world.rank());
+    own.first += first;
+    for (const std::vector<Tensor>& some : gather_outputs(context.world, runner.run(own, start))) {
+      for (const Tensor& text : some) {
+        texts.emplace_back(text.as<char>().begin(), text.as<char>().end());
+      }
+    }
+  }
+  context.device.finish();
+  return texts;
+}
+
+DecoderInputs::DecoderInputs(const TextRecipe& text, int64_t rows)
+    : width_(text.width), shape_{rows, 0, min_past} {
+  grain.span.samples = rows;
+  grain.inputs.assign(first_past_input + 2 * text.layers,
+                      Tensor::zeros(DType::f32, {rows, min_past, width_}));
+}
+
+DecodingShape DecoderInputs::offer(std::span<const int32_t> tokens) {
+  shape_.tokens = std::ssize(tokens) / shape_.rows;
+  Tensor fresh = Tensor::zeros(DType::i32, {shape_.rows, shape_.tokens});
+  Tensor positions = fresh;
+  for (int64_t i = 0; i < std::ssize(tokens); ++i) {
+    fresh.as<int32_t>()[i] = tokens[i];
+    positions.as<int32_t>()[i] = static_cast<int32_t>(length_ + i % shape_.tokens);
+  }
+  Tensor mask = Tensor::zeros(DType::f32, {1, 1, 1, shape_.past + shape_.tokens});
+  std::ranges::fill(mask.as<float>().subspan(length_, shape_.past - length_), masked_score);
+  grain.inputs[0] = std::move(fresh);
+  grain.inputs[1] = std::move(positions);
+  grain.inputs[2] = std::move(mask);
+  return shape_;
+}
+
+// The room for the past doubles when it is full, so a search needs few graphs.
+void DecoderInputs::keep(const std::vector<Tensor>& outputs, const std::vector<int64_t>& parents) {
+  const int64_t needed = length_ + shape_.tokens;
+  const int64_t room = std::max(shape_.past, static_cast<int64_t>(std::bit_ceil<uint64_t>(needed)));
+  for (size_t i = 1; i < outputs.size(); ++i) {
+    Tensor& past = grain.inputs[first_past_input + i - 1];
+    if (shape_.rows > 1 || room > shape_.past) {
+      Tensor moved = Tensor::zeros(DType::f32, {shape_.rows, room, width_});
+      for (int64_t row = 0; row < shape_.rows; ++row) {
+        std::copy_n(&past.as<float>()[parents[row] * shape_.past * width_], length_ * width_,
+                    &moved.as<float>()[row * room * width_]);
+      }
+      past = std::move(moved);
+    }
+    const int64_t fresh = shape_.tokens * width_;
+    for (int64_t row = 0; row < shape_.rows; ++row) {
+      std::copy_n(&outputs[i].as<float>()[parents[row] * fresh], fresh,
+                  &past.as<float>()[(row * room + length_) * width_]);
+    }
+  }
+  length_ = needed;
+  shape_.past = room;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,303 @@
+// An imported model's inputs, tensors and loss. onnx_call.hpp leads to the ops between them.
+
+#include "import/onnx/net.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "import/onnx/assets.hpp"
+#include "import/onnx/call.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/nn/text_layers.hpp"
+
+namespace lockstep::importing {
+namespace {
+
+Shape without_ones(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+// One graph of the model.
+class Import {
+ public:
+  explicit Import(Net& net) : net_(net), call_(net) {
+    call_.net = &net;
+    call_.rows = net.grain.rows;
+    call_.fixed_rows = std::max<int64_t>(graph_.inputs[0].shape[0], 0);
+    call_.statistics = roles_.statistics;
+    call_.fixed_in_file = roles_.frozen;
+  }
+
+  ValueId build() {
+    bind(graph_.inputs[0], call_.term(samples()), {.samples = true});
+    const bool has_loss = net_.training() || net_.mode == Mode::evaluate;
+    const ValueId output = net_.recipe.loss != Loss::output ? with_recipe_loss(has_loss)
+                           : has_loss                       ? with_own_loss()
+                                                            : own_prediction();
+    // The spec has every stored tensor, whether or not this graph needs it.
+    for (const std::string& name : roles_.stored()) {
+      stored_tensor(name);
+    }
+    std::vector<ValueId> results = net_.stats;
+    results.push_back(output);
+    drop_idle_nodes(net_.graph, results);
+    return output;
+  }
+
+ private:
+  ValueId samples() {
+    if (!reads_text(net_.recipe)) {
+      return net_.samples();
+    }
+    const ValueId tokens = net_.graph.add_input({call_.rows, net_.recipe.text.context}, DType::i32);
+    return net_.apply(Convert{DType::f32}, {tokens});
+  }
+
+  // The data gives floats. Those that should be whole but are not, as bytes that were divided by
+  // 255, become NaN. The report of that NaN names the layer, so its name gives the cause.
+  Term as_whole(const Term& x, const std::string& name) {
+    const std::string layer = std::exchange(
+        net_.layer, name + " (must be whole numbers; samples of bytes are divided by 255)");
+    const Term whole = with_kind(x, Kind::whole);
+    const Term is_whole = call_.equal(call_.map(Floor{}, whole), whole);
+    Term checked = call_.divide(call_.multiply(whole, is_whole), is_whole);  // else 0 / 0
+    net_.layer = layer;
+    return checked;
+  }
+
+  void bind(const OnnxValue& input, Term given, const Lineage& lineage) {
+    // Data has no axes of extent 1 where the file has some, or the other way round.
+    Shape shape = sample_of(input.shape);
+    Shape left = without_ones(sample_of(given.shape));
+    const bool is_open = !is_settled(shape) && given.rank() == std::ssize(input.shape);
+    left = is_open ? sample_of(given.shape) : left;
+    auto next = left.begin();
+    for (int64_t& extent : shape) {
+      if (next != left.end() && (extent == *next || extent < 0)) {
+        extent = *next++;
+      }
+    }
+    if (!is_settled(shape) || without_ones(shape) != without_ones(sample_of(given.shape))) {
+      refuse("the input {} of {} is {} for each sample, but the data has {}", input.name, path_,
+             shape_text(sample_of(input.shape)), shape_text(sample_of(given.shape)));
+    }
+    given = call_.reshape(given, batched(call_.rows, shape));
+    if (input.kind() != Kind::real) {
+      given = input.kind() == Kind::whole ? as_whole(given, input.name)
+                                          : call_.is_zero(call_.is_zero(given));
+    }
+    given.lineage = lineage;
+    call_.terms[input.name] = given;
+  }
+
+  ValueId stored_tensor(const std::string& name) {
+    const Initial initial = [name, file = original_, &model = net_.model](std::span<float> values,
+                                                                          uint64_t) {
+      if (!*file) {
+        *file = original_file(model);
+      }
+      std::ranges::copy((*file)->floats(name), values.begin());
+    };
+    const Shape& shape = graph_.initializers.at(name).shape;
+    if (roles_.parameters.contains(name)) {
+      return net_.parameter(name, shape, initial);
+    }
+    const ValueId tensor = net_.buffer(name, shape, initial);
+    std::ranges::find(net_.spec.buffers, name, &TensorSpec::name)->frozen =
+        roles_.frozen.contains(name);
+    return tensor;
+  }
+
+  Term initializer(const std::string& name) {
+    if (!stored_.contains(name)) {
+      return constant_of(imported_->file, name);
+    }
+    const ValueId tensor = stored_tensor(name);
+    Term term = call_.term(tensor);
+    term.lineage = {.weights = true, .module = net_.is_trained(tensor) ? module_of(name) : ""};
+    return term;
+  }
+
+  // Each has a row for each sample.
+  std::vector<Term> outputs(size_t first, size_t end) {
+    std::vector<std::string> names;
+    for (size_t i = first; i < end; ++i) {
+      names.push_back(graph_.outputs[i].name);
+    }
+    std::vector<Term> results =
+        translate(call_, graph_, path_, names, [&](const auto& name) { return initializer(name); });
+    net_.layer = "loss";
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (results[i].rank() == 0 || results[i].shape[0] != call_.rows) {
+        refuse(
+            "for {} samples the output {} of {} is {}, but its first axis must be the batch{}",
+            call_.rows, names[i], path_, shape_text(results[i].shape),
+            net_.recipe.loss == Loss::output ? "; compute the loss with reduction=\"none\"" : "");
+      }
+    }
+    return results;
+  }
+
+  ValueId with_recipe_loss(bool has_loss) {
+    const Term output = outputs(0, 1)[0];
+    const Shape sample = sample_of(output.shape);
+    const Shape& targets = net_.shapes.output;
+    const bool classifies = net_.recipe.loss == Loss::cross_entropy;
+    if (reads_text(net_.recipe)) {
+      return with_token_loss(output, has_loss);
+    }
+    if (classifies && !scores_whole_samples(graph_.outputs[0].shape)) {
+      return with_loss_by_position(output, has_loss);
+    }
+    const bool fits = classifies ? output.rank() > 1 && scores_whole_samples(output.shape) &&
+                                       sample[0] >= targets[0]
+                                 : without_ones(sample) == without_ones(targets);
+    if (!fits) {
+      refuse("{} gives {} for each sample, but the data has {} {}", path_, shape_text(sample),
+             classifies ? "this many classes:" : "targets of", shape_text(targets));
+    }
+    return call_.value(classifies ? call_.reshape(output, {call_.rows, -1}) : output);
+  }
+
+  ValueId with_token_loss(const Term& logits, bool has_loss) {
+    const int64_t tokens = net_.shapes.output[0];
+    if (logits.rank() != 3 || logits.shape[1] != net_.recipe.text.context ||
+        logits.shape[2] < tokens) {
+      refuse(
+          "for text, {} must give {} positions of at least {} logits, one for each token, but "
+          "gives {}",
+          path_, net_.recipe.text.context, tokens, shape_text(sample_of(logits.shape)));
+    }
+    const ValueId dense = call_.value(logits);
+    return has_loss ? add_token_loss(net_, dense, net_.recipe.label_smoothing > 0) : dense;
+  }
+
+  // Scores {N, ..., classes} or {N, classes, ...}, and a label for each position.
+  ValueId with_loss_by_position(const Term& scores, bool has_loss) {
+    const Shape& targets = net_.shapes.output;
+    const auto fits = [&](int axis) {
+      return without_ones(sample_of(with_ones_at(scores.shape, {axis}))) == without_ones(targets);
+    };
+    const int last = scores.rank() - 1;
+    const Axes usual = last == 2 ? Axes{last, 1} : Axes{1, last};
+    const auto axis = last < 1 ? usual.end() : std::ranges::find_if(usual, fits);
+    if (axis == usual.end()) {
+      refuse(
+          "{} gives scores of {} for each sample, so cross-entropy needs a label for each "
+          "position, "
+          "but the targets are {}; for targets that are values give --loss mse",
+          path_, shape_text(sample_of(scores.shape)), shape_text(targets));
+    }
+    if (last > 1 && fits(1) && fits(last) && scores.shape[1] > 1) {
+      net_.traits.warnings.push_back(fmt::format(
+          "the scores are N x {}, so the classes could lie on axis 1 or {}; axis {} is taken. If "
+          "that is wrong, move them there in the module",
+          shape_text(sample_of(scores.shape)), last, *axis));
+    }
+    if (!has_loss) {
+      return call_.value(scores);
+    }
+    const Term given = call_.term(net_.graph.add_input(batched(call_.rows, targets), DType::f32));
+    const ValueId rows = call_.value(call_.as_rows(scores, {*axis}));
+    net_.cross_entropy(rows, call_.indices(call_.reshape(as_whole(given, "labels"), {-1})),
+                       net_.recipe.label_smoothing);
+    return rows;
+  }
+
+  ValueId with_own_loss() {
+    const bool has_labels = takes_labels(graph_.inputs[1]);
+    const ValueId given =
+        has_labels ? net_.graph.add_input({call_.rows}, DType::i32)
+                   : net_.graph.add_input(batched(call_.rows, net_.shapes.output), DType::f32);
+    bind(graph_.inputs[1],
+         call_.term(has_labels ? net_.apply(Convert{DType::f32}, {given}) : given),
+         {.samples = true, .loss = true});
+    const std::vector<Term> results = outputs(0, std::min<size_t>(graph_.outputs.size(), 2));
+    net_.graph.keeps_fp32 = true;
+    const ValueId losses =
+        call_.value(call_.mean(call_.reshape(results[0], {call_.rows, -1}), {1}));
+    net_.add_loss(losses);
+    net_.count_targets(net_.constant(1, {call_.rows}));
+    net_.graph.keeps_fp32 = false;
+    if (has_labels && results.size() == 2) {
+      count_correct(results[1], given);
+    }
+    return losses;
+  }
+
+  // An output of another width may be an embedding, a rate, or the one logit of two classes.
+  void count_correct(const Term& output, ValueId labels) {
+    const int64_t classes = net_.shapes.output[0];
+    const Shape sample = sample_of(output.shape);
+    if (sample == Shape{classes}) {
+      const ValueId correct = net_.add_node(CrossEntropy{}, {call_.value(output), labels})[1];
+      net_.add_node(AddTotal{correct_total}, {correct});
+      net_.traits.classifies = true;
+    } else if (classes > 2 || element_count(sample) > 1) {
+      net_.traits.warnings.push_back(fmt::format(
+          "the targets are integers, so they are labels of {} classes, but an output of width {} "
+          "gives no accuracy. If it holds class scores, set --classes to its width; if the "
+          "targets are counts, export with float targets",
+          classes, element_count(sample)));
+    }
+  }
+
+  ValueId own_prediction() {
+    if (graph_.outputs.size() < 2) {
+      refuse(
+          "{} gives only a loss; to predict, it needs a second output, as lockstep_onnx.export() "
+          "adds",
+          path_);
+    }
+    // An exporter may read the batch size off the targets, so they need a stand-in.
+    const Shape targets = takes_labels(graph_.inputs[1]) ? Shape() : net_.shapes.output;
+    const ValueId stand_in = net_.constant(0, batched(call_.rows, targets));
+    bind(graph_.inputs[1], call_.term(stand_in), {.samples = true});
+    const ValueId output = call_.value(outputs(1, 2)[0]);
+    drop_idle_nodes(net_.graph, {output});
+    const auto makes_it = [&](const Node& node) { return node.outputs == std::vector{stand_in}; };
+    if (std::ranges::any_of(net_.graph.nodes, makes_it)) {
+      refuse("the second output of {} needs the targets, so it is no prediction", path_);
+    }
+    return output;
+  }
+
+  Net& net_;
+  Call call_;
+  const std::string& path_ = net_.recipe.name;
+  const std::shared_ptr<const Imported> imported_ = imported_from(net_.model.assets());
+  const OnnxGraph& graph_ = imported_->file.graph();
+  const Roles& roles_ = imported_->roles;
+  const std::set<std::string> stored_ = roles_.stored();
+  const std::shared_ptr<std::optional<OnnxFile>> original_ =
+      std::make_shared<std::optional<OnnxFile>>();
+};
+
+}  // namespace
+
+Shape sample_of(const Shape& shape) {
+  return {shape.begin() + (shape.empty() ? 0 : 1), shape.end()};
+}
+
+bool is_settled(const Shape& shape) {
+  return std::ranges::all_of(shape, [](int64_t extent) { return extent > 0; });
+}
+
+bool scores_whole_samples(const Shape& output) {
+  return output.size() <= 2 || without_ones({output.begin() + 2, output.end()}).empty();
+}
+
+bool takes_labels(const OnnxValue& targets) {
+  return targets.kind() == Kind::whole && without_ones(sample_of(targets.shape)).empty();
+}
+
+bool reads_text(const ModelRecipe& recipe) {
+  return recipe.text.context > 0;
+}
+
+ValueId add_onnx_graph(Net& net) {
+  return Import(net).build();
+}
+
+}  // namespace lockstep::importing

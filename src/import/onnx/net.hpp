@@ -1,0 +1,20 @@
+#pragma once
+
+#include "lockstep/formats/onnx.hpp"
+#include "lockstep/nn/net.hpp"
+
+namespace lockstep::importing {
+
+// As Architecture::build.
+ValueId add_onnx_graph(Net& net);
+
+// ---- What the data and the graph must agree on
+
+Shape sample_of(const Shape& shape);
+bool is_settled(const Shape& shape);
+// One score for each class, as {N, K} or {N, K, 1, 1}.
+bool scores_whole_samples(const Shape& output);
+bool takes_labels(const OnnxValue& targets);
+bool reads_text(const ModelRecipe& recipe);
+
+}  // namespace lockstep::importing

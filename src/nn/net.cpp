@@ -1,0 +1,85 @@
+#include "lockstep/nn/net.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
+
+namespace lockstep {
+namespace {
+
+DType format_of(Precision precision) {
+  if (precision == Precision::bf16) {
+    return DType::bf16;
+  }
+  return precision == Precision::fp16 ? DType::f16 : DType::f32;
+}
+
+}  // namespace
+
+Net::Net(const Model& of, GrainShape grain_shape, Mode for_mode)
+    : Builder(owned, "input"), model(of), grain(std::move(grain_shape)), mode(for_mode) {
+  graph.product_format = mode == Mode::calibrate ? DType::f32 : format_of(model.recipe().precision);
+}
+
+ValueId Net::samples() {
+  return graph.add_input(batched(grain.rows, shapes.input), DType::f32);
+}
+
+ValueId Net::images(int64_t min_edge) {
+  const Shape& sample = shapes.input;
+  if (sample.size() != 3 || std::min(sample[1], sample[2]) < min_edge) {
+    refuse(
+        "{0} takes images of channels x height x width, at least {1}x{1}, but a sample is {2}; use "
+        "--model mlp",
+        recipe.name, min_edge, shape_text(sample));
+  }
+  return samples();
+}
+
+ValueId Net::parameter(const std::string& name, const Shape& shape, Initial initial) {
+  const auto matches = [&](const std::string& pattern) { return glob_matches(pattern, name); };
+  if (std::ranges::none_of(recipe.freeze, matches)) {
+    return tensor(name, shape, std::move(initial), Region::parameters);
+  }
+  const ValueId frozen = buffer(name, shape, std::move(initial));
+  std::ranges::find(spec.buffers, name, &TensorSpec::name)->frozen = true;
+  return frozen;
+}
+
+ValueId Net::buffer(const std::string& name, const Shape& shape, Initial initial) {
+  return tensor(name, shape, std::move(initial), Region::buffers);
+}
+
+ValueId Net::tensor(const std::string& name, const Shape& shape, Initial initial, Region region) {
+  const bool is_parameter = region == Region::parameters;
+  const std::vector<TensorSpec>& placed = is_parameter ? spec.parameters : spec.buffers;
+  const auto found = std::ranges::find(placed, name, &TensorSpec::name);
+  const TensorSpec& place = found != placed.end() ? *found
+                            : is_parameter        ? spec.add_parameter(name, shape)
+                                                  : spec.add_buffer(name, shape);
+  if (place.shape != shape) {
+    fail("{} is asked for as {} and as {}", name, shape_text(place.shape), shape_text(shape));
+  }
+  if (!tensors.contains(name)) {
+    tensors[name] = graph.add_value({shape, DType::f32, region, place.offset});
+    initials[name] = std::move(initial);
+  }
+  return tensors[name];
+}
+
+void Net::record_stats(const std::string& name, const std::vector<ValueId>& operands,
+                       float epsilon) {
+  if (training()) {
+    stats.push_back(graph.apply(ActivationStats{epsilon}, operands, name));
+    traits.monitored_layers.push_back(name);
+  }
+}
+
+int64_t Net::add_totals(ValueId x, int64_t count) {
+  add_node(AddTotal{reported_totals, count}, {x});
+  return std::exchange(reported_totals, reported_totals + count);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,60 @@
+#include "lockstep/optim/optimizer.hpp"
+
+namespace lockstep {
+namespace {
+
+Average average_with_decay(double beta) {
+  return {static_cast<float>(beta), static_cast<float>(1 - beta)};
+}
+
+}  // namespace
+
+UpdateRule update_rule(const OptimizerRecipe& recipe, double lr, int64_t step) {
+  const auto rounded_lr = static_cast<float>(lr);
+  const auto momentum = static_cast<float>(recipe.momentum);
+  const auto epsilon = static_cast<float>(recipe.epsilon);
+  const Average of_square = average_with_decay(recipe.beta2);
+  switch (recipe.kind) {
+    case OptimizerKind::sgd:
+      break;
+    case OptimizerKind::adam:
+    case OptimizerKind::adamw: {
+      const auto updates = static_cast<double>(step + 1);
+      return Adam{rounded_lr,
+                  static_cast<float>(lr / (1 - std::pow(recipe.beta1, updates))),
+                  static_cast<float>(1 / std::sqrt(1 - std::pow(recipe.beta2, updates))),
+                  average_with_decay(recipe.beta1),
+                  of_square,
+                  epsilon,
+                  recipe.kind == OptimizerKind::adamw};
+    }
+    case OptimizerKind::rmsprop:
+      return RmsProp{rounded_lr, momentum, of_square, epsilon};
+    case OptimizerKind::rmsprop_tf:
+      return RmsPropTf{rounded_lr, momentum, of_square, epsilon};
+  }
+  if (recipe.momentum == 0) {
+    return PlainSgd{rounded_lr};
+  }
+  return MomentumSgd{rounded_lr, momentum, recipe.nesterov};
+}
+
+std::vector<SlotSpec> optimizer_slots(const OptimizerRecipe& recipe) {
+  switch (recipe.kind) {
+    case OptimizerKind::sgd:
+      break;
+    case OptimizerKind::adam:
+    case OptimizerKind::adamw:
+      return {{"exp_avg"}, {"exp_avg_sq"}};
+    case OptimizerKind::rmsprop:
+      return {{"momentum_buffer"}, {"square_avg"}};
+    case OptimizerKind::rmsprop_tf:
+      return {{"momentum_buffer"}, {"square_avg", 1}};
+  }
+  if (recipe.momentum == 0) {
+    return {};
+  }
+  return {{"momentum_buffer"}};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,94 @@
+#include "lockstep/graph/math.hpp"
+
+#include <boost/test/unit_test.hpp>
+#include <cfloat>
+#include <cmath>
+#include <vector>
+
+#include "backend/cpu/lanes.hpp"
+#include "backend/cpu/logarithm.hpp"
+
+using namespace lockstep;
+
+namespace {
+
+// Some 260,000 floats from all binades, and the special ones.
+std::vector<float> floats_of_every_size() {
+  std::vector<float> values;
+  for (const float value : {0.0F, FLT_TRUE_MIN, FLT_MIN, 0.25F, 0.5F, 1.0F, 88.72F, 88.73F, 103.9F,
+                            104.0F, FLT_MAX, INFINITY, NAN}) {
+    values.insert(values.end(), {value, -value});
+  }
+  for (uint64_t bits = 0; bits <= UINT32_MAX; bits += 16411) {
+    values.push_back(same_bits<float>(static_cast<uint32_t>(bits)));
+  }
+  return values;
+}
+
+// In units of the last place. Infinite where only one of the two is not finite.
+double last_place_error(float got, double exact) {
+  const auto nearest = static_cast<float>(exact);
+  if (got == nearest || (std::isnan(got) && std::isnan(exact))) {
+    return 0;
+  }
+  if (!std::isfinite(got) || !std::isfinite(nearest)) {
+    return INFINITY;
+  }
+  return std::abs(got - exact) / std::ldexp(1.0, std::max(std::ilogb(nearest), -126) - 23);
+}
+
+void check_accuracy(float (*fast)(float), double (*exact)(double), double allowed) {
+  double worst = 0;
+  float worst_at = 0;
+  for (const float x : floats_of_every_size()) {
+    if (const double error = last_place_error(fast(x), exact(x)); error > worst) {
+      worst = error;
+      worst_at = x;
+    }
+  }
+  BOOST_CHECK_MESSAGE(worst <= allowed, worst << " units in the last place at " << worst_at);
+}
+
+float softmax_power(float x) {
+  float power = 0;
+  cpu::with_simd([&]<class V>() { power = cpu::softmax_powers(cpu::splat<V>(x))[0]; });
+  return power;
+}
+
+}  // namespace
+
+BOOST_AUTO_TEST_SUITE(cpu_maths)
+
+BOOST_AUTO_TEST_CASE(the_exponential_is_accurate_from_underflow_to_overflow) {
+  check_accuracy(exponential, exponential, 1.5);
+}
+
+BOOST_AUTO_TEST_CASE(the_hyperbolic_tangent_is_accurate_everywhere) {
+  check_accuracy(hyperbolic_tangent, hyperbolic_tangent, 8);
+}
+
+BOOST_AUTO_TEST_CASE(the_error_function_is_accurate_everywhere) {
+  check_accuracy(error_function, error_function, 8);
+}
+
+BOOST_AUTO_TEST_CASE(the_logarithms_are_accurate_everywhere) {
+  check_accuracy(cpu::logarithm, log, 1.5);
+  check_accuracy(cpu::logarithm_of_one_plus, log1p, 2);
+}
+
+BOOST_AUTO_TEST_CASE(the_logistic_function_is_accurate_down_to_the_subnormal_numbers) {
+  check_accuracy([](float x) { return logistic(std::max(x, -87.0F)); },
+                 [](double x) { return logistic(std::max(x, -87.0)); }, 3);
+  BOOST_CHECK_EQUAL(logistic(-INFINITY), 0);
+}
+
+BOOST_AUTO_TEST_CASE(a_softmax_has_accurate_powers_and_zeros_in_place_of_the_smallest) {
+  check_accuracy([](float x) { return softmax_power(std::clamp(x, -87.0F, 87.0F)); },
+                 [](double x) { return std::exp(std::clamp(x, -87.0, 87.0)); }, 1.5);
+  for (const float x : {-88.0F, -1e30F, -INFINITY}) {
+    BOOST_CHECK_EQUAL(softmax_power(x), 0);
+  }
+  BOOST_CHECK_EQUAL(softmax_power(89), INFINITY);
+}
+
+BOOST_AUTO_TEST_SUITE_END()

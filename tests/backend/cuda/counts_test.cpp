@@ -1,0 +1,104 @@
+// What a step of the large models asks of a GPU. The double only counts here, and computes nothing.
+// With --log_level=message this prints the table in docs/gpu.md.
+
+#include <boost/test/unit_test.hpp>
+#include <cstdlib>
+
+#include "cuda_double/double.hpp"
+#include "lockstep/backend/cuda/cuda.hpp"
+#include "lockstep/core/text.hpp"
+#include "lockstep/models/registry.hpp"
+#include "lockstep/train/step.hpp"
+
+using namespace lockstep;
+using cuda_double::Counters;
+
+namespace {
+
+struct CountingGpu {
+  World world;
+
+  CountingGpu() {
+    setenv("CUDA_DOUBLE_MIB", "81920", 1);
+    cuda_double::only_counts() = true;
+  }
+
+  ~CountingGpu() {
+    unsetenv("CUDA_DOUBLE_MIB");
+    cuda_double::only_counts() = false;
+  }
+
+  // Of the second step: the first also captures the graphs.
+  Counters count_step(Recipe recipe, Precision precision) {
+    recipe.data.path = "synthetic";
+    recipe.data.synthetic_samples = 2 * recipe.batch;
+    recipe.precision = precision;
+    recipe.steps = 2;
+    resolve(recipe);
+    resolve_model(recipe.model);
+    const TrainingPlan job = open_plan(recipe);
+    const ModelSpec& spec = job.model.spec();
+    ModelState state;
+    state.parameters.resize(spec.parameter_floats);
+    state.buffers.resize(spec.buffer_floats);
+    state.slots.resize(optimizer_slots(recipe.optimizer).size());
+    for (std::vector<float>& slot : state.slots) {
+      slot.resize(spec.parameter_floats);
+    }
+    const std::unique_ptr<Device> gpu = make_cuda_device(world, {});
+    gpu->load(spec, state);
+    Observer nobody;
+    Stepper stepper({world, *gpu, recipe.batch / recipe.grain}, job, nobody);
+    stepper.run(0);
+    cuda_double::counters() = {};
+    stepper.run(1);
+    const Counters step = cuda_double::counters();
+
+    BOOST_TEST_MESSAGE(fmt::format(
+        "{} in {}: {} launches by the host, {} kernels, {} library calls, {} wait, {} allocations, "
+        "{} to the GPU, {} back, {} on it",
+        recipe.model.name, precision == Precision::fp32 ? "fp32" : "bf16", step.launches,
+        step.kernels, step.library_calls, step.host_waits, step.allocations,
+        bytes_text(step.bytes_to_device), bytes_text(step.bytes_to_host),
+        bytes_text(step.bytes_on_device)));
+    BOOST_CHECK_EQUAL(step.host_waits, 1);
+    BOOST_CHECK_EQUAL(step.allocations, 0);
+    BOOST_CHECK_LE(step.launches, 24);
+    BOOST_CHECK_LT(step.bytes_to_host, 16 << 10);
+    return step;
+  }
+};
+
+constexpr int64_t gibibyte = int64_t{1} << 30;
+
+}  // namespace
+
+// The bounds lie a little above today's counts, so that a lost fusion shows.
+BOOST_FIXTURE_TEST_SUITE(cuda_counts, CountingGpu)
+
+BOOST_AUTO_TEST_CASE(resnet50) {
+  Recipe recipe = {.model = {.name = "resnet50", .classes = 1000},
+                   .optimizer = {.momentum = 0.9},
+                   .batch = 128,
+                   .grain = 32};
+  recipe.data.synthetic_shape = {3, 224, 224};
+  const Counters wide = count_step(recipe, Precision::fp32);
+  const Counters narrow = count_step(recipe, Precision::bf16);
+  BOOST_CHECK_LT(narrow.bytes_on_device, wide.bytes_on_device * 6 / 10);
+  BOOST_CHECK_LT(narrow.bytes_on_device, 48 * gibibyte);
+  BOOST_CHECK_LT(narrow.kernels, 1650);
+}
+
+BOOST_AUTO_TEST_CASE(gpt2_124m) {
+  Recipe recipe = {.model = {.name = "gpt", .text = {.vocabulary = 50257}},
+                   .optimizer = {.kind = OptimizerKind::adamw},
+                   .batch = 16,
+                   .grain = 8};
+  const Counters wide = count_step(recipe, Precision::fp32);
+  const Counters narrow = count_step(recipe, Precision::bf16);
+  BOOST_CHECK_LT(narrow.bytes_on_device, wide.bytes_on_device * 7 / 10);
+  BOOST_CHECK_LT(narrow.bytes_on_device, 150 * gibibyte);
+  BOOST_CHECK_LT(narrow.kernels, 1100);
+}
+
+BOOST_AUTO_TEST_SUITE_END()
