@@ -4,9 +4,9 @@
 #include <set>
 
 #include "cli/summary.hpp"
-#include "lockstep/compiler/gradient_place.hpp"
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/graph/graph.hpp"
 
 namespace lockstep {
 namespace {
@@ -63,7 +63,7 @@ Workload workload_of(const TrainingPlan& job) {
   for (const Node& node : std::vector(graph.nodes)) {
     graph.nodes = {node};
     flops += count_flops(graph);
-    if (const AddGradient* place = gradient_place(node.op)) {
+    if (const auto* place = std::get_if<AddGradient>(&node.op)) {
       const TensorSpec& tensor = spec.parameters[place->parameter];
       workload.gradients.push_back(
           {{tensor.offset, tensor.size()}, all_flops > 0 ? flops / all_flops : 1});

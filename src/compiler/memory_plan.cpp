@@ -1,45 +1,24 @@
-#include <algorithm>
-#include <numeric>
+#include "compiler/memory_plan.hpp"
 
-#include "compiler/passes.hpp"
+#include <algorithm>
+
 #include "lockstep/graph/model_spec.hpp"
 
 namespace lockstep {
 namespace {
 
-// Memory that is alive from node `born` to node `last_used`, both included.
+// Memory that is alive from one node to another, both included.
 struct Block {
   int64_t bytes = 0;  // 0 for a value that needs none of its own
-  int born = 0;
-  int last_used = 0;
+  int first_node = 0;
+  int last_node = 0;
   int64_t offset = 0;
 };
 
-// A reshaped value lives in the memory of its source.
-std::vector<ValueId> find_owners(const Graph& graph) {
-  std::vector<ValueId> owner(graph.values.size());
-  std::iota(owner.begin(), owner.end(), 0);
-  for (const Node& node : graph.nodes) {
-    if (std::holds_alternative<Reshape>(node.op)) {
-      owner[node.outputs[0]] = owner[node.inputs[0]];
-    }
-  }
-  return owner;
-}
-
-Operand unplaced(const Value& value, const Abilities& abilities) {
-  return {.shape = value.shape,
-          .type = value.type,
-          .format = value.format,
-          .narrow = abilities.narrow_storage && value.format != DType::f32};
-}
-
-std::vector<Block> find_lifetimes(const Graph& graph, const std::vector<ValueId>& owner,
-                                  const Abilities& abilities) {
+std::vector<Block> find_lifetimes(const Graph& graph) {
   std::vector<Block> blocks(graph.values.size());
   const auto create = [&](ValueId id, int at) {
-    const int64_t bytes = unplaced(graph.values[id], abilities).bytes();
-    blocks[id] = {owner[id] == id ? round_up(bytes, alignment_bytes) : 0, at, at};
+    blocks[id] = {round_up(graph.values[id].bytes(), alignment_bytes), at, at};
   };
   for (const ValueId id : graph.inputs) {
     create(id, -1);
@@ -47,14 +26,14 @@ std::vector<Block> find_lifetimes(const Graph& graph, const std::vector<ValueId>
   const int node_count = static_cast<int>(graph.nodes.size());
   for (int at = 0; at < node_count; ++at) {
     for (const ValueId id : graph.nodes[at].inputs) {
-      blocks[owner[id]].last_used = at;
+      blocks[graph.storage(id)].last_node = at;
     }
     for (const ValueId id : graph.nodes[at].outputs) {
       create(id, at);
     }
   }
   for (const ValueId id : graph.outputs) {
-    blocks[owner[id]].last_used = node_count;
+    blocks[graph.storage(id)].last_node = node_count;
   }
   return blocks;
 }
@@ -74,8 +53,9 @@ int64_t place_blocks(std::vector<Block>& blocks) {
   int64_t arena_bytes = 0;
   for (Block* block : by_size) {
     for (const Block* other : by_offset) {
-      const bool meet = other->born <= block->last_used && block->born <= other->last_used;
-      if (meet && other->offset < block->offset + block->bytes) {
+      const bool coexist =
+          other->first_node <= block->last_node && block->first_node <= other->last_node;
+      if (coexist && other->offset < block->offset + block->bytes) {
         block->offset = std::max(block->offset, other->offset + other->bytes);
       }
     }
@@ -88,34 +68,15 @@ int64_t place_blocks(std::vector<Block>& blocks) {
 
 }  // namespace
 
-Schedule plan_memory(const Graph& graph, const std::vector<Order>& orders,
-                     const Abilities& abilities) {
-  const std::vector<ValueId> owner = find_owners(graph);
-  std::vector<Block> blocks = find_lifetimes(graph, owner, abilities);
-  Schedule schedule;
-  schedule.arena_bytes = place_blocks(blocks);
-
-  const auto operands = [&](const std::vector<ValueId>& ids) {
-    std::vector<Operand> list;
-    for (const ValueId id : ids) {
-      const Value& home = graph.values[owner[id]];
-      Operand& operand = list.emplace_back(unplaced(graph.values[id], abilities));
-      operand.order = orders[id];
-      operand.region = home.region;
-      operand.offset = home.region == Region::arena ? blocks[owner[id]].offset
-                                                    : home.offset * byte_size(DType::f32);
-    }
-    return list;
-  };
-  for (const Node& node : graph.nodes) {
-    if (!std::holds_alternative<Reshape>(node.op)) {
-      schedule.instructions.push_back(
-          {node.op, operands(node.inputs), operands(node.outputs), node.layer});
+int64_t plan_memory(Graph& graph) {
+  std::vector<Block> blocks = find_lifetimes(graph);
+  const int64_t arena_bytes = place_blocks(blocks);
+  for (size_t id = 0; id < blocks.size(); ++id) {
+    if (blocks[id].bytes > 0) {
+      graph.values[id].offset = blocks[id].offset;
     }
   }
-  schedule.inputs = operands(graph.inputs);
-  schedule.outputs = operands(graph.outputs);
-  return schedule;
+  return arena_bytes;
 }
 
 }  // namespace lockstep

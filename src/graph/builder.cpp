@@ -8,21 +8,12 @@
 namespace lockstep {
 namespace {
 
-// The copy that changes nothing.
-Strided whole(const Shape& shape) {
-  Strided copy = {shape, std::vector<int64_t>(shape.size(), 1)};
-  for (int64_t axis = std::ssize(shape) - 2; axis >= 0; --axis) {
-    copy.strides[axis] = copy.strides[axis + 1] * shape[axis + 1];
-  }
-  return copy;
-}
-
-Strided sliced(const Shape& shape, int axis, int64_t first, int64_t count, int64_t step) {
-  Strided copy = whole(shape);
-  copy.offset = first * copy.strides[axis];
-  copy.shape[axis] = count;
-  copy.strides[axis] *= step;
-  return copy;
+View sliced(const Shape& shape, int axis, int64_t first, int64_t count, int64_t step) {
+  View view = {shape, dense_strides(shape)};
+  view.offset = first * view.strides[axis];
+  view.shape[axis] = count;
+  view.strides[axis] *= step;
+  return view;
 }
 
 }  // namespace
@@ -70,8 +61,16 @@ ValueId Builder::shift(ValueId x, double amount) {
   return map(Shift{amount}, x);
 }
 
-ValueId Builder::constant(float value, const Shape& shape) {
-  return apply(Elementwise{Constant{value}, shape}, {});
+ValueId Builder::cast(ValueId x, DType new_dtype) {
+  return new_dtype == dtype(x) ? x : map(Cast{new_dtype}, x);
+}
+
+ValueId Builder::indices(ValueId x) {
+  return cast(dtype(x) == DType::i64 ? map(Clip{-0x1p30F, 0x1p30F}, x) : x, DType::i32);
+}
+
+ValueId Builder::constant(float value, const Shape& shape, DType dtype) {
+  return apply(Elementwise{Constant{value, dtype}, shape}, {});
 }
 
 ValueId Builder::literal(Tensor tensor) {
@@ -96,19 +95,19 @@ ValueId Builder::detach(ValueId x) {
 }
 
 ValueId Builder::broadcast(ValueId x, const Shape& new_shape) {
-  return new_shape == shape(x) ? x : apply(Elementwise{Scale{1}, new_shape}, {x});
+  return new_shape == shape(x) ? x : apply(Elementwise{Copy{}, new_shape}, {x});
 }
 
 ValueId Builder::transpose(ValueId x, const std::vector<int>& axes) {
-  const Strided plain = whole(shape(x));
-  Strided copy;
+  const TensorType plain = {shape(x)};
+  View view;
   std::vector<int> long_axes;
   std::vector<bool> seen(plain.shape.size());
   for (const int named : axes) {
     const int axis = checked_axis(x, named);
     seen[axis] = true;
-    copy.shape.push_back(plain.shape[axis]);
-    copy.strides.push_back(plain.strides[axis]);
+    view.shape.push_back(plain.shape[axis]);
+    view.strides.push_back(plain.strides[axis]);
     if (plain.shape[axis] > 1) {
       long_axes.push_back(axis);
     }
@@ -117,7 +116,7 @@ ValueId Builder::transpose(ValueId x, const std::vector<int>& axes) {
     refuse("the transposition in layer {} must name each axis of {} once", layer,
            shape_text(plain.shape));
   }
-  return std::ranges::is_sorted(long_axes) ? reshape(x, copy.shape) : apply(copy, {x});
+  return std::ranges::is_sorted(long_axes) ? reshape(x, view.shape) : apply(view, {x});
 }
 
 ValueId Builder::slice(ValueId x, int axis, int64_t first, int64_t count, int64_t step) {
@@ -134,7 +133,7 @@ ValueId Builder::pad(ValueId x, int axis, int64_t before, int64_t after) {
   axis = checked_axis(x, axis);
   Shape padded = shape(x);
   padded[axis] += before + after;
-  const StridedGrad op = {sliced(padded, axis, before, shape(x)[axis], 1), padded};
+  const ViewGrad op = {sliced(padded, axis, before, shape(x)[axis], 1), padded};
   return before == 0 && after == 0 ? x : apply(op, {x});
 }
 
@@ -186,6 +185,13 @@ int Builder::checked_axis(ValueId x, int axis) const {
     refuse("layer {} names axis {} of a value of shape {}", layer, axis, shape_text(shape(x)));
   }
   return axis < 0 ? axis + rank : axis;
+}
+
+ValueId BackwardBuilder::jointly(const Op& op, const std::vector<ValueId>& operands, int i) {
+  if (joint_.empty()) {
+    joint_ = add_node(op, operands);
+  }
+  return joint_[i];
 }
 
 }  // namespace lockstep

@@ -1,7 +1,6 @@
 #include <algorithm>
 
-#include "graph/derivatives.hpp"
-#include "lockstep/graph/graph.hpp"
+#include "lockstep/graph/builder.hpp"
 
 namespace lockstep {
 namespace {
@@ -12,11 +11,9 @@ std::vector<bool> values_that_depend_on(const Graph& graph, const std::vector<Va
     depends[leaf] = true;
   }
   for (const Node& node : graph.nodes) {
-    // Only an op's first output has a gradient; the others are statistics and indices.
     const auto* reshape = std::get_if<Reshape>(&node.op);
-    const bool stops =
-        (reshape != nullptr && reshape->stops_gradient) || is_one_of<Convert>(node.op);
-    if (!node.outputs.empty() && !stops) {
+    const bool is_detached = reshape != nullptr && reshape->stops_gradient;
+    if (!node.outputs.empty() && !is_detached && is_float(graph.values[node.outputs[0]].dtype)) {
       depends[node.outputs[0]] = std::any_of(node.inputs.begin(), node.inputs.end(),
                                              [&](ValueId id) { return bool(depends[id]); });
     }
@@ -56,18 +53,18 @@ void differentiate(Graph& graph, ValueId result, ValueId seed, const std::vector
     const Node node = graph.nodes[at];  // a copy: the graph grows
     graph.keeps_fp32 = node.keeps_fp32;
     if (!node.outputs.empty() && gradient[node.outputs[0]] != no_value) {
-      std::vector<bool> wanted(node.inputs.size());
-      for (size_t i = 0; i < wanted.size(); ++i) {
-        wanted[i] = depends[node.inputs[i]];
+      BackwardBuilder builder(graph, node, gradient[node.outputs[0]]);
+      std::vector<ValueId> parts(node.inputs.size(), no_value);
+      for (int i = 0; i < std::ssize(parts); ++i) {
+        if (depends[node.inputs[i]]) {
+          parts[i] = std::visit([&](const auto& op) { return op.vjp(builder, i); }, node.op);
+        }
       }
-      const auto parts = add_derivative(graph, node, gradient[node.outputs[0]], wanted);
       // A value with several uses sums their gradients in the graph's order, which is fixed.
       for (size_t i = 0; i < parts.size(); ++i) {
         ValueId& total = gradient[node.inputs[i]];
         if (parts[i] != no_value) {
-          total = total == no_value
-                      ? parts[i]
-                      : graph.apply(Elementwise{Add{}}, {total, parts[i]}, node.layer);
+          total = total == no_value ? parts[i] : builder.add(total, parts[i]);
         }
       }
     }

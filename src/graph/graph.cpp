@@ -1,18 +1,31 @@
 #include "lockstep/graph/graph.hpp"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
-#include "graph/shape_rules.hpp"
+#include "lockstep/core/error.hpp"
 
 namespace lockstep {
 
 std::string op_name(const Op& op) {
-  const auto name = [](const auto& alternative) { return std::string(alternative.name); };
-  const auto* map = std::get_if<Elementwise>(&op);
-  if (map == nullptr) {
-    return std::visit(name, op);
+  if (const auto* elementwise = std::get_if<Elementwise>(&op)) {
+    return std::string(elementwise->info().name) + (elementwise->backward ? "_grad" : "");
   }
-  return std::visit(name, map->function) + (map->backward ? "_grad" : "");
+  return std::visit([](const auto& own) { return own.name; }, op);
+}
+
+OpFacts facts_of(const Op& op, std::vector<TensorType> inputs, std::string_view layer) {
+  Inputs in = {std::move(inputs), op_name(op), layer};
+  OpFacts facts = std::visit([&](const auto& own) { return own.facts(in); }, op);
+  for (int i = 0; i < in.count(); ++i) {
+    in.require(is_float(in.types[i].dtype) || in.may_be_integer[i], "floats");
+  }
+  for (const TensorType& output : facts.outputs) {
+    in.require(std::ranges::all_of(output.shape, [](int64_t extent) { return extent > 0; }),
+               "to give at least one element");
+  }
+  return facts;
 }
 
 Graph::Graph() = default;
@@ -23,19 +36,29 @@ Graph& Graph::operator=(Graph&&) noexcept = default;
 Graph::~Graph() = default;
 
 ValueId Graph::add_value(Value value) {
+  using enum DType;
+  if (constexpr std::array known = {boolean, u8, i32, i64, f16, bf16, f32};
+      std::ranges::count(known, value.dtype) == 0) {
+    refuse("no kernel computes in {}; use bool, uint8, int32, int64 or float32",
+           dtype_name(value.dtype));
+  }
   values.push_back(std::move(value));
   return static_cast<ValueId>(values.size()) - 1;
 }
 
-ValueId Graph::add_input(Shape shape, DType type) {
-  inputs.push_back(add_value({std::move(shape), type}));
+ValueId Graph::add_input(Shape shape, DType dtype) {
+  inputs.push_back(add_value({{std::move(shape), dtype}}));
   return inputs.back();
+}
+
+ValueId Graph::add_weights(Shape shape, Region region, int64_t first_float) {
+  return add_value({{std::move(shape)}, region, first_float * byte_size(DType::f32)});
 }
 
 std::vector<ValueId> Graph::add_node(Op op, std::vector<ValueId> operands, std::string layer) {
   Node node = {std::move(op), std::move(operands), {}, std::move(layer), keeps_fp32};
-  for (Value& value : results_of(*this, node)) {
-    node.outputs.push_back(add_value(std::move(value)));
+  for (TensorType& type : facts(node).outputs) {
+    node.outputs.push_back(add_value({std::move(type)}));
   }
   return nodes.emplace_back(std::move(node)).outputs;
 }
@@ -44,37 +67,18 @@ ValueId Graph::apply(Op op, std::vector<ValueId> operands, std::string layer) {
   return add_node(std::move(op), std::move(operands), std::move(layer)).at(0);
 }
 
+OpFacts Graph::facts(const Node& node) const {
+  std::vector<TensorType> types(node.inputs.size());
+  std::ranges::transform(node.inputs, types.begin(), [&](ValueId id) { return values.at(id); });
+  return facts_of(node.op, std::move(types), node.layer);
+}
+
 double count_flops(const Graph& graph) {
-  const auto size = [&](ValueId id) { return static_cast<double>(element_count(graph.shape(id))); };
-  // Each element of a convolution's output meets one filter.
-  const auto conv = [&](ValueId output, ValueId weights) {
-    return size(output) * size(weights) / static_cast<double>(graph.shape(weights)[0]);
-  };
-  // One of attention's products, without the scores that a causal mask hides.
-  const auto attention = [&](const Attention& op, ValueId output, ValueId keys) {
-    const int64_t hidden = op.causal ? graph.shape(output)[1] - 1 : 0;
-    return size(output) * static_cast<double>(2 * graph.shape(keys)[1] - hidden) / 2;
-  };
-  double products = 0;
+  double flops = 0;
   for (const Node& node : graph.nodes) {
-    if (const auto* matmul = std::get_if<MatMul>(&node.op)) {
-      const Shape a = graph.shape(node.inputs[0]);
-      const int64_t inner = a[a.size() - (matmul->transpose_a ? 2 : 1)];
-      products += size(node.outputs[0]) * static_cast<double>(inner);
-    } else if (const auto* forward = std::get_if<Attention>(&node.op)) {
-      products += 2 * attention(*forward, node.outputs[0], node.inputs[forward->packed ? 0 : 1]);
-    } else if (const auto* backward = std::get_if<AttentionGrad>(&node.op)) {
-      const Attention& op = backward->attention;
-      products += 4 * attention(op, node.inputs[0], node.inputs[op.packed ? 3 : 4]);
-    } else if (std::holds_alternative<Conv>(node.op)) {
-      products += conv(node.outputs[0], node.inputs[1]);
-    } else if (std::holds_alternative<ConvInputGrad>(node.op)) {
-      products += conv(node.inputs[0], node.inputs[1]);
-    } else if (std::holds_alternative<ConvWeightGrad>(node.op)) {
-      products += conv(node.inputs[1], node.outputs[0]);
-    }
+    flops += graph.facts(node).flops;
   }
-  return 2 * products;
+  return flops;
 }
 
 }  // namespace lockstep

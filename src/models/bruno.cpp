@@ -22,7 +22,7 @@ StudentProcess add_process(Net& net, int64_t width) {
   const ValueId freedom = net.shift(net.map(Exp{}, raw("process.nu", std::log(998))), 2);
   const ValueId variance = net.multiply(deviation, deviation);
   net.traits.views = {{"corr", "process.corr", logistic<double>, {0.01, 0.1, 0.2, 0.3, 0.5, 0.7}},
-                      {"v", "process.v", [](double x) { return std::pow(Softplus{}(x, 0.0), 2); }},
+                      {"v", "process.v", [](double x) { return std::pow(Softplus{}(x), 2); }},
                       {"nu", "process.nu", [](double x) { return 2 + std::exp(x); }}};
   return {variance, net.multiply(correlation, variance), freedom};
 }

@@ -100,8 +100,8 @@ class Flow {
     if (width < 2) {
       refuse("bruno needs images of at least two values");
     }
-    const Strided halves[] = {{{images_, (width + 1) / 2}, {width, 2}, 0},
-                              {{images_, width / 2}, {width, 2}, 1}};
+    const View halves[] = {{{images_, (width + 1) / 2}, {width, 2}, 0},
+                           {{images_, width / 2}, {width, 2}, 1}};
     ValueId parts[] = {net_.apply(halves[0], {x}), net_.apply(halves[1], {x})};
     for (int64_t i = 0; i < recipe_.dense_couplings; ++i) {
       const std::string name = fmt::format("dense.{}", i);
@@ -115,8 +115,8 @@ class Flow {
       }
       parts[1 - i % 2] = affine(name, parts[1 - i % 2], features, no_value);
     }
-    const ValueId even = net_.apply(StridedGrad{halves[0], {images_, width}}, {parts[0]});
-    return net_.add(even, net_.apply(StridedGrad{halves[1], {images_, width}}, {parts[1]}));
+    const ValueId even = net_.apply(ViewGrad{halves[0], {images_, width}}, {parts[0]});
+    return net_.add(even, net_.apply(ViewGrad{halves[1], {images_, width}}, {parts[1]}));
   }
 
   // Odd couplings change what even ones keep: the black squares, or the first half of the channels.

@@ -46,7 +46,7 @@ class TranslatorBuilder {
   // Takes the padding as the next input.
   ValueId source_mask(int64_t sentences, int64_t length) {
     const ValueId padding = net_.graph.add_input({sentences, length}, DType::i32);
-    const ValueId flags = net_.apply(Convert{DType::f32}, {padding});
+    const ValueId flags = net_.apply(Elementwise{Cast{DType::f32}}, {padding});
     return net_.reshape(net_.scale(flags, masked_score), {sentences, 1, 1, length});
   }
 

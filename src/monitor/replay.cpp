@@ -8,7 +8,6 @@
 #include <cmath>
 #include <map>
 #include <memory>
-#include <set>
 #include <utility>
 
 #include "lockstep/core/text.hpp"
@@ -46,21 +45,6 @@ void add_bad_rows(std::span<const float> values, int64_t rows, std::vector<int64
   }
 }
 
-// Whether the first output no longer has the grain's rows as its outermost axis.
-bool mixes_rows(const Instruction& instruction) {
-  const Op& op = instruction.op;
-  if (const auto* product = std::get_if<MatMul>(&op)) {
-    return product->transpose_a && instruction.inputs[0].shape.size() == 2;
-  }
-  if (const auto* copy = std::get_if<Strided>(&op)) {
-    return copy->shape.empty() || copy->strides[0] * copy->shape[0] != instruction.inputs[0].size();
-  }
-  const auto* sum = std::get_if<Sum>(&op);
-  const auto* concat = std::get_if<Concat>(&op);
-  return (sum != nullptr && sum->first_axis == 0) || (concat != nullptr && concat->axis == 0) ||
-         is_one_of<ConvWeightGrad, GatherGrad>(op);
-}
-
 // A product that goes straight into the sum has no output to read, so it is worked out again.
 bool gradient_product_overflows(const Instruction& instruction, const OperandReader& read) {
   const auto* sum = std::get_if<AddGradient>(&instruction.op);
@@ -89,7 +73,7 @@ bool gradient_product_overflows(const Instruction& instruction, const OperandRea
   return false;
 }
 
-// Follows one grain through its program. A value is known by its offset in the arena.
+// Follows one grain through its program. Values are keyed by Operand::base.
 class FaultTracer {
  public:
   FaultTracer(const ModelSpec& spec, const Schedule& schedule, const Grain& grain)
@@ -97,10 +81,10 @@ class FaultTracer {
     const auto data = std::make_shared<Origin>(Origin{Origin::Kind::data});
     for (size_t i = 0; i < schedule.inputs.size(); ++i) {
       const Tensor& input = grain.inputs[i];
-      by_rows_.insert(schedule.inputs[i].offset);
+      by_rows_[schedule.inputs[i].base] = schedule.inputs[i].size();
       if (input.dtype == DType::f32 && !all_finite(input.as<float>())) {
         add_bad_rows(input.as<float>(), rows_, data->rows);
-        origins_[schedule.inputs[i].offset] = data;
+        origins_[schedule.inputs[i].base] = data;
       }
     }
   }
@@ -121,6 +105,7 @@ class FaultTracer {
       }
     } else if (!is_one_of<ActivationStats>(instruction.op)) {  // which is off, and so holds garbage
       follow_outputs(instruction, read);
+      follow_epilogues(instruction);
     }
     return fault_ == nullptr;
   }
@@ -129,23 +114,39 @@ class FaultTracer {
   void follow_outputs(const Instruction& instruction, const OperandReader& read) {
     const bool keeps_rows = goes_by_rows(instruction);
     for (const Operand& output : instruction.outputs) {
-      origins_.erase(output.offset);
-      by_rows_.erase(output.offset);
       if (keeps_rows && (output.shape == instruction.outputs[0].shape ||
                          is_one_of<AttentionGrad>(instruction.op))) {
-        by_rows_.insert(output.offset);
+        by_rows_[output.base] = output.size();
       }
       if (const std::vector<float> values = read(output); !all_finite(values)) {
-        origins_[output.offset] = origin_of(instruction, output, values, read);
+        origins_[output.base] = origin_of(instruction, output, values, read);
+      }
+    }
+  }
+
+  void follow_epilogues(const Instruction& instruction) {
+    for (const Epilogue& epilogue : instruction.epilogues) {
+      for (const int output : epilogue.outputs) {
+        if (const auto found = origins_.find(instruction.outputs[output].base);
+            fault_ == nullptr && found != origins_.end()) {
+          fault_ = found->second;
+        }
       }
     }
   }
 
   bool goes_by_rows(const Instruction& instruction) const {
+    // A view must span the whole of its storage with its first axis.
     const auto has_rows = [&](const Operand& input) {
-      return input.region == Region::arena && by_rows_.contains(input.offset);
+      const auto found = by_rows_.find(input.base);
+      return found != by_rows_.end() &&
+             (input.is_dense(input.format())
+                  ? input.size() == found->second
+                  : !input.shape.empty() && input.strides[0] * input.shape[0] == found->second);
     };
-    return instruction.outputs[0].size() % rows_ == 0 && !mixes_rows(instruction) &&
+    const OpFacts facts = facts_of(
+        instruction.op, {instruction.inputs.begin(), instruction.inputs.end()}, instruction.layer);
+    return instruction.outputs[0].size() % rows_ == 0 && facts.samples == Samples::separate &&
            (is_one_of<LossSeed>(instruction.op) ||
             std::ranges::any_of(instruction.inputs, has_rows));
   }
@@ -165,7 +166,7 @@ class FaultTracer {
       origin->kind = Origin::Kind::data;
       origin->text += bad_index;
     }
-    if (by_rows_.contains(output.offset)) {
+    if (by_rows_.contains(output.base)) {
       add_bad_rows(values, rows_, origin->rows);
     }
     return origin;
@@ -181,7 +182,8 @@ class FaultTracer {
         earliest = origin;
       }
     }
-    if (earliest != nullptr && earliest->text.empty() && !is_one_of<Relayout>(instruction.op)) {
+    if (earliest != nullptr && earliest->text.empty() &&
+        function_of<Copy>(instruction.op) == nullptr) {
       earliest->text =
           fmt::format("It is in the data, and first reached {}.\n{}",
                       op_text(instruction, is_backward_), inputs_text(instruction, spec_, read));
@@ -193,11 +195,15 @@ class FaultTracer {
                              const OperandReader& read) const {
     const Operand& input = instruction.inputs[index];
     if (input.region == Region::arena) {
-      const auto found = origins_.find(input.offset);
+      const auto found = origins_.find(input.base);
       const auto* attention = std::get_if<Attention>(&instruction.op);
       const bool is_bias = attention != nullptr && std::cmp_equal(index, attention->sources());
-      const bool is_sound = found == origins_.end() || (is_bias && !has_nan(read(input)));
-      return is_sound ? nullptr : found->second;
+      if (found == origins_.end()) {
+        return nullptr;
+      }
+      // A view may leave out the bad elements of its base.
+      const std::vector<float> values = read(input);
+      return (is_bias ? !has_nan(values) : all_finite(values)) ? nullptr : found->second;
     }
     const std::vector<float> values = read(input);
     if (all_finite(values)) {
@@ -215,8 +221,8 @@ class FaultTracer {
   int64_t rows_;
   int64_t instructions_ = 0;
   bool is_backward_ = false;
-  std::map<int64_t, OriginPointer> origins_;  // of the values that are not finite
-  std::set<int64_t> by_rows_;                 // the values whose outermost axis is the grain's rows
+  std::map<ValueId, OriginPointer> origins_;  // of the values that are not finite
+  std::map<ValueId, int64_t> by_rows_;  // the sizes of the values whose first axis is the samples
   OriginPointer fault_;
 };
 

@@ -53,12 +53,11 @@ std::string outlier_text(const Grain& grain, const std::vector<std::string>& pla
 
 std::string op_text(const Instruction& instruction, bool is_backward) {
   std::string name = op_name(instruction.op);
-  const auto* map = std::get_if<Elementwise>(&instruction.op);
-  const auto* scale = map != nullptr ? std::get_if<Scale>(&map->function) : nullptr;
-  if (!instruction.outputs.empty() && instruction.outputs[0].format != DType::f32) {
-    const std::string format = instruction.outputs[0].format == DType::f16 ? "fp16" : "bf16";
-    const bool only_rounds = scale != nullptr && instruction.inputs[0].format == DType::f32;
-    name = only_rounds ? "the rounding to " + format : fmt::format("{} ({})", name, format);
+  const Operand y = instruction.outputs.empty() ? Operand() : instruction.outputs[0];
+  if (const DType precision = is_half(y.dtype) ? y.dtype : y.rounded_to; is_half(precision)) {
+    const std::string half = precision == DType::f16 ? "fp16" : "bf16";
+    name = function_of<Cast>(instruction.op) != nullptr ? "the rounding to " + half
+                                                        : fmt::format("{} ({})", name, half);
   }
   return fmt::format("{} of layer {}, in the {} pass", name, instruction.layer,
                      is_backward ? "backward" : "forward");

@@ -24,7 +24,7 @@ int64_t first_moment_total(Net& net, const NormTensors& tensors, const NormOptio
   if (found != all.end()) {
     return found->first_total;
   }
-  all.push_back({mean.offset, net.graph.values[tensors.variance].offset, mean.shape[0],
+  all.push_back({mean.offset, net.graph.first_float(tensors.variance), mean.shape[0],
                  net.spec.totals, options.momentum});
   net.spec.totals += moment_totals(mean.shape[0]);
   return all.back().first_total;

@@ -20,7 +20,7 @@ DType format_of(Precision precision) {
 
 Net::Net(const Model& of, GrainShape grain_shape, Mode for_mode)
     : Builder(owned, "input"), model(of), grain(std::move(grain_shape)), mode(for_mode) {
-  graph.product_format = mode == Mode::calibrate ? DType::f32 : format_of(model.recipe().precision);
+  graph.autocast_dtype = mode == Mode::calibrate ? DType::f32 : format_of(model.recipe().precision);
 }
 
 ValueId Net::samples() {
@@ -63,7 +63,7 @@ ValueId Net::tensor(const std::string& name, const Shape& shape, Initial initial
     fail("{} is asked for as {} and as {}", name, shape_text(place.shape), shape_text(shape));
   }
   if (!tensors.contains(name)) {
-    tensors[name] = graph.add_value({shape, DType::f32, region, place.offset});
+    tensors[name] = graph.add_weights(shape, region, place.offset);
     initials[name] = std::move(initial);
   }
   return tensors[name];

@@ -120,7 +120,7 @@ def test_spelt_out_formulas_reach_the_fused_kernels(lockstep, onnx, name, layers
     assert not {"softmax", "erf", "tanh", "sqrt"} & set(ops)
     if name.startswith("gpt"):
         # No head is transposed, q, k and v stay side by side, and the masks are not read.
-        assert not {"strided", "strided_grad", "keep_where"} & set(ops)
+        assert not {"copy", "view_grad", "keep_where"} & set(ops)
 
 
 def test_an_imported_cnn_is_the_built_in_one_bit_for_bit(lockstep, onnx, tmp_path):

@@ -5,6 +5,7 @@
 
 #include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/backend/reference/reference.hpp"
+#include "lockstep/compiler/passes.hpp"
 #include "lockstep/core/random.hpp"
 #include "support/helpers.hpp"
 
@@ -30,7 +31,7 @@ BOOST_AUTO_TEST_CASE(every_derivative_matches_finite_differences) {
   for (OpCase& op_case : op_cases()) {
     // A straight-through gradient is by design not its value's, but that of a sum.
     for (Node& node : op_case.graph.nodes) {
-      if (op_name(node.op) == StraightThrough::name) {
+      if (op_name(node.op) == StraightThrough::info.name) {
         std::get<Elementwise>(node.op).function = Add{};
       }
     }
@@ -56,9 +57,9 @@ BOOST_AUTO_TEST_CASE(every_derivative_matches_finite_differences) {
 }
 
 BOOST_AUTO_TEST_CASE(the_op_cases_reach_every_op) {
-  std::set<size_t> reached = {Op(Reshape{}).index()};
+  std::set<size_t> reached = {Op(Reshape{}).index(), Op(View{}).index()};
   for (const OpCase& op_case : op_cases()) {
-    for (const Instruction& instruction : lower(op_case.graph).instructions) {
+    for (const Instruction& instruction : lower(op_case.graph, {assign_strides}).instructions) {
       reached.insert(instruction.op.index());
     }
   }
@@ -70,7 +71,7 @@ BOOST_AUTO_TEST_CASE(the_op_cases_reach_every_op) {
 BOOST_AUTO_TEST_CASE(gradients_that_no_leaf_needs_are_left_out) {
   Graph graph;
   const ValueId x = graph.add_input({2, 3, 4, 4}, DType::f32);
-  const ValueId weights = graph.add_value({{5, 3, 1, 1}, DType::f32, Region::parameters});
+  const ValueId weights = graph.add_weights({5, 3, 1, 1}, Region::parameters, 0);
   const ValueId y = graph.apply(Conv{}, {x, weights}, "conv");
   differentiate(graph, y, graph.add_input(graph.shape(y), DType::f32), {weights},
                 [](int /*leaf*/, ValueId /*gradient*/) {});
@@ -86,6 +87,38 @@ BOOST_AUTO_TEST_CASE(a_bad_shape_is_refused_with_the_op_and_the_layer) {
                    graph.apply(MatMul{}, {a, a}, "fc1");
                  }),
                  "matmul in layer fc1 needs equal inner sizes, but got 2x3 and 2x3");
+}
+
+BOOST_AUTO_TEST_CASE(an_op_refuses_integers_unless_it_takes_them) {
+  Graph graph;
+  Builder builder(graph, "fc1");
+  const ValueId floats = graph.add_input({2, 2}, DType::f32);
+  const ValueId integers = graph.add_input({2, 2}, DType::i64);
+  CHECK_CONTAINS(test::error_of([&] {
+                   builder.apply(MatMul{}, {floats, integers});
+                 }),
+                 "matmul in layer fc1 needs floats, but got 2x2 and 2x2 of int64");
+  CHECK_CONTAINS(test::error_of([&] { builder.map(Exp{}, integers); }),
+                 "exp in layer fc1 needs floats");
+  CHECK_CONTAINS(test::error_of([&] { builder.add(floats, integers); }), "inputs of one type");
+  CHECK_CONTAINS(test::error_of([&] { builder.map(KeepWhere{}, floats, floats); }), "Boolean");
+  CHECK_CONTAINS(test::error_of([&] { builder.apply(Gather{}, {floats, integers}); }), "int32");
+  CHECK_CONTAINS(test::error_of([&] { builder.cast(floats, DType::f64); }), "float64");
+  BOOST_CHECK(builder.dtype(builder.map(Less{}, floats, floats)) == DType::boolean);
+  BOOST_CHECK(builder.dtype(builder.multiply(integers, integers)) == DType::i64);
+}
+
+// The reference shares cast_to() and the functions with the kernels, so their values are pinned
+// here.
+BOOST_AUTO_TEST_CASE(integers_convert_and_divide_as_stated) {
+  BOOST_CHECK_EQUAL(cast_to<int32_t>(-2.9F), -2);
+  BOOST_CHECK_EQUAL(cast_to<int32_t>(NAN), INT32_MAX);
+  BOOST_CHECK_EQUAL(cast_to<int32_t>(-3e9F), INT32_MAX);
+  BOOST_CHECK_EQUAL(cast_to<int64_t>(-3e9F), -3'000'000'000);
+  BOOST_CHECK_EQUAL(cast_to<int32_t>(int64_t{1} << 32 | 5), 5);
+  BOOST_CHECK(cast_to<bool>(0.25F) && cast_to<bool>(NAN) && !cast_to<bool>(-0.0F));
+  BOOST_CHECK_EQUAL(Divide{}(int64_t{-7}, int64_t{2}), -3);
+  BOOST_CHECK_EQUAL(Divide{}(int64_t{7}, int64_t{0}), 0);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

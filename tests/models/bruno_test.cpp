@@ -84,7 +84,7 @@ BOOST_AUTO_TEST_CASE(the_students_peak_is_that_of_lgamma) {
   for (const double m : {2.001, 3.0, 23.9, 24.1, 1000.0}) {
     const double plain =
         std::lgamma((m + 1) / 2) - std::lgamma(m / 2) - std::log((m - 2) * M_PI) / 2;
-    BOOST_CHECK_SMALL(LogStudentPeak{}(m, 0.0) - plain, 1e-11);
+    BOOST_CHECK_SMALL(LogStudentPeak{}(m)-plain, 1e-11);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/compiler/passes.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/models/registry.hpp"
 #include "lockstep/nn/model.hpp"
@@ -21,7 +22,7 @@ Model resnet18_with(const std::vector<std::string>& freeze, const VisionRecipe& 
 }
 
 Schedule training_schedule(const Model& model) {
-  return lower(model.graph({2}, Mode::train));
+  return lower(model.graph({2}, Mode::train), {fuse_norm_relu, assign_strides});
 }
 
 // The top-level layers that have one of these ops: "layer2" for "layer2.0.conv1".

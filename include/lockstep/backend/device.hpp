@@ -57,7 +57,7 @@ struct GrainJob {
       false;  // in the rank's last micro-batch, so sums may leave once they are complete
 };
 
-// An operand's elements in memory order, as floats.
+// An operand's elements, as to_floats() orders them.
 using OperandReader = std::function<std::vector<float>(const Operand&)>;
 // Called after an instruction, while its inputs are still intact. Returning false ends the trace.
 using Tracer = std::function<bool(const Instruction&, const OperandReader&)>;

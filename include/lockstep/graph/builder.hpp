@@ -7,12 +7,13 @@
 
 namespace lockstep {
 
-// Writes formulas into a graph. Its nodes belong to `layer`. A negative axis counts from the end.
+// Appends formulas to a graph. Its nodes belong to `layer`. A negative axis counts from the end.
 class Builder {
  public:
   explicit Builder(Graph& target, std::string layer_name = "");
 
   Shape shape(ValueId x) const { return graph.shape(x); }
+  DType dtype(ValueId x) const { return graph.values[x].dtype; }
   ValueId apply(const Op& op, const std::vector<ValueId>& operands);
   std::vector<ValueId> add_node(const Op& op, const std::vector<ValueId>& operands);
 
@@ -24,8 +25,11 @@ class Builder {
   ValueId divide(ValueId a, ValueId b);
   ValueId scale(ValueId x, double factor);
   ValueId shift(ValueId x, double amount);
+  ValueId cast(ValueId x, DType dtype);
+  // As i32, for Gather and CrossEntropy. An i64 that does not fit stays out of range.
+  ValueId indices(ValueId x);
 
-  ValueId constant(float value, const Shape& shape = {});
+  ValueId constant(float value, const Shape& shape = {}, DType dtype = DType::f32);
   ValueId literal(Tensor tensor);
   ValueId literal(const Shape& shape, const std::vector<float>& values);
 
@@ -51,6 +55,25 @@ class Builder {
 
  private:
   int checked_axis(ValueId x, int axis) const;
+};
+
+// What an op's vjp() works with: the forward node, and the gradient `dy` of its first output.
+class BackwardBuilder : public Builder {
+ public:
+  BackwardBuilder(Graph& target, const Node& forward, ValueId gradient)
+      : Builder(target, forward.layer), node(forward), dy(gradient) {}
+
+  ValueId in(int i) const { return node.inputs[i]; }
+  ValueId out(int i) const { return node.outputs[i]; }
+
+  // Output i of one node that gives the gradients of all inputs. The first call adds that node.
+  ValueId jointly(const Op& op, const std::vector<ValueId>& operands, int i);
+
+  const Node& node;
+  const ValueId dy;
+
+ private:
+  std::vector<ValueId> joint_;
 };
 
 }  // namespace lockstep

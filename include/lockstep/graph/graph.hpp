@@ -4,24 +4,28 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/core/half.hpp"
-#include "lockstep/core/tensor.hpp"
 #include "lockstep/graph/ops.hpp"
 
 namespace lockstep {
 
-using ValueId = int;
-inline constexpr ValueId no_value = -1;
-
 // The memory that a value lives in. Inputs and computed values share a worker's arena.
 enum class Region { arena, parameters, buffers };
 
-struct Value {
-  Shape shape;
-  DType type = DType::f32;
+struct Value : TensorType {
   Region region = Region::arena;
-  int64_t offset = 0;         // of a parameter or buffer, in floats
-  DType format = DType::f32;  // set by lower()
+  int64_t offset = 0;  // of its storage in the region, in bytes; in the arena, set by plan_memory()
+
+  // The rest is set by the compiler's passes.
+  ValueId base = no_value;        // for a view, the value whose storage it shares
+  DType rounded_to = DType::f32;  // for half precision that is emulated in f32
+  bool is_weight_copy =
+      false;  // the device keeps these weights in this dtype and memory format too
+};
+
+// An AddGradient or AddMoments that another node's kernel does as it writes its own outputs.
+struct Epilogue {
+  Op op;
+  std::vector<int> outputs;  // of that node: the op's inputs
 };
 
 struct Node {
@@ -29,16 +33,17 @@ struct Node {
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
   std::string layer;        // for messages and profiles
-  bool keeps_fp32 = false;  // in half precision too
+  bool keeps_fp32 = false;  // autocast leaves it alone
+  std::vector<Epilogue> epilogues = {};
 };
 
-// The work on one grain, with static shapes. Nodes stand in an order in which they can run.
+// The work on one grain, with static shapes. Nodes are in an order in which they can run.
 struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;
   std::vector<ValueId> inputs;        // filled from Grain::inputs, in order
   std::vector<ValueId> outputs;       // copied back to the host
-  DType product_format = DType::f32;  // of the factors of products and convolutions
+  DType autocast_dtype = DType::f32;  // of the operands of matrix products and convolutions
   bool keeps_fp32 = false;  // given to the nodes that are added, and so to their derivatives
 
   Graph();
@@ -49,17 +54,24 @@ struct Graph {
   ~Graph();  // these six are out of line because they are slow to compile
 
   ValueId add_value(Value value);
-  ValueId add_input(Shape shape, DType type);
+  ValueId add_input(Shape shape, DType dtype);
+  // A parameter or a buffer, which starts `first_float` floats into its region.
+  ValueId add_weights(Shape shape, Region region, int64_t first_float);
 
-  // Appends a node and returns its outputs. Refuses shapes that the op cannot take.
+  // Appends a node and returns its outputs. Refuses inputs that the op cannot take.
   std::vector<ValueId> add_node(Op op, std::vector<ValueId> operands, std::string layer);
   // The same, for the first output.
   ValueId apply(Op op, std::vector<ValueId> operands, std::string layer);
 
   Shape shape(ValueId id) const { return values[id].shape; }
+  // The value that owns the storage: `id`, or its base.
+  ValueId storage(ValueId id) const { return values[id].base == no_value ? id : values[id].base; }
+  // Of a parameter or a buffer, as add_weights() took it.
+  int64_t first_float(ValueId id) const { return values[id].offset / byte_size(DType::f32); }
+  OpFacts facts(const Node& node) const;
 };
 
-// Receives a leaf's place in `leaves` and its finished gradient.
+// Receives a leaf's index in `leaves` and its finished gradient.
 using GradientSink = std::function<void(int leaf, ValueId gradient)>;
 
 // Appends the backward pass from `result`, whose gradient is `seed`. `sink` is called as soon as a
@@ -68,7 +80,7 @@ using GradientSink = std::function<void(int leaf, ValueId gradient)>;
 void differentiate(Graph& graph, ValueId result, ValueId seed, const std::vector<ValueId>& leaves,
                    const GradientSink& sink);
 
-// Multiplications and additions of the matrix products, convolutions and attention.
+// The sum of the nodes' OpFacts::flops.
 double count_flops(const Graph& graph);
 
 }  // namespace lockstep

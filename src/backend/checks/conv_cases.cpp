@@ -35,7 +35,7 @@ void add_convs(Cases& cases) {
   add_conv(cases, "3x3 by tiles, other padding", {1, 16, 6, 4}, 16, {{{3, 1, 0}, {3, 1, 2}}});
 
   OpCaseBuilder builder("conv with computed weights");
-  const ValueId weights = builder.apply(Elementwise{Scale{2}}, {builder.parameter({4, 3, 3, 3})});
+  const ValueId weights = builder.map(Scale{2}, builder.parameter({4, 3, 3, 3}));
   const ValueId y = builder.checked(Conv{{same, same}}, {builder.input({2, 3, 4, 4}), weights});
   cases.push_back(builder.finish(y));
 }
@@ -50,7 +50,7 @@ void add_pools(Cases& cases) {
         builder.finish(builder.checked(MaxPool{window}, {builder.input({2, 19, 5, 7})})));
   }
   OpCaseBuilder builder("max_pool with ties");
-  const ValueId half_zeros = builder.apply(Elementwise{Relu{}}, {builder.input({2, 4, 6, 6})});
+  const ValueId half_zeros = builder.map(Relu{}, builder.input({2, 4, 6, 6}));
   cases.push_back(builder.finish(builder.checked(MaxPool{{{2, 2}, {2, 2}}}, {half_zeros})));
 }
 
@@ -73,7 +73,7 @@ ValueId normed(OpCaseBuilder& builder, ValueId x, int64_t channels) {
                        {x, builder.parameter({channels}), builder.parameter({channels})});
 }
 
-// Each form of Abilities, which a back end without it runs as separate ops.
+// Each fused form, which a back end without it runs as separate ops.
 void add_fused_norms(Cases& cases) {
   for (const ElementwiseFunction& relu :
        {ElementwiseFunction(Relu{}), ElementwiseFunction(Clip{0, 0.75F})}) {
@@ -86,7 +86,7 @@ void add_fused_norms(Cases& cases) {
     OpCaseBuilder blocks(name + " and residuals");
     const Shape shape = {3, 19, 4, 5};
     const auto block = [&](ValueId x, ValueId residual) {
-      const ValueId sum = blocks.apply(Elementwise{Add{}}, {normed(blocks, x, 19), residual});
+      const ValueId sum = blocks.map(Add{}, normed(blocks, x, 19), residual);
       return blocks.checked(Elementwise{relu}, {sum});
     };
     const ValueId x = blocks.input(shape);
@@ -95,8 +95,7 @@ void add_fused_norms(Cases& cases) {
 
     for (const Shape& maps : {Shape{2, 19, 4, 6}, {2, 8, 5, 7}}) {
       OpCaseBuilder pooled(name + " and max_pool of " + shape_text(maps));
-      ValueId value =
-          pooled.apply(Elementwise{relu}, {normed(pooled, pooled.input(maps), maps[1])});
+      ValueId value = pooled.map(relu, normed(pooled, pooled.input(maps), maps[1]));
       value = pooled.apply(MaxPool{{{2, 2}, {2, 2}}}, {value});
       cases.push_back(pooled.finish(pooled.checked(Elementwise{Scale{2}}, {value})));
     }
@@ -110,9 +109,9 @@ void add_ops_between_convs(Cases& cases) {
     return builder.apply(Conv{}, {x, builder.parameter({filters, channels, 1, 1})});
   };
   const ValueId x = conv(builder.input({2, 3, 4, 5}), 3, 6);
-  const ValueId biased = builder.apply(Elementwise{Add{}}, {x, builder.parameter({6, 1, 1})});
+  const ValueId biased = builder.map(Add{}, x, builder.parameter({6, 1, 1}));
   const ValueId both = builder.apply(Concat{1}, {biased, conv(x, 6, 3)});
-  const Strided slice = {{2, 7, 2, 3}, {180, 20, 10, -1}, 20 + 5 + 3};
+  const View slice = {{2, 7, 2, 3}, {180, 20, 10, -1}, 20 + 5 + 3};
   const ValueId y = conv(builder.apply(slice, {both}), 7, 5);
   cases.push_back(builder.finish(builder.checked(Sum{2, 4}, {y})));
 }

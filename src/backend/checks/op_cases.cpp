@@ -35,7 +35,7 @@ void add_matmuls(Cases& cases) {
 void add_losses(Cases& cases) {
   for (const auto& [classes, smoothing] : {std::pair(3, 0.0F), {10, 0.1F}, {301, 0.0F}}) {
     OpCaseBuilder builder(fmt::format("cross_entropy of {}, smoothing {}", classes, smoothing));
-    const ValueId logits = builder.apply(Elementwise{Scale{8}}, {builder.input({11, classes})});
+    const ValueId logits = builder.map(Scale{8}, builder.input({11, classes}));
     const ValueId labels = builder.labels(11, classes);
     const ValueId loss = builder.checked(CrossEntropy{smoothing}, {logits, labels});
     builder.checked(AddTotal{loss_total}, {loss});
@@ -44,59 +44,28 @@ void add_losses(Cases& cases) {
   }
 }
 
-struct FunctionCase {
-  ElementwiseFunction function;
-  int arity;
-  float centre = 0;
-};
-
-template <class Function>
-FunctionCase function_case(Function function) {
-  if constexpr (requires { Function::checked_near; }) {
-    return {function, Function::arity, Function::checked_near};
-  }
-  return {function, Function::arity};
-}
-
-void add_map(Cases& cases, const FunctionCase& function) {
-  const Shape full = {3, 5, 2, 7};
-  const std::pair<Shape, Shape> shapes[] = {
-      {full, full}, {{5, 1, 1}, full}, {full, {7}}, {{3, 1, 2, 1}, {5, 1, 7}}};
-  const Elementwise op = {function.function, full};
-  for (const auto& [a_shape, b_shape] : std::span(shapes, function.arity < 2 ? 2 : 4)) {
-    OpCaseBuilder builder(
-        fmt::format("{} of {} and {}", op_name(op), shape_text(a_shape), shape_text(b_shape)));
-    std::vector<ValueId> operands = {builder.input(a_shape), builder.parameter(b_shape)};
-    operands.resize(function.arity);
-    for (ValueId& operand : operands) {
-      // Activations bend outside [-1, 1) too.
-      operand = function.centre != 0 ? builder.apply(Elementwise{Shift{function.centre}}, {operand})
-                : function.arity == 1 && a_shape == full
-                    ? builder.apply(Elementwise{Scale{5}}, {operand})
-                    : operand;
-    }
-    cases.push_back(builder.finish(builder.checked(op, operands)));
-  }
-}
-
-template <class... Functions>
-void add_maps(Cases& cases, const std::variant<Functions...>& /*list*/) {
-  for (const FunctionCase& function : {function_case(Functions{})...}) {
-    add_map(cases, function);
-  }
-}
-
 void add_copies(Cases& cases) {
   const auto add = [&](const std::string& name, ValueId (*compose)(Builder&, ValueId)) {
     OpCaseBuilder builder(name);
-    Builder composer = builder.composer();
-    const ValueId y = compose(composer, builder.input({3, 6, 5, 8}));
-    cases.push_back(builder.finish(builder.checked(Reshape{composer.shape(y)}, {y})));
+    const ValueId y = compose(builder, builder.input({3, 6, 5, 8}));
+    cases.push_back(builder.finish(builder.checked(Reshape{builder.shape(y)}, {y})));
   };
   add("transpose", [](Builder& c, ValueId x) { return c.transpose(x, {0, 3, 2, 1}); });
   add("transpose of rows", [](Builder& c, ValueId x) { return c.transpose(x, {0, 2, 1, 3}); });
   add("slice", [](Builder& c, ValueId x) { return c.slice(x, 1, 1, 3, 2); });
   add("flip", [](Builder& c, ValueId x) { return c.slice(x, 3, 6, 7, -1); });
+  add("slice of a transposition, times a flip", [](Builder& c, ValueId x) {
+    const ValueId part = c.slice(c.transpose(x, {0, 3, 2, 1}), 1, 1, 6);
+    return c.multiply(part, c.slice(part, 3, 5, 6, -1));
+  });
+  add("unaligned slices, added",
+      [](Builder& c, ValueId x) { return c.add(c.slice(x, 3, 1, 4), c.slice(x, 3, 4, 4)); });
+  add("feature maps, viewed as they lie", [](Builder& c, ValueId x) {
+    return c.apply(Softmax{}, {c.transpose(c.apply(MaxPool{}, {x}), {0, 2, 3, 1})});
+  });
+  add("view across the axes of feature maps", [](Builder& c, ValueId x) {
+    return c.apply(View{{4, 50}, {170, 3}, 7}, {c.apply(MaxPool{}, {x})});
+  });
   add("pad", [](Builder& c, ValueId x) { return c.pad(x, 2, 1, 2); });
   add("concat", [](Builder& c, ValueId x) { return c.concat({x, c.slice(x, 3, 0, 3), x}, 3); });
   add("concat of feature maps", [](Builder& c, ValueId x) {
@@ -112,34 +81,33 @@ void add_copies(Cases& cases) {
 void add_gathers(Cases& cases) {
   for (const int64_t width : {1, 12, 37}) {
     OpCaseBuilder builder(fmt::format("gather of rows of {}", width));
-    Builder composer = builder.composer();
-    const ValueId draws = composer.shift(composer.scale(builder.input({4, 9}), 5), 5);
-    const ValueId indices = builder.checked(Convert{DType::i32}, {draws});
-    builder.checked(Convert{DType::f32}, {composer.transpose(indices, {1, 0})});
+    const ValueId draws = builder.shift(builder.scale(builder.input({4, 9}), 5), 5);
+    const ValueId indices = builder.checked(Elementwise{Cast{DType::i32}}, {draws});
+    builder.checked(Elementwise{Cast{DType::f32}}, {builder.transpose(indices, {1, 0})});
     cases.push_back(
         builder.finish(builder.checked(Gather{}, {builder.parameter({11, width}), indices})));
   }
 }
 
-void add_taps(Cases& cases) {
-  for (const StatsScope taps : {StatsScope::centre, StatsScope::whole}) {
-    OpCaseBuilder builder(taps == StatsScope::centre ? "taps of centres" : "taps of whole maps");
+void add_statistics(Cases& cases) {
+  for (const StatsScope scope : {StatsScope::centre, StatsScope::whole}) {
+    OpCaseBuilder builder(scope == StatsScope::centre ? "statistics of centres"
+                                                      : "statistics of whole maps");
     const ValueId x = builder.input({3, 5, 4, 7});
     const ValueId y = builder.apply(Conv{}, {x, builder.parameter({6, 5, 1, 1})});
     const ValueId weight = builder.parameter({6});
     const ValueId bias = builder.parameter({6});
-    Builder composer = builder.composer();
-    const std::vector<ValueId> norm = composer.add_node(BatchNorm{}, {y, weight, bias});
-    const std::vector<ValueId> tapped[] = {
+    const std::vector<ValueId> norm = builder.add_node(BatchNorm{}, {y, weight, bias});
+    const std::vector<ValueId> observed[] = {
         {x}, {y}, {y, weight, bias, norm[1], norm[2]}, {builder.input({9, 2, 70})}};
-    for (const std::vector<ValueId>& operands : tapped) {
+    for (const std::vector<ValueId>& operands : observed) {
       // The count would hide an error in the other three, so it is checked apart.
       const ValueId summary = builder.checked(ActivationStats{}, operands);
-      builder.checked(Strided{{3}, {1}}, {summary});
+      builder.checked(View{{3}, {1}}, {summary});
     }
     builder.checked(AddTotal{loss_total, 3}, {builder.input({5, 3})});
     cases.push_back(builder.finish(builder.checked(Elementwise{Relu{}}, {norm[0]})));
-    cases.back().constants.stats = taps;
+    cases.back().constants.stats = scope;
   }
 }
 
@@ -150,15 +118,14 @@ void add_sums(Cases& cases) {
   }
 }
 
-// A value with two uses, a map over both memory orders, and a reshape that needs a relayout.
-void add_mixed_orders(Cases& cases) {
+// A value with two uses, an addition across both memory formats, and a reshape that needs a copy.
+void add_mixed_formats(Cases& cases) {
   OpCaseBuilder builder("dropout and a residual, flattened");
   const Shape shape = {3, 18, 5, 7};
   const ValueId x = builder.input(shape);
   const ValueId y = builder.apply(Conv{}, {x, builder.parameter({18, 18, 1, 1})});
   const ValueId mask = builder.checked(DropoutMask{shape, 0.3F, 99}, {});
-  const ValueId sum =
-      builder.apply(Elementwise{Add{}}, {builder.apply(Elementwise{Multiply{}}, {y, mask}), x});
+  const ValueId sum = builder.apply(Elementwise{Add{}}, {builder.map(Multiply{}, y, mask), x});
   cases.push_back(builder.finish(builder.checked(Reshape{{3, 18 * 5 * 7}}, {sum})));
 }
 
@@ -169,8 +136,7 @@ void add_wide_and_long(Cases& cases) {
     const Shape shape = {2, channels, 9, 10};
     ValueId y = builder.checked(BatchNorm{}, {builder.input(shape), builder.parameter({channels}),
                                               builder.parameter({channels})});
-    y = builder.apply(Elementwise{Multiply{}},
-                      {y, builder.checked(DropoutMask{shape, 0.5F, 7}, {})});
+    y = builder.map(Multiply{}, y, builder.checked(DropoutMask{shape, 0.5F, 7}, {}));
     y = builder.checked(Elementwise{Add{}}, {y, builder.parameter({channels, 1, 1})});
     y = builder.apply(Reshape{{180, channels}}, {y});
     cases.push_back(
@@ -186,12 +152,12 @@ std::vector<OpCase> op_cases() {
   add_conv_cases(cases);
   add_row_cases(cases);
   add_losses(cases);
-  add_maps(cases, ElementwiseFunction{});
+  add_elementwise_cases(cases);
   add_copies(cases);
   add_gathers(cases);
-  add_taps(cases);
+  add_statistics(cases);
   add_sums(cases);
-  add_mixed_orders(cases);
+  add_mixed_formats(cases);
   add_wide_and_long(cases);
   return cases;
 }

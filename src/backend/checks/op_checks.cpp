@@ -12,10 +12,10 @@ namespace lockstep {
 namespace {
 
 // Of the largest expected magnitude.
-constexpr double tolerance = 2e-5;
+constexpr double float_tolerance = 2e-5;
 
 std::string mismatch(const std::string& what, const std::vector<double>& got,
-                     const std::vector<double>& expected) {
+                     const std::vector<double>& expected, double tolerance = float_tolerance) {
   if (got.size() != expected.size()) {
     return fmt::format("{} has {} elements, not {}; ", what, got.size(), expected.size());
   }
@@ -56,14 +56,17 @@ std::string check_sums(const OpCase& op_case, const ReferenceValues& values, con
 
 }  // namespace
 
-OpCaseBuilder::OpCaseBuilder(const std::string& name) {
-  case_.name = name;
-  case_.constants = {.step = 7, .loss_seed = 0.25F};
-  case_.grain.span.position = 3;
+OpCaseBuilder::OpCaseBuilder(const std::string& name)
+    : OpCaseBuilder(std::make_unique<OpCase>(OpCase{name})) {}
+
+OpCaseBuilder::OpCaseBuilder(std::unique_ptr<OpCase> op_case)
+    : Builder(op_case->graph, op_case->name), case_(std::move(op_case)) {
+  case_->constants = {.step = 7, .loss_seed = 0.25F};
+  case_->grain.span.position = 3;
 }
 
 std::vector<float> OpCaseBuilder::draw(int64_t count) {
-  RandomSequence random(random_key(case_.graph.values.size(), case_.name));
+  RandomSequence random(random_key(graph.values.size(), case_->name));
   std::vector<float> values(count);
   for (float& value : values) {
     value = random.uniform(-1, 1);
@@ -72,57 +75,61 @@ std::vector<float> OpCaseBuilder::draw(int64_t count) {
 }
 
 ValueId OpCaseBuilder::input(const Shape& shape) {
-  Tensor& tensor = case_.grain.inputs.emplace_back(Tensor::zeros(DType::f32, shape));
+  Tensor& tensor = case_->grain.inputs.emplace_back(Tensor::zeros(DType::f32, shape));
   std::ranges::copy(draw(element_count(shape)), tensor.as<float>().begin());
-  leaves_.push_back(case_.graph.add_input(shape, DType::f32));
+  leaves_.push_back(graph.add_input(shape, DType::f32));
   return leaves_.back();
 }
 
 ValueId OpCaseBuilder::parameter(const Shape& shape) {
-  const TensorSpec& spec = case_.spec.add_parameter(std::to_string(leaves_.size()), shape);
-  case_.state.parameters.resize(case_.spec.parameter_floats);
-  std::ranges::copy(draw(spec.size()), case_.state.parameters.begin() + spec.offset);
-  leaves_.push_back(case_.graph.add_value({shape, DType::f32, Region::parameters, spec.offset}));
+  const TensorSpec& spec = case_->spec.add_parameter(std::to_string(leaves_.size()), shape);
+  case_->state.parameters.resize(case_->spec.parameter_floats);
+  std::ranges::copy(draw(spec.size()), case_->state.parameters.begin() + spec.offset);
+  leaves_.push_back(graph.add_weights(shape, Region::parameters, spec.offset));
   return leaves_.back();
 }
 
+ValueId OpCaseBuilder::integers(const Shape& shape, DType dtype, int64_t low, int64_t high) {
+  Tensor& tensor = case_->grain.inputs.emplace_back(Tensor::zeros(dtype, shape));
+  RandomSequence random(random_key(graph.values.size(), case_->name));
+  visit_dtype(dtype, [&]<class T>() {
+    std::ranges::generate(tensor.as<T>(),
+                          [&] { return static_cast<T>(low + random.below(high - low)); });
+  });
+  return graph.add_input(shape, dtype);
+}
+
 ValueId OpCaseBuilder::labels(int64_t count, int64_t classes) {
-  Tensor& tensor = case_.grain.inputs.emplace_back(Tensor::zeros(DType::i32, {count}));
-  RandomSequence random(random_key(0, case_.name));
+  Tensor& tensor = case_->grain.inputs.emplace_back(Tensor::zeros(DType::i32, {count}));
+  RandomSequence random(random_key(0, case_->name));
   for (int64_t n = 0; n < count; ++n) {
     tensor.as<int32_t>()[n] = static_cast<int32_t>(n % 5 == 4 ? -1 : random.below(classes));
   }
-  return case_.graph.add_input({count}, DType::i32);
+  return graph.add_input({count}, DType::i32);
 }
 
 ValueId OpCaseBuilder::checked(Op op, std::vector<ValueId> operands) {
-  const auto outputs = case_.graph.add_node(std::move(op), std::move(operands), case_.name);
-  case_.graph.outputs.insert(case_.graph.outputs.end(), outputs.begin(), outputs.end());
+  const auto outputs = graph.add_node(std::move(op), std::move(operands), case_->name);
+  graph.outputs.insert(graph.outputs.end(), outputs.begin(), outputs.end());
   return outputs.empty() ? -1 : outputs[0];
 }
 
-ValueId OpCaseBuilder::apply(Op op, std::vector<ValueId> operands) {
-  return case_.graph.apply(std::move(op), std::move(operands), case_.name);
-}
-
 OpCase OpCaseBuilder::finish(ValueId result) {
-  Graph& graph = case_.graph;
   const std::vector<ValueId> leaves = leaves_;
-  case_.result = result;
-  case_.seed = input(graph.shape(result));
-  case_.grain.span.samples = graph.shape(graph.inputs.at(0)).at(0);
-  differentiate(graph, result, case_.seed, leaves, [&](int leaf, ValueId gradient) {
-    case_.gradients.push_back({leaves[leaf], gradient});
+  case_->result = result;
+  case_->seed = input(graph.shape(result));
+  case_->grain.span.samples = graph.shape(graph.inputs.at(0)).at(0);
+  differentiate(graph, result, case_->seed, leaves, [&](int leaf, ValueId gradient) {
+    case_->gradients.push_back({leaves[leaf], gradient});
     graph.outputs.push_back(gradient);
-    const Value value = graph.values[leaves[leaf]];
-    if (value.region == Region::parameters) {
-      const auto& parameters = case_.spec.parameters;
-      const auto found = std::ranges::find(parameters, value.offset, &TensorSpec::offset);
-      graph.add_node(AddGradient{static_cast<int>(found - parameters.begin()), value.offset},
-                     {gradient}, case_.name);
+    if (graph.values[leaves[leaf]].region == Region::parameters) {
+      const auto& parameters = case_->spec.parameters;
+      const int64_t offset = graph.first_float(leaves[leaf]);
+      const auto found = std::ranges::find(parameters, offset, &TensorSpec::offset);
+      add_node(AddGradient{static_cast<int>(found - parameters.begin()), offset}, {gradient});
     }
   });
-  return case_;
+  return *case_;
 }
 
 std::string check_op(Device& device, const OpCase& op_case) {
@@ -142,7 +149,8 @@ std::string check_op(Device& device, const OpCase& op_case) {
   }
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     const std::string what = fmt::format("output {}", i);
-    faults += mismatch(what, widened(outputs[0].at(i)), values[graph.outputs[i]]);
+    const double allowed = is_float(graph.values[graph.outputs[i]].dtype) ? float_tolerance : 0;
+    faults += mismatch(what, widened(outputs[0].at(i)), values[graph.outputs[i]], allowed);
     if (outputs[0][i].bytes != outputs[1].at(i).bytes) {
       faults += what + " differs between two runs; ";
     }

@@ -31,9 +31,9 @@ void add_large_attentions(std::vector<OpCase>& cases) {
 
   OpCaseBuilder rounds("attention in rounds of heads");
   const Shape shape = {1027, 2, 4};
-  const std::vector<ValueId> operands = {
-      rounds.input(shape), rounds.input(shape), rounds.input(shape),
-      rounds.composer().literal({1, 4, 1, 2}, {0, 1, 2, 0, -1, 0, 0, 3})};
+  const std::vector<ValueId> operands = {rounds.input(shape), rounds.input(shape),
+                                         rounds.input(shape),
+                                         rounds.literal({1, 4, 1, 2}, {0, 1, 2, 0, -1, 0, 0, 3})};
   cases.push_back(rounds.finish(rounds.checked(Attention{4, 1}, operands)));
 }
 
@@ -42,12 +42,11 @@ void add_large_searches(std::vector<OpCase>& cases) {
   const ValueId x = codes.input({2100, 11});
   cases.push_back(codes.finish(codes.checked(NearestCode{}, {x, codes.parameter({5, 11})})));
 
-  OpCaseBuilder rows("gather of many places, and its tap");
-  Builder composer = rows.composer();
-  const ValueId draws = composer.shift(composer.scale(rows.input({700}), 200), 200);
-  const ValueId indices = rows.apply(Convert{DType::i32}, {draws});
+  OpCaseBuilder rows("gather of many places, and its statistics");
+  const ValueId draws = rows.shift(rows.scale(rows.input({700}), 200), 200);
+  const ValueId indices = rows.map(Cast{DType::i32}, draws);
   const ValueId y = rows.checked(Gather{}, {rows.parameter({401, 8}), indices});
-  rows.checked(Strided{{3}, {1}}, {rows.checked(ActivationStats{}, {y})});
+  rows.checked(View{{3}, {1}}, {rows.checked(ActivationStats{}, {y})});
   cases.push_back(rows.finish(y));
   cases.back().constants.stats = StatsScope::whole;
 }
@@ -81,11 +80,11 @@ double relative_distance(const std::vector<double>& got, const std::vector<doubl
 }
 
 // For a half format, four times the largest relative error of one rounding.
-double allowed_distance(DType format) {
-  if (format == DType::f32) {
+double allowed_distance(DType dtype) {
+  if (dtype == DType::f32) {
     return 2e-5;
   }
-  return 4 * (format == DType::bf16 ? 0x1p-8 : 0x1p-11);
+  return 4 * (dtype == DType::bf16 ? 0x1p-8 : 0x1p-11);
 }
 
 }  // namespace
@@ -98,10 +97,10 @@ std::vector<OpCase> large_op_cases() {
   return cases;
 }
 
-OpCase in_half_precision(OpCase op_case, DType format, uint64_t seed) {
+OpCase in_half_precision(OpCase op_case, DType dtype, uint64_t seed) {
   Graph& graph = op_case.graph;
-  op_case.name += format == DType::bf16 ? ", in bf16" : ", in fp16";
-  graph.product_format = format;
+  op_case.name += dtype == DType::bf16 ? ", in bf16" : ", in fp16";
+  graph.autocast_dtype = dtype;
   for (Node& node : graph.nodes) {
     node.keeps_fp32 = seed % 2 == 1;
     // Rounding makes ties, which a pool that is fused into a norm never sees. As an output, the
@@ -114,12 +113,12 @@ OpCase in_half_precision(OpCase op_case, DType format, uint64_t seed) {
   for (ValueId id = static_cast<ValueId>(graph.values.size()) - 1; id >= 0; --id) {
     const Value leaf = graph.values[id];
     const bool is_leaf = leaf.region != Region::arena || std::ranges::count(graph.inputs, id) > 0;
-    if (is_leaf && leaf.type == DType::f32 && random.below(3) > 0) {
+    if (is_leaf && leaf.dtype == DType::f32 && random.below(3) > 0) {
       const ValueId unrounded = graph.add_value(leaf);
       std::ranges::replace(graph.inputs, id, unrounded);
-      graph.values[id] = {.shape = leaf.shape, .format = format};
+      graph.values[id] = {{leaf.shape, dtype}};
       graph.nodes.insert(graph.nodes.begin(),
-                         {Elementwise{Scale{1}}, {unrounded}, {id}, op_case.name});
+                         {Elementwise{Cast{dtype}}, {unrounded}, {id}, op_case.name});
     }
   }
   return op_case;
@@ -142,7 +141,7 @@ std::string check_against_peer(Device& device, Device& peer, OpCase op_case) {
   for (size_t i = 0; i < expected.size(); ++i) {
     const std::string what = i + 1 < expected.size() ? fmt::format("output {}", i) : "the gradient";
     const double distance = relative_distance(got[i], expected[i]);
-    if (!(distance <= allowed_distance(op_case.graph.product_format))) {
+    if (!(distance <= allowed_distance(op_case.graph.autocast_dtype))) {
       return fmt::format("{}: {} is off by {:.2g} of its size", op_case.name, what, distance);
     }
     if (relative_distance(again[i], got[i]) != 0) {

@@ -20,7 +20,7 @@ OpCase with_hidden_gradients(OpCase op_case) {
 void add_layer_norms(Cases& cases) {
   for (const Shape& shape : {Shape{3, 5, 7}, {70, 64}, {2, 301}}) {
     OpCaseBuilder builder("layer_norm " + shape_text(shape));
-    const ValueId x = builder.apply(Elementwise{Shift{3}}, {builder.input(shape)});
+    const ValueId x = builder.map(Shift{3}, builder.input(shape));
     const ValueId weight = builder.parameter({shape.back()});
     cases.push_back(builder.finish(
         builder.checked(LayerNorm{}, {x, weight, builder.parameter({shape.back()})})));
@@ -31,7 +31,7 @@ void add_softmaxes(Cases& cases) {
   for (const Shape& shape : {Shape{3, 5, 7}, {2, 301}}) {
     for (const bool logarithm : {false, true}) {
       OpCaseBuilder builder((logarithm ? "log_softmax " : "softmax ") + shape_text(shape));
-      const ValueId x = builder.apply(Elementwise{Scale{6}}, {builder.input(shape)});
+      const ValueId x = builder.map(Scale{6}, builder.input(shape));
       cases.push_back(builder.finish(builder.checked(Softmax{logarithm}, {x})));
     }
   }
@@ -50,7 +50,7 @@ void add_attention(Cases& cases, const std::string& name, const Attention& op, c
     for (int64_t i = 0; i < std::ssize(values); ++i) {
       values[i] = i % 3 == 1 && i % keys > 0 ? -INFINITY : static_cast<float>(i % 5) / 4;
     }
-    operands.push_back(builder.composer().literal(bias, values));
+    operands.push_back(builder.literal(bias, values));
   }
   cases.push_back(builder.finish(builder.checked(op, operands)));
 }
@@ -94,12 +94,11 @@ void add_linear_layers(Cases& cases) {
     for (const bool transposed : {false, true}) {
       OpCaseBuilder builder(
           fmt::format("linear layer {}x{}x{} N{}", rows, inputs, outputs, transposed ? 'T' : 'N'));
-      Builder composer = builder.composer();
       const ValueId x = builder.input({2, rows / 2, inputs});
       const ValueId weights =
           builder.parameter(transposed ? Shape{outputs, inputs} : Shape{inputs, outputs});
       const ValueId y =
-          composer.add(composer.times_matrix(x, weights, transposed), builder.parameter({outputs}));
+          builder.add(builder.times_matrix(x, weights, transposed), builder.parameter({outputs}));
       cases.push_back(
           with_hidden_gradients(builder.finish(builder.checked(Reshape{{rows, outputs}}, {y}))));
     }
@@ -108,9 +107,8 @@ void add_linear_layers(Cases& cases) {
 
 void add_embedding(Cases& cases) {
   OpCaseBuilder builder("embedding");
-  Builder composer = builder.composer();
-  const ValueId draws = composer.shift(composer.scale(builder.input({5, 7}), 14), 20);
-  const ValueId indices = builder.apply(Convert{DType::i32}, {draws});
+  const ValueId draws = builder.shift(builder.scale(builder.input({5, 7}), 14), 20);
+  const ValueId indices = builder.map(Cast{DType::i32}, draws);
   cases.push_back(with_hidden_gradients(
       builder.finish(builder.checked(Gather{}, {builder.parameter({41, 19}), indices}))));
 }

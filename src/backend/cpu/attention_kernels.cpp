@@ -255,6 +255,7 @@ class AttentionHead {
 
 }  // namespace
 
+template <>
 Kernel make_kernel(const Attention& op, const Instruction& instruction) {
   const AttentionSizes s(op, instruction.inputs);
   const auto run = [s, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
@@ -269,6 +270,7 @@ Kernel make_kernel(const Attention& op, const Instruction& instruction) {
   return {run, s.scratch_bytes()};
 }
 
+template <>
 Kernel make_kernel(const AttentionGrad& op, const Instruction& instruction) {
   const std::span<const Operand> sources = std::span(instruction.inputs).subspan(3);
   const AttentionSizes s(op.attention, sources);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cpu/gemm.hpp"
-#include "lockstep/compiler/schedule.hpp"
+#include "lockstep/compiler/loops.hpp"
 
 // Strided arrays, seen as matrices: the two innermost of their loops.
 
@@ -12,7 +12,7 @@ void copy_block(Matrix from, int64_t rows, int64_t columns, float* to, int64_t t
 
 class BlockLoops {
  public:
-  explicit BlockLoops(const MapLoops& loops) : loops_(loops) {}
+  explicit BlockLoops(const StridedLoops& loops) : loops_(loops) {}
 
   int64_t columns() const { return loops_.extent[loops_.axes - 1]; }
   int64_t rows() const { return loops_.axes > 1 ? loops_.extent[loops_.axes - 2] : 1; }
@@ -25,18 +25,23 @@ class BlockLoops {
     return count;
   }
 
-  // One block of the input that starts at `data`.
-  Matrix block(int input, const float* data, int64_t index) const {
-    const int64_t* strides = loops_.stride[input];
+  // Where one block of an array starts, in elements.
+  int64_t start(int array, int64_t block) const {
+    int64_t index = loops_.first[array];
     for (int axis = loops_.axes - 3; axis >= 0; --axis) {
-      data += index % loops_.extent[axis] * strides[axis];
-      index /= loops_.extent[axis];
+      index += block % loops_.extent[axis] * loops_.stride[array][axis];
+      block /= loops_.extent[axis];
     }
-    return {data, loops_.axes > 1 ? strides[loops_.axes - 2] : 0, strides[loops_.axes - 1]};
+    return index;
   }
 
+  int64_t row_stride(int array) const {
+    return loops_.axes > 1 ? loops_.stride[array][loops_.axes - 2] : 0;
+  }
+  int64_t column_stride(int array) const { return loops_.stride[array][loops_.axes - 1]; }
+
  private:
-  MapLoops loops_;
+  StridedLoops loops_;
 };
 
 }  // namespace lockstep::cpu

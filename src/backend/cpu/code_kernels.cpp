@@ -195,6 +195,7 @@ int64_t search_scratch_bytes(const Operand& x) {
 
 }  // namespace
 
+template <>
 Kernel make_kernel(const NearestCode& op, const Instruction& instruction) {
   const auto run = [&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
     const CodeSearch search(frame, in[0], in[1]);
@@ -220,6 +221,7 @@ Kernel make_kernel(const NearestCode& op, const Instruction& instruction) {
   return {run, search_scratch_bytes(instruction.inputs[0])};
 }
 
+template <>
 Kernel make_kernel(const NearestCodeGrad& op, const Instruction& instruction) {
   const auto run = [&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
     const CodeSearch search(frame, in[1], in[2]);

@@ -41,10 +41,6 @@ struct ConvMethod {
   Kernel (*weight_grad)(const ConvSizes&, const Instruction&);
 };
 
-Kernel make_kernel(const Conv& op, const Instruction& instruction, PackedWeights& packed);
-Kernel make_kernel(const ConvInputGrad& op, const Instruction& instruction, PackedWeights& packed);
-Kernel make_kernel(const ConvWeightGrad& op, const Instruction& instruction);
-
 extern const ConvMethod depthwise3_conv;
 extern const ConvMethod depthwise_conv;
 extern const ConvMethod winograd_conv;

@@ -8,10 +8,7 @@ namespace {
 
 // With a window of one pixel, each pass is one matrix product over all pixels of the grain.
 bool is_pointwise(const ConvSizes& sizes) {
-  const auto is_plain = [](const WindowDim& slide) {
-    return slide.size == 1 && slide.stride == 1 && slide.padding == 0;
-  };
-  return sizes.groups == 1 && is_plain(sizes.window.rows) && is_plain(sizes.window.columns);
+  return Conv{sizes.window, sizes.groups}.is_pointwise();
 }
 
 // output {pixels, n} = input {pixels, k} times the weights
@@ -86,6 +83,7 @@ Kernel make_kernel(const ConvInputGrad& op, const Instruction& instruction, Pack
   return method_for(sizes).input_grad(sizes, instruction, packed);
 }
 
+template <>
 Kernel make_kernel(const ConvWeightGrad& op, const Instruction& instruction) {
   const ConvSizes sizes = conv_sizes(op.conv, instruction.inputs[0], instruction.inputs[1]);
   return method_for(sizes).weight_grad(sizes, instruction);

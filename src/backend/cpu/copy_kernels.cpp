@@ -1,4 +1,4 @@
-// Ops that move elements, or make them from nothing. An i32 element is moved as if it were a float.
+// Ops that move elements, or make them from nothing.
 
 #include <algorithm>
 #include <cmath>
@@ -11,21 +11,10 @@
 
 namespace lockstep::cpu {
 
-Kernel make_kernel(const Strided& op, const Instruction& instruction) {
-  const BlockLoops loops(strided_loops(op, instruction.layer));
-  return {[&op, &instruction, loops](const Frame& frame) {
-    const float* x = frame.at(instruction.inputs[0]) + op.offset;
-    float* y = frame.at(instruction.outputs[0]);
-    for (int64_t block = 0; block < loops.blocks(); ++block) {
-      copy_block(loops.block(0, x, block), loops.rows(), loops.columns(), y, loops.columns());
-      y += loops.rows() * loops.columns();
-    }
-  }};
-}
-
-Kernel make_kernel(const StridedGrad& op, const Instruction& instruction) {
-  const BlockLoops loops(strided_loops(op.copy, instruction.layer));
-  return {[&op, &in = instruction.inputs, &out = instruction.outputs, loops](const Frame& frame) {
+template <>
+Kernel make_kernel(const ViewGrad& op, const Instruction& instruction) {
+  const BlockLoops loops(view_loops(op.view, instruction.layer));
+  return {[&in = instruction.inputs, &out = instruction.outputs, loops](const Frame& frame) {
     const int64_t rows = loops.rows();
     const int64_t columns = loops.columns();
     float* dx = frame.at(out[0]);
@@ -34,8 +23,8 @@ Kernel make_kernel(const StridedGrad& op, const Instruction& instruction) {
     }
     for (int64_t block = 0; block < loops.blocks(); ++block) {
       const Matrix dy = {frame.at(in[0]) + block * rows * columns, columns};
-      const Matrix place = loops.block(0, dx + op.copy.offset, block);
-      float* to = dx + (place.data - dx);
+      float* to = dx + loops.start(0, block);
+      const Matrix place = {to, loops.row_stride(0), loops.column_stride(0)};
       if (place.column_stride == 1) {
         copy_block(dy, rows, columns, to, place.row_stride);
       } else if (place.row_stride == 1) {
@@ -50,45 +39,48 @@ Kernel make_kernel(const StridedGrad& op, const Instruction& instruction) {
   }};
 }
 
+template <>
 Kernel make_kernel(const Concat& op, const Instruction& instruction) {
   const Operand& y = instruction.outputs[0];
   const int64_t rows = element_count({y.shape.begin(), y.shape.begin() + op.axis});
   return {[&in = instruction.inputs, &y, rows](const Frame& frame) {
-    float* to = frame.at(y);
+    const int64_t row_bytes = y.bytes() / rows;
+    auto* to = frame.at<std::byte>(y);
     for (const Operand& part : in) {
-      const int64_t columns = part.size() / rows;
-      copy_block({frame.at(part), columns}, rows, columns, to, y.size() / rows);
-      to += columns;
+      const int64_t part_bytes = part.bytes() / rows;
+      if (y.dtype == DType::f32) {
+        const int64_t columns = part.size() / rows;
+        copy_block({frame.at(part), columns}, rows, columns, reinterpret_cast<float*>(to),
+                   y.size() / rows);
+      } else {
+        for (int64_t row = 0; row < rows; ++row) {
+          std::memcpy(to + row * row_bytes, frame.at<std::byte>(part) + row * part_bytes,
+                      part_bytes);
+        }
+      }
+      to += part_bytes;
     }
   }};
 }
 
-Kernel make_kernel(const Relayout& /*op*/, const Instruction& instruction) {
-  return {[&from = instruction.inputs[0], &to = instruction.outputs[0]](const Frame& frame) {
-    const int64_t channels = from.shape[1];
-    const int64_t pixels = from.shape[2] * from.shape[3];
-    const int64_t rows = to.order == Order::row_major ? channels : pixels;
-    const int64_t columns = channels * pixels / rows;
-    for (int64_t first = 0; first < from.size(); first += channels * pixels) {
-      copy_block({frame.at(from) + first, 1, rows}, rows, columns, frame.at(to) + first, columns);
-    }
-  }};
-}
-
+template <>
 Kernel make_kernel(const Gather& /*op*/, const Instruction& instruction) {
   return {[&in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
     const int64_t rows = in[0].shape[0];
     const int64_t width = in[0].size() / rows;
-    float* y = frame.at(out[0]);
-    for (const int64_t row : std::span(frame.at<int32_t>(in[1]), in[1].size())) {
-      const bool exists = row >= 0 && row < rows;
-      y = exists ? std::copy_n(frame.at(in[0]) + row * width, width, y)
-                 : std::fill_n(y, width, NAN);
-    }
+    visit_dtype(in[0].dtype, [&]<class T>() {
+      T* y = frame.at<T>(out[0]);
+      for (const int64_t row : std::span(frame.at<int32_t>(in[1]), in[1].size())) {
+        const bool exists = row >= 0 && row < rows;
+        y = exists ? std::copy_n(frame.at<T>(in[0]) + row * width, width, y)
+                   : std::fill_n(y, width, cast_to<T>(NAN));
+      }
+    });
   }};
 }
 
-// Each row sums its places first to last.
+// The terms of a row are added in the order of the indices.
+template <>
 Kernel make_kernel(const GatherGrad& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
     const int64_t width = out[0].size() / op.table[0];
@@ -104,26 +96,14 @@ Kernel make_kernel(const GatherGrad& op, const Instruction& instruction) {
   }};
 }
 
-Kernel make_kernel(const Convert& /*op*/, const Instruction& instruction) {
-  return {[&x = instruction.inputs[0], &y = instruction.outputs[0]](const Frame& frame) {
-    if (x.type == y.type) {
-      std::memcpy(frame.at(y), frame.at(x), x.bytes());
-    } else if (y.type == DType::f32) {
-      std::copy_n(frame.at<int32_t>(x), x.size(), frame.at(y));
-    } else {
-      std::transform(frame.at(x), frame.at(x) + x.size(), frame.at<int32_t>(y), [](float value) {
-        return std::fabs(value) < 0x1p31F ? static_cast<int32_t>(value) : INT32_MAX;
-      });
-    }
-  }};
-}
-
+template <>
 Kernel make_kernel(const Literal& op, const Instruction& instruction) {
   return {[&op, &y = instruction.outputs[0]](const Frame& frame) {
     std::memcpy(frame.at(y), op.tensor->bytes.data(), y.bytes());
   }};
 }
 
+template <>
 Kernel make_kernel(const Scheduled& op, const Instruction& instruction) {
   return {[&op, &y = instruction.outputs[0]](const Frame& frame) {
     *frame.at(y) = op.at(frame.constants->step);

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <optional>
 
-#include "backend/cpu/abilities.hpp"
 #include "backend/cpu/accumulator.hpp"
 #include "backend/cpu/exchange.hpp"
+#include "backend/cpu/passes.hpp"
 #include "backend/cpu/program.hpp"
 #include "backend/cpu/vectorise.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
@@ -96,7 +96,7 @@ class CpuDevice : public Device {
   }
 
   std::unique_ptr<Program> compile(Graph graph) override {
-    Schedule schedule = lower(std::move(graph), abilities);
+    Schedule schedule = lower(std::move(graph), passes);
     if (schedule.arena_bytes > node_.bytes) {
       refuse("one grain needs {} and {}; lower --grain", bytes_text(schedule.arena_bytes),
              node_.text());
@@ -191,11 +191,8 @@ class CpuDevice : public Device {
     workers_.for_each(1, [&](int64_t /*index*/, int worker) {
       const auto& compiled = static_cast<const CpuProgram&>(program);
       const Frame frame = enter(compiled, grain, worker);
-      const auto read = [&](const Operand& operand) -> std::vector<float> {
-        if (operand.type == DType::i32) {
-          return {frame.at<int32_t>(operand), frame.at<int32_t>(operand) + operand.size()};
-        }
-        return {frame.at(operand), frame.at(operand) + operand.size()};
+      const auto read = [&](const Operand& operand) {
+        return to_floats(operand, frame.at<std::byte>(operand));
       };
       for (size_t at = 0; at < compiled.kernels().size(); ++at) {
         compiled.kernels()[at].run(frame);
@@ -235,7 +232,7 @@ class CpuDevice : public Device {
     for (size_t i = 0; i < schedule.inputs.size(); ++i) {
       const Operand& input = schedule.inputs[i];
       const Tensor& tensor = grain.inputs.at(i);
-      if (tensor.shape != input.shape || tensor.dtype != input.type) {
+      if (tensor.shape != input.shape || tensor.dtype != input.dtype) {
         fail("input {} of a grain is {}, but its program takes {}", i, shape_text(tensor.shape),
              shape_text(input.shape));
       }
@@ -248,7 +245,7 @@ class CpuDevice : public Device {
     std::vector<Tensor> outputs;
     for (const Operand& output : schedule.outputs) {
       const std::byte* bytes = frame.at<std::byte>(output);
-      outputs.push_back({output.type, output.shape, {bytes, bytes + output.bytes()}});
+      outputs.push_back({output.dtype, output.shape, {bytes, bytes + output.bytes()}});
     }
     return outputs;
   }

@@ -3,7 +3,7 @@
 #include <fstream>
 
 #include "backend/cpu/conv.hpp"
-#include "backend/cpu/rounding.hpp"
+#include "backend/cpu/emulated_half.hpp"
 #include "backend/cpu/simd.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -28,13 +28,13 @@ std::string KernelLibrary::fingerprint() {
 }
 
 Kernel KernelLibrary::kernel_for(const Instruction& instruction) {
-  const auto make = [&](const auto& op) -> Kernel {
-    if constexpr (requires { make_kernel(op, instruction, packed_); }) {
+  const auto make = [&]<class OpType>(const OpType& op) -> Kernel {
+    if constexpr (IsAlias<OpType>) {
+      fail("assign_strides left the {} of layer {}", op.name, instruction.layer);
+    } else if constexpr (requires { make_kernel(op, instruction, packed_); }) {
       return make_kernel(op, instruction, packed_);
-    } else if constexpr (requires { make_kernel(op, instruction); }) {
-      return make_kernel(op, instruction);
     } else {
-      fail("{} in layer {} has no CPU kernel", op.name, instruction.layer);
+      return make_kernel(op, instruction);
     }
   };
   return with_rounding(std::visit(make, instruction.op), instruction);

@@ -86,6 +86,7 @@ LOCKSTEP_INLINE void denormalise_rows(const NormedRows& in, int64_t first, int64
 
 }  // namespace
 
+template <>
 Kernel make_kernel(const LayerNorm& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
     const NormedRows rows = {out[1].size(),   in[1].size(),     frame.at(in[0]),
@@ -100,6 +101,7 @@ Kernel make_kernel(const LayerNorm& op, const Instruction& instruction) {
   }};
 }
 
+template <>
 Kernel make_kernel(const LayerNormGrad& /*op*/, const Instruction& instruction) {
   return {[&in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
     const NormedRows rows = {in[3].size(),    in[2].size(),    frame.at(in[1]),

@@ -116,6 +116,7 @@ void loss_gradient_row(const float* logits, int64_t classes, int64_t label, Norm
 
 }  // namespace
 
+template <>
 Kernel make_kernel(const Softmax& op, const Instruction& instruction) {
   return {[&op, &x = instruction.inputs[0], &y = instruction.outputs[0]](const Frame& frame) {
     const int64_t width = x.shape.back();
@@ -125,6 +126,7 @@ Kernel make_kernel(const Softmax& op, const Instruction& instruction) {
   }};
 }
 
+template <>
 Kernel make_kernel(const SoftmaxGrad& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &dx = instruction.outputs[0]](const Frame& frame) {
     const int64_t width = dx.shape.back();
@@ -135,6 +137,7 @@ Kernel make_kernel(const SoftmaxGrad& op, const Instruction& instruction) {
   }};
 }
 
+template <>
 Kernel make_kernel(const CrossEntropy& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
     const int64_t classes = in[0].shape[1];
@@ -153,6 +156,7 @@ Kernel make_kernel(const CrossEntropy& op, const Instruction& instruction) {
   }};
 }
 
+template <>
 Kernel make_kernel(const CrossEntropyGrad& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
     const int64_t classes = in[1].shape[1];
@@ -165,6 +169,7 @@ Kernel make_kernel(const CrossEntropyGrad& op, const Instruction& instruction) {
   }};
 }
 
+template <>
 Kernel make_kernel(const LossSeed& /*op*/, const Instruction& instruction) {
   return {[&seed = instruction.outputs[0]](const Frame& frame) {
     std::fill_n(frame.at(seed), seed.size(), frame.constants->loss_seed);

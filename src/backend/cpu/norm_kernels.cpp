@@ -219,11 +219,13 @@ void run_norm_grad(const BatchNorm& op, const Instruction& instruction, const Fr
 
 }  // namespace
 
+template <>
 Kernel make_kernel(const BatchNorm& op, const Instruction& instruction) {
   return {[&op, &instruction](const Frame& frame) { run_norm(op, instruction, frame); },
           ChannelStrips::scratch_bytes(instruction.inputs[0].shape[1])};
 }
 
+template <>
 Kernel make_kernel(const BatchNormGrad& op, const Instruction& instruction) {
   return {[&op, &instruction](const Frame& frame) { run_norm_grad(op.norm, instruction, frame); },
           ChannelStrips::scratch_bytes(instruction.inputs[1].shape[1])};

@@ -78,6 +78,7 @@ void add_if_chosen(const float* __restrict dy, const int32_t* __restrict choice,
 
 }  // namespace
 
+template <>
 Kernel make_kernel(const MaxPool& op, const Instruction& instruction) {
   const Pooling pooling(op.window, instruction.inputs[0].shape);
   return {[pooling, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
@@ -98,6 +99,7 @@ Kernel make_kernel(const MaxPool& op, const Instruction& instruction) {
   }};
 }
 
+template <>
 Kernel make_kernel(const MaxPoolGrad& op, const Instruction& instruction) {
   const Pooling pooling(op.window, op.input);
   return {[pooling, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {

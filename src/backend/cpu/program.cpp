@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "backend/cpu/abilities.hpp"
+#include "backend/cpu/passes.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
-#include "lockstep/compiler/gradient_place.hpp"
 
 namespace lockstep {
 
@@ -18,8 +17,8 @@ cpu::CpuProgram::CpuProgram(Schedule schedule, const ModelSpec& spec, KernelLibr
   int64_t open_end = 0;
   for (int64_t at = std::ssize(open_ends_) - 1; at >= 0; --at) {
     open_ends_[at] = open_end;
-    if (const AddGradient* place = gradient_place(schedule_.instructions[at].op)) {
-      const TensorSpec& parameter = spec.parameters.at(place->parameter);
+    for (const int index : accumulated_parameters(schedule_.instructions[at])) {
+      const TensorSpec& parameter = spec.parameters.at(index);
       open_end = std::max(open_end, parameter.offset + parameter.size());
     }
   }
@@ -31,7 +30,7 @@ int64_t cpu::CpuProgram::default_grains_in_flight() const {
 
 CpuFootprint cpu_footprint(const ModelSpec& spec, Graph graph) {
   cpu::KernelLibrary library;
-  const cpu::CpuProgram program(lower(std::move(graph), cpu::abilities), spec, library, 1);
+  const cpu::CpuProgram program(lower(std::move(graph), cpu::passes), spec, library, 1);
   CpuFootprint footprint = {library.packed_bytes(), program.worker_bytes()};
   for (const Operand& input : program.schedule().inputs) {
     footprint.input_bytes += input.bytes();

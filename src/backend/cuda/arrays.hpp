@@ -33,12 +33,11 @@ Array<T> array_of(T* data, int64_t count) {
   return {data, count * int64_t{sizeof(T)}};
 }
 
-// The format is no template argument, so that one kernel serves every mixture of precisions. Loads
-// and stores of fp32 keep every bit, so a kernel that only copies can take i32 in this form too.
+// The dtype is no template argument, so that one kernel serves every mixture of precisions.
 struct Floats {
   std::byte* data = nullptr;
   int64_t bytes = 0;
-  DType format = DType::f32;
+  DType dtype = DType::f32;
 
   template <class T>
   LOCKSTEP_PORTABLE Array<T> as() const {
@@ -46,8 +45,8 @@ struct Floats {
   }
 
   Floats part(int64_t first, int64_t count) const {
-    const int64_t each = format == DType::f32 ? 4 : 2;
-    return {data + first * each, count * each, format};
+    const int64_t each = byte_size(dtype);
+    return {data + first * each, count * each, dtype};
   }
 };
 

@@ -106,8 +106,8 @@ KERNEL weigh_keys_backwards(Rows rows, Scores scores, Floats normalisers, Floats
 class AttentionPlan {
  public:
   AttentionPlan(const Attention& op, size_t first_input, Preparation& at)
-      : format(common_format(at.in(first_input), at.in(first_input + op.sources() - 1))),
-        sources(op, &at.in(first_input), format, at),
+      : dtype(common_dtype(at.in(first_input), at.in(first_input + op.sources() - 1))),
+        sources(op, &at.in(first_input), dtype, at),
         op_(op),
         bias_input_(first_input + op.sources()),
         all_heads_(at.in(first_input).shape[0] * op.heads),
@@ -193,7 +193,7 @@ class AttentionPlan {
     return scores;
   }
 
-  DType format;  // of all factors
+  DType dtype;  // of all factors
   Triple sources;
 
  private:
@@ -216,10 +216,11 @@ class AttentionPlan {
 
 }  // namespace
 
+template <>
 Task prepare(const Attention& op, Preparation& at) {
   const AttentionPlan plan(op, 0, at);
-  const Heads y(at.out(0), 1, op.heads, plan.format, at);
-  const Operand weights = plan.square(plan.format, at);
+  const Heads y(at.out(0), 1, op.heads, plan.dtype, at);
+  const Operand weights = plan.square(plan.dtype, at);
   const auto enqueue = [=](const Call& call) {
     for (const Heads& source : plan.sources.arrays()) {
       source.split(call);
@@ -236,13 +237,14 @@ Task prepare(const Attention& op, Preparation& at) {
   return {enqueue, true};
 }
 
+template <>
 Task prepare(const AttentionGrad& op, Preparation& at) {
   const AttentionPlan plan(op.attention, 3, at);
-  const Heads dy(at.in(0), 1, op.attention.heads, plan.format, at);
-  const Triple gradients(op.attention, &at.out(0), plan.format, at);
+  const Heads dy(at.in(0), 1, op.attention.heads, plan.dtype, at);
+  const Triple gradients(op.attention, &at.out(0), plan.dtype, at);
   const Operand dweights = plan.square(DType::f32, at);
-  const Operand weights = plan.square(plan.format, at);
-  const Operand dscores = plan.square(plan.format, at);
+  const Operand weights = plan.square(plan.dtype, at);
+  const Operand dscores = plan.square(plan.dtype, at);
   const auto enqueue = [=](const Call& call) {
     for (const Heads& source : plan.sources.arrays()) {
       source.split(call);

@@ -99,7 +99,7 @@ KERNEL normalise(Tiling tiling, Norm norm, Floats x, Floats residual, Floats y) 
       values = values + load<Width>(residual, at);
     }
     for (int i = 0; i < Width; ++i) {
-      values[i] = norm.op.relu ? Clip{0, norm.op.ceiling}(values[i], 0.0F) : values[i];
+      values[i] = norm.op.relu ? Clip{0, norm.op.ceiling}(values[i]) : values[i];
     }
     store(y, at, values);
   }
@@ -167,9 +167,10 @@ Tiling tile_channels(const Operand& x) {
 
 }  // namespace
 
+template <>
 Task prepare(const BatchNorm& op, Preparation& at) {
   const Tiling tiling = tile_channels(at.in(0));
-  const std::optional<AddMoments> pooled = at.absorb_moments(1, 2);
+  const std::optional<AddMoments> pooled = at.epilogue<AddMoments>(1);
   return {[=, scratch = tiling.take_partials(at)](const Call& call) {
     const Array<Pair> partials = call.floats(scratch).as<Pair>();
     const WriteMoments finish = {.rows = tiling.rows,
@@ -187,10 +188,11 @@ Task prepare(const BatchNorm& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const BatchNormGrad& op, Preparation& at) {
   const Tiling tiling = tile_channels(at.in(1));
-  const std::optional<AddGradient> add_gain = at.absorb_gradient(1);
-  const std::optional<AddGradient> add_bias = at.absorb_gradient(2);
+  const std::optional<AddGradient> add_gain = at.epilogue<AddGradient>(1);
+  const std::optional<AddGradient> add_bias = at.epilogue<AddGradient>(2);
   return {[=, scratch = tiling.take_partials(at)](const Call& call) {
     const Array<Pair> partials = call.floats(scratch).as<Pair>();
     Norm norm = {op.norm, call.in(2), call.in(3), call.in(4), call.in(5)};

@@ -41,7 +41,7 @@ struct CodeSpace {
     if (norm == Distance::two) {
       return gap.distance > 0 ? own / gap.distance : 0.0F;
     }
-    return norm == Distance::one || d == gap.widest ? Abs{}.slope(own) : 0.0F;
+    return norm == Distance::one || d == gap.widest ? Abs{}.derivative(own) : 0.0F;
   }
 };
 
@@ -115,6 +115,7 @@ KERNEL distance_gradient(Rows rows, bool of_codes, CodeSpace space, Floats ddist
 
 }  // namespace
 
+template <>
 Task prepare(const NearestCode& op, Preparation& at) {
   const int64_t depth = at.in(0).shape[1];
   const Rows vectors = share_rows(at.in(0).shape[0], at.in(1).shape[0], 1);
@@ -128,6 +129,7 @@ Task prepare(const NearestCode& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const NearestCodeGrad& op, Preparation& at) {
   const int64_t depth = at.in(1).shape[1];
   const Rows vectors = share_rows(at.in(1).shape[0], at.in(2).shape[0], 1);

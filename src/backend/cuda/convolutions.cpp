@@ -9,7 +9,6 @@
 #include "backend/cuda/calls.hpp"
 #include "backend/cuda/copies.hpp"
 #include "backend/cuda/products.hpp"
-#include "backend/cuda/tuning.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::cuda {
@@ -30,8 +29,8 @@ int as_int(int64_t size, const Instruction& instruction) {
 enum Role { image, filter, features, roles };
 
 struct Method {
-  DType format;  // of all three arrays; the sums are in fp32
-  Order order;
+  DType dtype;  // of all three arrays; the sums are in fp32
+  MemoryFormat order;
   int algorithm;
 };
 
@@ -47,21 +46,21 @@ std::vector<Method> methods_for(Role result, DType wanted) {
     algorithms = {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1};
   }
   std::vector<Method> methods;
-  for (const DType format : {wanted, DType::f32}) {
-    for (const Order order : {Order::channels_last, Order::row_major}) {
+  for (const DType dtype : {wanted, DType::f32}) {
+    for (const MemoryFormat order : {MemoryFormat::channels_last, MemoryFormat::row_major}) {
       for (const int algorithm : algorithms) {
-        methods.push_back({format, order, algorithm});
+        methods.push_back({dtype, order, algorithm});
       }
     }
   }
   return methods;
 }
 
-cudnnDataType_t cudnn_type(DType format) {
-  if (format == DType::f32) {
+cudnnDataType_t cudnn_type(DType dtype) {
+  if (dtype == DType::f32) {
     return CUDNN_DATA_FLOAT;
   }
-  return format == DType::bf16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_HALF;
+  return dtype == DType::bf16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_HALF;
 }
 
 class Convolution {
@@ -72,7 +71,7 @@ class Convolution {
     choose_method(at);
     workspace_ = at.scratch_for<std::byte>(static_cast<int64_t>(workspace_bytes_));
     for (const Operand& array : arrays_) {
-      staged_.emplace_back(array, method_.format, method_.order, at);
+      staged_.emplace_back(array, method_.dtype, method_.order, at);
     }
   }
 
@@ -107,23 +106,23 @@ class Convolution {
     // For fp32, the default math is the one that allows TF32, and nothing coarser.
     const cudnnMathType_t wide_math = tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
     LIBRARY_CALL(cudnnSetConvolutionMathType, conv_,
-                 method_.format == DType::f32 ? wide_math : CUDNN_TENSOR_OP_MATH);
-    const cudnnDataType_t type = cudnn_type(method_.format);
-    const auto format =
-        method_.order == Order::channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW;
+                 method_.dtype == DType::f32 ? wide_math : CUDNN_TENSOR_OP_MATH);
+    const cudnnDataType_t type = cudnn_type(method_.dtype);
+    const auto layout =
+        method_.order == MemoryFormat::channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW;
     const Shape& x = arrays_[image].shape;
     const Shape& w = arrays_[filter].shape;
     const Shape& y = arrays_[features].shape;
-    LIBRARY_CALL(cudnnSetTensor4dDescriptor, x_, format, type, x[0], x[1], x[2], x[3]);
-    LIBRARY_CALL(cudnnSetFilter4dDescriptor, w_, type, format, w[0], w[1], w[2], w[3]);
-    LIBRARY_CALL(cudnnSetTensor4dDescriptor, y_, format, type, y[0], y[1], y[2], y[3]);
+    LIBRARY_CALL(cudnnSetTensor4dDescriptor, x_, layout, type, x[0], x[1], x[2], x[3]);
+    LIBRARY_CALL(cudnnSetFilter4dDescriptor, w_, type, layout, w[0], w[1], w[2], w[3]);
+    LIBRARY_CALL(cudnnSetTensor4dDescriptor, y_, layout, type, y[0], y[1], y[2], y[3]);
   }
 
   void choose_method(const Preparation& at) {
     cudnnStatus_t status = CUDNN_STATUS_NOT_SUPPORTED;
     // A filter's gradient may be rounded like its factors. Other fp32 results have to be exact.
-    const bool rounds = result_ == filter || at.out(0).narrow;
-    const DType wanted = rounds ? common_format(at.in(0), at.in(1)) : DType::f32;
+    const bool rounds = result_ == filter || is_half(at.out(0).dtype);
+    const DType wanted = rounds ? common_dtype(at.in(0), at.in(1)) : DType::f32;
     for (const Method& method : methods_for(result_, wanted)) {
       method_ = method;
       describe_method(at.tf32);
@@ -204,7 +203,7 @@ Task pointwise_task(Role result, const std::array<Operand, roles>& arrays, Prepa
 
 Task convolution_task(const Conv& conv, Role result, const std::array<Operand, roles>& arrays,
                       Preparation& at) {
-  if (is_pointwise(conv)) {
+  if (conv.is_pointwise()) {
     return pointwise_task(result, arrays, at);
   }
   const auto convolution = std::make_shared<const Convolution>(conv, result, arrays, at);
@@ -213,14 +212,17 @@ Task convolution_task(const Conv& conv, Role result, const std::array<Operand, r
 
 }  // namespace
 
+template <>
 Task prepare(const Conv& op, Preparation& at) {
   return convolution_task(op, features, {at.in(0), at.in(1), at.out(0)}, at);
 }
 
+template <>
 Task prepare(const ConvInputGrad& op, Preparation& at) {
   return convolution_task(op.conv, image, {at.out(0), at.in(1), at.in(0)}, at);
 }
 
+template <>
 Task prepare(const ConvWeightGrad& op, Preparation& at) {
   return convolution_task(op.conv, filter, {at.in(0), at.out(0), at.in(1)}, at);
 }

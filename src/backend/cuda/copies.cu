@@ -2,17 +2,22 @@
 
 #include "backend/cuda/copies.hpp"
 #include "backend/cuda/loops.cuh"
-#include "backend/cuda/tuning.hpp"
-#include "lockstep/compiler/orders.hpp"
 
 namespace lockstep::cuda {
 namespace {
 
 template <int Width>
-KERNEL copy_strided(int64_t packs, Copy copy, Floats from, Floats to) {
+KERNEL copy_strided(int64_t packs, StridedLoops loops, Floats from, Floats to) {
   if (thread_index() < packs) {
-    const LoopPlace place(copy.loops, thread_index() * Width);
-    store(to, copy.first[1] + place.at[1], load<Width>(from, copy.first[0] + place.at[0]));
+    const LoopPlace place(loops, thread_index() * Width);
+    store(to, place.at[1], load<Width>(from, place.at[0]));
+  }
+}
+
+KERNEL copy_integers(int64_t count, StridedLoops loops, Floats from, Floats to) {
+  if (thread_index() < count) {
+    const LoopPlace place(loops, thread_index());
+    store_from(to, place.at[1], load_as<int64_t>(from, place.at[0]));
   }
 }
 
@@ -43,71 +48,62 @@ KERNEL transpose(int64_t rows, int64_t columns, Floats from, Floats to) {
 
 }  // namespace
 
-Copy::Copy(const Strided& op, const std::string& layer)
-    : loops(strided_loops(op, layer)), first{op.offset, 0} {
-  int64_t stride = 1;
-  for (int axis = loops.axes - 1; axis >= 0; --axis) {
-    loops.stride[1][axis] = stride;
-    stride *= loops.extent[axis];
-  }
-}
-
-Copy Copy::reversed() const {
-  Copy back = *this;
+StridedCopy StridedCopy::reversed() const {
+  StridedCopy back = *this;
   std::swap(back.loops.stride[0], back.loops.stride[1]);
-  std::swap(back.first[0], back.first[1]);
+  std::swap(back.loops.first[0], back.loops.first[1]);
   return back;
 }
 
-void Copy::enqueue(cudaStream_t stream, const Floats& from, const Floats& to) const {
-  const int inner = loops.axes - 1;
-  const bool in_packs = loops.stride[0][inner] == 1 && loops.stride[1][inner] == 1 &&
-                        first[0] % wide == 0 && first[1] % wide == 0;
-  const int width = in_packs ? loop_width(loops) : 1;
+void StridedCopy::enqueue(cudaStream_t stream, const Floats& from, const Floats& to) const {
   const int64_t count = element_count({loops.extent, loops.extent + loops.axes});
-  launch_threads(FOR_WIDTH(copy_strided, width), stream, count / width, *this, from, to);
+  if (!is_float(from.dtype)) {
+    return launch_threads(copy_integers, stream, count, loops, from, to);
+  }
+  const int inner = loops.axes - 1;
+  const int width =
+      loops.stride[0][inner] == 1 && loops.stride[1][inner] == 1 ? loop_width(loops) : 1;
+  launch_threads(FOR_WIDTH(copy_strided, width), stream, count / width, loops, from, to);
 }
 
-void reformat(cudaStream_t stream, const Shape& shape, Order from_order, const Floats& from,
-              Order to_order, const Floats& to) {
-  if (from_order == to_order || orders_coincide(shape)) {
-    Copy({{element_count(shape)}, {1}}, "").enqueue(stream, from, to);
+void reformat(cudaStream_t stream, const Shape& shape, MemoryFormat from_order, const Floats& from,
+              MemoryFormat to_order, const Floats& to) {
+  if (from_order == to_order || TensorType{shape}.is_dense(MemoryFormat::channels_last)) {
+    StridedCopy({{element_count(shape)}, {1}}, "").enqueue(stream, from, to);
     return;
   }
   const int64_t pixels = shape[2] * shape[3];
-  const int64_t rows = to_order == Order::channels_last ? shape[1] : pixels;
-  const int64_t columns = to_order == Order::channels_last ? pixels : shape[1];
+  const int64_t rows = to_order == MemoryFormat::channels_last ? shape[1] : pixels;
+  const int64_t columns = to_order == MemoryFormat::channels_last ? pixels : shape[1];
   const int64_t tiles = shape[0] * ceil_div(rows, tile_edge) * ceil_div(columns, tile_edge);
   launch_blocks(transpose, stream, tiles, rows, columns, from, to);
 }
 
-Staged::Staged(const Operand& home, DType format, Order order, Preparation& at)
+Staged::Staged(const Operand& home, DType dtype, MemoryFormat order, Preparation& at)
     : home_(home), used_(home) {
-  if (home.format != format || (home.order != order && !orders_coincide(home.shape))) {
-    used_ = at.scratch(home.shape, format, order);
+  if (home.dtype != dtype || !home.is_dense(order)) {
+    used_ = at.scratch(home.shape, dtype, order);
   }
 }
 
 Floats Staged::fetch(const Call& call) const {
-  if (!same_place(home_, used_)) {
-    reformat(call.stream, home_.shape, home_.order, call.floats(home_), used_.order, place(call));
+  if (is_copied()) {
+    reformat(call.stream, home_.shape, home_.format(), call.floats(home_), used_.format(),
+             place(call));
   }
   return place(call);
 }
 
 void Staged::put_back(const Call& call) const {
-  if (!same_place(home_, used_)) {
-    reformat(call.stream, home_.shape, used_.order, place(call), home_.order, call.floats(home_));
+  if (is_copied()) {
+    reformat(call.stream, home_.shape, used_.format(), place(call), home_.format(),
+             call.floats(home_));
   }
 }
 
-Task prepare(const Strided& op, Preparation& at) {
-  const Copy copy(op, at.instruction.layer);
-  return {[=](const Call& call) { copy.enqueue(call.stream, call.in(0), call.out(0)); }};
-}
-
-Task prepare(const StridedGrad& op, Preparation& at) {
-  const Copy copy = Copy(op.copy, at.instruction.layer).reversed();
+template <>
+Task prepare(const ViewGrad& op, Preparation& at) {
+  const StridedCopy copy = StridedCopy(op.view, at.instruction.layer).reversed();
   const bool leaves_gaps = at.in(0).size() < at.out(0).size();
   return {[=](const Call& call) {
     if (leaves_gaps) {
@@ -117,26 +113,21 @@ Task prepare(const StridedGrad& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const Concat& op, Preparation& at) {
   const Shape& shape = at.out(0).shape;
   const int64_t outer = element_count({shape.begin(), shape.begin() + op.axis});
-  std::vector<Copy> copies;
+  std::vector<StridedCopy> copies;
   int64_t offset = 0;
   for (const Operand& input : at.instruction.inputs) {
-    const Strided part = {{outer, input.size() / outer}, {at.out(0).size() / outer, 1}, offset};
-    copies.push_back(Copy(part, at.instruction.layer).reversed());
+    const View part = {{outer, input.size() / outer}, {at.out(0).size() / outer, 1}, offset};
+    copies.push_back(StridedCopy(part, at.instruction.layer).reversed());
     offset += part.shape[1];
   }
   return {[=](const Call& call) {
     for (size_t i = 0; i < copies.size(); ++i) {
       copies[i].enqueue(call.stream, call.in(i), call.out(0));
     }
-  }};
-}
-
-Task prepare(const Relayout& /*op*/, Preparation& at) {
-  return {[from = at.in(0).order, to = at.out(0)](const Call& call) {
-    reformat(call.stream, to.shape, from, call.in(0), to.order, call.out(0));
   }};
 }
 

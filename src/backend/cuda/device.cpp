@@ -6,10 +6,10 @@
 #include <optional>
 
 #include "backend/cuda/choice.hpp"
+#include "backend/cuda/passes.hpp"
 #include "backend/cuda/program.hpp"
 #include "backend/cuda/reducer.hpp"
 #include "backend/cuda/state.hpp"
-#include "backend/cuda/tuning.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -45,6 +45,7 @@ class CudaDevice : public Device {
           "left on {}; use a smaller model or a larger GPU",
           bytes_text(bytes), bytes_text(room), info_.description);
     }
+    spec_ = spec;
     state_.emplace(spec, state, main_, wait_);
     reducer_.emplace(spec, world_, main_, *link_);
   }
@@ -67,7 +68,7 @@ class CudaDevice : public Device {
   std::unique_ptr<Program> compile(Graph graph) override {
     const SharedArrays shared = {&*state_, reducer_->accumulator(), reducer_->totals(),
                                  reducer_->largest()};
-    auto program = std::make_unique<CudaProgram>(lower_for_gpu(std::move(graph)),
+    auto program = std::make_unique<CudaProgram>(lower(std::move(graph), passes), spec_,
                                                  reducer_->buckets(), shared, workers_, tf32_);
     main_.record(begun_);  // in mid-step too, workers have to wait for new copies of weights
     return program;
@@ -206,6 +207,7 @@ class CudaDevice : public Device {
   Event begun_ = ordering_event();
   Event computed_ = timing_event();
   Event reduced_ = timing_event();
+  ModelSpec spec_;
   StepConstants constants_;
   Staging staging_;
   std::optional<ResidentState> state_;

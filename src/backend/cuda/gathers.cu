@@ -24,6 +24,19 @@ KERNEL gather_rows(int64_t packs, int64_t rows, int64_t columns, Floats table,
   store(y, at, values);
 }
 
+KERNEL gather_integers(int64_t count, int64_t rows, int64_t columns, Floats table,
+                       Array<int32_t> indices, Floats y) {
+  const int64_t at = thread_index();
+  if (at >= count) {
+    return;
+  }
+  if (const int32_t row = indices[at / columns]; row >= 0 && row < rows) {
+    store_from(y, at, load_as<int64_t>(table, row * columns + at % columns));
+  } else {
+    store_from(y, at, NAN);
+  }
+}
+
 struct ChainLink {
   int64_t next;  // the number of places, at the end of a chain
   bool starts;
@@ -110,17 +123,21 @@ struct ChainPlan {
 
 }  // namespace
 
+template <>
 Task prepare(const Gather& /*op*/, Preparation& at) {
   const int64_t rows = at.in(0).shape[0];
   const int64_t columns = at.in(0).size() / rows;
-  const int width = width_for(columns);
+  const bool has_floats = is_float(at.in(0).dtype);
+  const int width = has_floats ? width_for(columns) : 1;
+  const auto kernel = has_floats ? FOR_WIDTH(gather_rows, width) : gather_integers;
   const int64_t packs = at.out(0).size() / width;
   return {[=](const Call& call) {
-    launch_threads(FOR_WIDTH(gather_rows, width), call.stream, packs, rows, columns, call.in(0),
-                   call.in(1).as<int32_t>(), call.out(0));
+    launch_threads(kernel, call.stream, packs, rows, columns, call.in(0), call.in(1).as<int32_t>(),
+                   call.out(0));
   }};
 }
 
+template <>
 Task prepare(const GatherGrad& op, Preparation& at) {
   const ChainPlan plan(op.table[0], at);
   return {[=](const Call& call) {

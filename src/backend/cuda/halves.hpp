@@ -11,16 +11,16 @@
 
 namespace lockstep::cuda {
 
-LOCKSTEP_PORTABLE float from_bits(DType format, uint16_t bits) {
-  if (format == DType::bf16) {
+LOCKSTEP_PORTABLE float from_bits(DType dtype, uint16_t bits) {
+  if (dtype == DType::bf16) {
     return same_bits<float>(uint32_t{bits} << 16);
   }
   return __half2float(__half_raw{bits});
 }
 
 // Rounds as rounded_to() does.
-LOCKSTEP_PORTABLE uint16_t to_bits(DType format, float value) {
-  if (format == DType::bf16) {
+LOCKSTEP_PORTABLE uint16_t to_bits(DType dtype, float value) {
+  if (dtype == DType::bf16) {
     return __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;
   }
   return __half_raw(__float2half_rn(value)).x;

@@ -18,10 +18,10 @@ struct Round {
 // An operand {N, length, parts * heads * depth} as {parts, N * heads, length, depth}.
 class Heads {
  public:
-  Heads(const Operand& home, int64_t parts, int64_t heads, DType format, Preparation& at)
+  Heads(const Operand& home, int64_t parts, int64_t heads, DType dtype, Preparation& at)
       : home_(home),
         split_(at.scratch(
-            {parts, home.shape[0], heads, home.shape[1], home.shape[2] / parts / heads}, format)),
+            {parts, home.shape[0], heads, home.shape[1], home.shape[2] / parts / heads}, dtype)),
         copy_({split_.shape,
                {heads * depth(), home.shape[1] * home.shape[2], depth(), home.shape[2], 1}},
               at.instruction.layer) {}
@@ -45,7 +45,7 @@ class Heads {
  private:
   Operand home_;
   Operand split_;
-  Copy copy_;
+  StridedCopy copy_;
 };
 
 enum Part { query_part, key_part, value_part };
@@ -53,9 +53,9 @@ enum Part { query_part, key_part, value_part };
 // Queries, keys and values, or their gradients: one packed operand or three.
 class Triple {
  public:
-  Triple(const Attention& op, const Operand* operands, DType format, Preparation& at) {
+  Triple(const Attention& op, const Operand* operands, DType dtype, Preparation& at) {
     for (int i = 0; i < op.sources(); ++i) {
-      arrays_.emplace_back(operands[i], op.packed ? 3 : 1, op.heads, format, at);
+      arrays_.emplace_back(operands[i], op.packed ? 3 : 1, op.heads, dtype, at);
     }
   }
 

@@ -10,7 +10,7 @@
 #include "backend/cuda/arrays.hpp"
 #include "backend/cuda/calls.hpp"
 #include "backend/cuda/halves.hpp"
-#include "lockstep/core/shape.hpp"
+#include "lockstep/graph/ops/elementwise.hpp"
 
 // Asking for only two blocks on an SM keeps ptxas from spilling registers to fit in more.
 #define KERNEL __global__ __launch_bounds__(block_threads, 2) void
@@ -75,26 +75,26 @@ __device__ void store(const Array<T>& to, int64_t at, const Pack<Width, T>& pack
 
 template <int Width>
 __device__ Pack<Width> load(const Floats& from, int64_t at) {
-  if (from.format == DType::f32) {
+  if (from.dtype == DType::f32) {
     return load<Width>(from.as<float>(), at);
   }
   const Pack<Width, uint16_t> bits = load<Width>(from.as<uint16_t>(), at);
   Pack<Width> pack;
   for (int i = 0; i < Width; ++i) {
-    pack[i] = from_bits(from.format, bits[i]);
+    pack[i] = from_bits(from.dtype, bits[i]);
   }
   return pack;
 }
 
 template <int Width>
 __device__ void store(const Floats& to, int64_t at, const Pack<Width>& pack) {
-  if (to.format == DType::f32) {
+  if (to.dtype == DType::f32) {
     store(to.as<float>(), at, pack);
     return;
   }
   Pack<Width, uint16_t> bits;
   for (int i = 0; i < Width; ++i) {
-    bits[i] = to_bits(to.format, pack[i]);
+    bits[i] = to_bits(to.dtype, pack[i]);
   }
   store(to.as<uint16_t>(), at, bits);
 }
@@ -105,6 +105,42 @@ __device__ inline float load_one(const Floats& from, int64_t at) {
 
 __device__ inline void store_one(const Floats& to, int64_t at, float value) {
   store<1>(to, at, {{value}});
+}
+
+// These two take every dtype, and convert to and from T: float or int64_t.
+template <class T>
+__device__ T load_as(const Floats& from, int64_t at) {
+  switch (from.dtype) {
+    case DType::boolean:
+    case DType::u8:
+      return from.as<uint8_t>()[at];
+    case DType::i32:
+      return static_cast<T>(from.as<int32_t>()[at]);
+    case DType::i64:
+      return static_cast<T>(from.as<int64_t>()[at]);
+    default:
+      return cast_to<T>(load_one(from, at));
+  }
+}
+
+template <class T>
+__device__ void store_from(const Floats& to, int64_t at, T value) {
+  switch (to.dtype) {
+    case DType::boolean:
+      to.as<bool>()[at] = cast_to<bool>(value);
+      break;
+    case DType::u8:
+      to.as<uint8_t>()[at] = cast_to<uint8_t>(value);
+      break;
+    case DType::i32:
+      to.as<int32_t>()[at] = cast_to<int32_t>(value);
+      break;
+    case DType::i64:
+      to.as<int64_t>()[at] = cast_to<int64_t>(value);
+      break;
+    default:
+      store_one(to, at, cast_to<float>(value));
+  }
 }
 
 template <int Width>

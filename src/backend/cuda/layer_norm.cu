@@ -101,6 +101,7 @@ KERNEL sum_layer_norm_gradients(Tiling tiling, Floats dy, Floats x, RowMoments m
 
 }  // namespace
 
+template <>
 Task prepare(const LayerNorm& op, Preparation& at) {
   const Rows rows = last_axis_rows(at.in(0).shape);
   return {[=](const Call& call) {
@@ -110,11 +111,12 @@ Task prepare(const LayerNorm& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const LayerNormGrad& /*op*/, Preparation& at) {
   const Rows rows = last_axis_rows(at.in(1).shape);
   const Tiling tiling = tile_columns(1, rows.rows, rows.columns);
-  const std::optional<AddGradient> add_gain = at.absorb_gradient(1);
-  const std::optional<AddGradient> add_bias = at.absorb_gradient(2);
+  const std::optional<AddGradient> add_gain = at.epilogue<AddGradient>(1);
+  const std::optional<AddGradient> add_bias = at.epilogue<AddGradient>(2);
   return {[=, scratch = tiling.take_partials(at)](const Call& call) {
     const Array<Pair> partials = call.floats(scratch).as<Pair>();
     const RowMoments moments = {call.in(3), call.in(4)};

@@ -2,19 +2,22 @@
 
 // A thread's place in nested loops over two strided arrays.
 
+#include <algorithm>
+
 #include "backend/cuda/kernel.cuh"
-#include "lockstep/compiler/schedule.hpp"
+#include "lockstep/compiler/loops.hpp"
 
 namespace lockstep::cuda {
 
 struct LoopPlace {
-  int64_t at[2] = {};
+  int64_t at[2];
   int64_t inner_stride[2] = {};
 
   // `index` counts the turns of the innermost loop.
-  __device__ LoopPlace(const MapLoops& loops, int64_t index) {
+  __device__ LoopPlace(const StridedLoops& loops, int64_t index)
+      : at{loops.first[0], loops.first[1]} {
 #pragma unroll
-    for (int axis = MapLoops::max_axes - 1; axis >= 0; --axis) {
+    for (int axis = StridedLoops::max_axes - 1; axis >= 0; --axis) {
       if (axis < loops.axes) {
         const int64_t outer = axis == 0 ? 0 : index / loops.extent[axis];
         for (int side = 0; side < 2; ++side) {
@@ -42,13 +45,14 @@ struct LoopPlace {
 };
 
 // An array that is dense along the innermost loop moves in packs, so its rows must be aligned.
-inline int loop_width(const MapLoops& loops) {
+inline int loop_width(const StridedLoops& loops) {
   const int inner = loops.axes - 1;
-  for (const auto& stride : loops.stride) {
-    for (int axis = 0; axis < inner; ++axis) {
-      if (stride[inner] == 1 && width_for(stride[axis]) == 1) {
-        return 1;
-      }
+  for (int side = 0; side < 2; ++side) {
+    const int64_t* stride = loops.stride[side];
+    const auto misaligns = [](int64_t elements) { return elements % wide != 0; };
+    if (stride[inner] == 1 &&
+        (misaligns(loops.first[side]) || std::any_of(stride, stride + inner, misaligns))) {
+      return 1;
     }
   }
   return width_for(loops.extent[inner]);

@@ -118,6 +118,7 @@ KERNEL max_pool_grad(int64_t packs, Window window, Maps input, Maps output, Floa
 
 }  // namespace
 
+template <>
 Task prepare(const MaxPool& op, Preparation& at) {
   const Maps input(at.in(0).shape);
   const Maps output(at.out(0).shape);
@@ -129,6 +130,7 @@ Task prepare(const MaxPool& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const MaxPoolGrad& op, Preparation& at) {
   const Maps input(op.input);
   const Maps output(at.in(0).shape);

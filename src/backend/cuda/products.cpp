@@ -11,11 +11,11 @@ namespace lockstep::cuda {
 namespace {
 
 cudaDataType cublas_type(const Matrices& matrices) {
-  const DType format = matrices.values.format;
-  if (format == DType::f32) {
+  const DType dtype = matrices.values.dtype;
+  if (dtype == DType::f32) {
     return CUDA_R_32F;
   }
-  return format == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
+  return dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
 }  // namespace
@@ -44,11 +44,11 @@ void multiply(const Call& call, const Product& product, const Matrices& a, const
 }
 
 Task product_task(const Product& product, const Operand& a, const Operand& b, Preparation& at) {
-  const DType format = common_format(a, b);
+  const DType dtype = common_dtype(a, b);
   const Operand& output = at.out(0);
-  const Staged first(a, format, a.order, at);
-  const Staged second(b, format, b.order, at);
-  const Staged result(output, output.narrow ? format : DType::f32, output.order, at);
+  const Staged first(a, dtype, a.format(), at);
+  const Staged second(b, dtype, b.format(), at);
+  const Staged result(output, is_half(output.dtype) ? dtype : DType::f32, output.format(), at);
   const auto enqueue = [=](const Call& call) {
     const auto& [op, stack, rows, inner, columns] = product;
     multiply(call, product, {first.fetch(call), op.transpose_a ? rows : inner, rows * inner},
@@ -59,6 +59,7 @@ Task product_task(const Product& product, const Operand& a, const Operand& b, Pr
   return {enqueue, true};
 }
 
+template <>
 Task prepare(const MatMul& op, Preparation& at) {
   const Shape& shape = at.out(0).shape;
   const int64_t rows = shape[shape.size() - 2];

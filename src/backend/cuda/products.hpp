@@ -33,8 +33,8 @@ void multiply(const Call& call, const Product& product, const Matrices& a, const
 Task product_task(const Product& product, const Operand& a, const Operand& b, Preparation& at);
 
 // A library takes its factors in one format, so two different ones are widened.
-inline DType common_format(const Operand& a, const Operand& b) {
-  return a.format == b.format ? a.format : DType::f32;
+inline DType common_dtype(const Operand& a, const Operand& b) {
+  return a.dtype == b.dtype ? a.dtype : DType::f32;
 }
 
 }  // namespace lockstep::cuda

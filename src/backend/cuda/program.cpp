@@ -16,22 +16,18 @@ std::byte* arena_of(const Worker& worker) {
   return worker.memory.as() + constants_bytes;
 }
 
-int64_t gradient_size(const AddGradient& add, const Instruction& instruction) {
-  const int64_t size = instruction.inputs[0].size();
-  return add.rows == 0 ? size : size / instruction.inputs[1].size() * add.rows;
-}
-
 // Stretch i lies between edges i and i + 1. It ends after the last instruction that adds to its
 // bucket or to an earlier one.
-std::vector<size_t> find_stretch_edges(const Schedule& schedule,
+std::vector<size_t> find_stretch_edges(const Schedule& schedule, const ModelSpec& spec,
                                        const std::vector<Range>& buckets) {
   std::vector<size_t> edges(buckets.size() + 1);
   for (size_t at = 0; at < schedule.instructions.size(); ++at) {
-    const Instruction& instruction = schedule.instructions[at];
-    const auto* add = std::get_if<AddGradient>(&instruction.op);
-    for (size_t bucket = 0; add != nullptr && bucket < buckets.size(); ++bucket) {
-      if (add->offset + gradient_size(*add, instruction) > buckets[bucket].first) {
-        edges[bucket + 1] = at + 1;
+    for (const int index : accumulated_parameters(schedule.instructions[at])) {
+      const TensorSpec& parameter = spec.parameters.at(index);
+      for (size_t bucket = 0; bucket < buckets.size(); ++bucket) {
+        if (parameter.offset + parameter.size() > buckets[bucket].first) {
+          edges[bucket + 1] = at + 1;
+        }
       }
     }
   }
@@ -41,23 +37,29 @@ std::vector<size_t> find_stretch_edges(const Schedule& schedule,
 
 }  // namespace
 
-CudaProgram::CudaProgram(Schedule schedule, const std::vector<Range>& buckets, SharedArrays shared,
-                         Workers& workers, bool tf32)
+CudaProgram::CudaProgram(Schedule schedule, const ModelSpec& spec,
+                         const std::vector<Range>& buckets, SharedArrays shared, Workers& workers,
+                         bool tf32)
     : schedule_(std::move(schedule)),
       shared_(shared),
       workers_(workers),
       tf32_(tf32),
-      stretch_edges_(find_stretch_edges(schedule_, buckets)) {
+      stretch_edges_(find_stretch_edges(schedule_, spec, buckets)) {
   int64_t bytes = schedule_.arena_bytes;
-  std::vector<bool> absorbed(schedule_.instructions.size());
   for (const Instruction& instruction : schedule_.instructions) {
     for (const Operand& input : instruction.inputs) {
       shared.state->keep_copy_for(input);
     }
-    Preparation at = {schedule_, instruction, *shared.state, workers.all().front().cudnn,
-                      tf32,      absorbed};
-    const auto make = [&](const auto& op) { return prepare(op, at); };
-    tasks_.push_back(absorbed[tasks_.size()] ? Task() : std::visit(make, instruction.op));
+    Preparation at = {instruction, *shared.state, workers.all().front().cudnn, tf32,
+                      schedule_.arena_bytes};
+    const auto make = [&]<class OpType>(const OpType& op) -> Task {
+      if constexpr (IsAlias<OpType>) {
+        fail("assign_strides left the {} of layer {}", op.name, instruction.layer);
+      } else {
+        return prepare(op, at);
+      }
+    };
+    tasks_.push_back(std::visit(make, instruction.op));
     bytes = std::max(bytes, at.end_of_scratch);
   }
   const Shape samples = schedule_.inputs.empty() ? Shape{} : schedule_.inputs[0].shape;
@@ -80,9 +82,6 @@ int64_t CudaProgram::default_grains_in_flight() const {
 }
 
 void CudaProgram::enqueue(size_t instruction, const Worker& worker, StatsScope stats) const {
-  if (!tasks_[instruction].enqueue) {
-    return;
-  }
   const Call call = {.instruction = schedule_.instructions[instruction],
                      .shared = shared_,
                      .grain = worker.memory.as<GrainConstants>(),
@@ -111,15 +110,15 @@ std::vector<float> CudaProgram::read(const Operand& operand, const Worker& worke
   const Memory host = Memory::pinned(source.bytes);
   worker.stream.download(host.as(), source.data, source.bytes);
   workers_.wait_for_all();
-  if (operand.type == DType::i32) {
-    return {host.as<int32_t>(), host.as<int32_t>() + operand.size()};
+  if (!is_half(operand.dtype)) {
+    return to_floats(operand, host.as());
   }
-  std::vector<float> values(operand.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    values[i] =
-        operand.narrow ? from_bits(operand.format, host.as<uint16_t>()[i]) : host.as<float>()[i];
+  std::vector<float> widened(source.bytes / sizeof(uint16_t));
+  for (size_t i = 0; i < widened.size(); ++i) {
+    widened[i] = from_bits(operand.dtype, host.as<uint16_t>()[i]);
   }
-  return values;
+  return to_floats({operand.shape, DType::f32, operand.strides, operand.first},
+                   reinterpret_cast<const std::byte*>(widened.data()));
 }
 
 void CudaProgram::capture_once(const Worker& worker, StatsScope stats) {
@@ -155,7 +154,7 @@ void CudaProgram::send_inputs(const Worker& worker, const StepConstants& step, c
   send(worker.memory.as(), &constants, sizeof constants);
   for (size_t i = 0; i < schedule_.inputs.size(); ++i) {
     const Operand& input = schedule_.inputs[i];
-    if (grain.inputs.at(i).shape != input.shape || grain.inputs[i].dtype != input.type) {
+    if (grain.inputs.at(i).shape != input.shape || grain.inputs[i].dtype != input.dtype) {
       fail("input {} of a grain is not the {} that its program takes", i, shape_text(input.shape));
     }
     send(arena_of(worker) + input.offset, grain.inputs[i].bytes.data(), input.bytes());
@@ -180,7 +179,7 @@ void CudaProgram::fetch_outputs(const Worker& worker, Staging& staging,
   outputs.resize(schedule_.outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Operand& output = schedule_.outputs[i];
-    outputs[i] = Tensor::zeros(output.type, output.shape);
+    outputs[i] = Tensor::zeros(output.dtype, output.shape);
     std::byte* host = staging.take(output.bytes());
     worker.stream.download(host, locate(output, arena_of(worker), shared_).data, output.bytes());
     staged.push_back({&outputs[i], host});

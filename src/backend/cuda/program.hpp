@@ -20,8 +20,8 @@ struct StagedOutput {
 // On a worker its memory is the grain's constants, the arena, then the scratch.
 class CudaProgram : public Program {
  public:
-  CudaProgram(Schedule schedule, const std::vector<Range>& buckets, SharedArrays shared,
-              Workers& workers, bool tf32);
+  CudaProgram(Schedule schedule, const ModelSpec& spec, const std::vector<Range>& buckets,
+              SharedArrays shared, Workers& workers, bool tf32);
   ~CudaProgram() override;
 
   const Schedule& schedule() const override { return schedule_; }

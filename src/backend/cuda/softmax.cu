@@ -111,6 +111,7 @@ KERNEL cross_entropy_grad(Rows rows, float smoothing, Floats dloss, Floats logit
 
 }  // namespace
 
+template <>
 Task prepare(const Softmax& op, Preparation& at) {
   const Rows rows = last_axis_rows(at.in(0).shape);
   return {[=](const Call& call) {
@@ -119,6 +120,7 @@ Task prepare(const Softmax& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const SoftmaxGrad& op, Preparation& at) {
   const Rows rows = last_axis_rows(at.in(0).shape);
   return {[=](const Call& call) {
@@ -127,6 +129,7 @@ Task prepare(const SoftmaxGrad& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const CrossEntropy& op, Preparation& at) {
   const Rows rows = last_axis_rows(at.in(0).shape);
   return {[=](const Call& call) {
@@ -136,6 +139,7 @@ Task prepare(const CrossEntropy& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const CrossEntropyGrad& op, Preparation& at) {
   const Rows rows = last_axis_rows(at.in(1).shape);
   return {[=](const Call& call) {

@@ -25,10 +25,6 @@ int64_t count_of(const Memory& memory) {
   return memory.bytes() / int64_t{sizeof(T)};
 }
 
-bool needs_copy(const Operand& operand) {
-  return operand.region != Region::arena && (operand.narrow || operand.order != Order::row_major);
-}
-
 }  // namespace
 
 int64_t ResidentState::device_bytes(const ModelState& state) {
@@ -50,32 +46,34 @@ ResidentState::ResidentState(const ModelSpec& spec, const ModelState& state, con
 }
 
 ResidentState::CopyKey ResidentState::key_of(const Operand& operand) {
-  const Shape shape = operand.order == Order::row_major ? Shape{operand.size()} : operand.shape;
-  return {operand.region, operand.offset, operand.format, operand.order, shape};
+  const Shape shape =
+      operand.format() == MemoryFormat::row_major ? Shape{operand.size()} : operand.shape;
+  return {operand.region, operand.offset, operand.dtype, operand.format(), shape};
 }
 
 Floats ResidentState::master_of(const Operand& operand) const {
   const Memory& flat = operand.region == Region::parameters ? parameters_ : buffers_;
-  return {flat.as() + operand.offset, operand.size() * int64_t{sizeof(float)}};
+  return {flat.as() + operand.offset,
+          operand.bytes() / byte_size(operand.dtype) * int64_t{sizeof(float)}};
 }
 
 void ResidentState::keep_copy_for(const Operand& operand) {
-  if (needs_copy(operand) && !copies_.contains(key_of(operand))) {
+  if (operand.is_weight_copy && !copies_.contains(key_of(operand))) {
     fill(copies_[key_of(operand)] = {operand, Memory::on_device(operand.bytes())});
     refill_ = {};
   }
 }
 
 Floats ResidentState::locate(const Operand& operand) const {
-  if (!needs_copy(operand)) {
+  if (!operand.is_weight_copy) {
     return master_of(operand);
   }
-  return {copies_.at(key_of(operand)).memory.as(), operand.bytes(), operand.format};
+  return {copies_.at(key_of(operand)).memory.as(), operand.bytes(), operand.dtype};
 }
 
 void ResidentState::fill(const WeightCopy& copy) const {
   const Operand& operand = copy.operand;
-  reformat(stream_, operand.shape, Order::row_major, master_of(operand), operand.order,
+  reformat(stream_, operand.shape, MemoryFormat::row_major, master_of(operand), operand.format(),
            locate(operand));
 }
 

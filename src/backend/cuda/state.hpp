@@ -38,7 +38,7 @@ class ResidentState {
   }
 
  private:
-  using CopyKey = std::tuple<Region, int64_t, DType, Order, Shape>;
+  using CopyKey = std::tuple<Region, int64_t, DType, MemoryFormat, Shape>;
   struct WeightCopy {
     Operand operand;
     Memory memory;

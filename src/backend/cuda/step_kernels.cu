@@ -14,15 +14,15 @@ constexpr int64_t gradients_per_block = gradients_per_thread * block_threads;
 // A filter's gradient may lie as {maps, taps, channels}. For any other, there is one tap.
 struct GradientOrder {
   uint32_t channels = 1;
-  uint32_t stats = 1;
+  uint32_t taps = 1;
 
   __device__ int64_t place_of(int64_t element) const {
-    if (stats == 1) {
+    if (taps == 1) {
       return element;
     }
     const auto index = static_cast<uint32_t>(element);  // cuDNN takes no larger filter
-    const uint32_t within = index % (channels * stats);
-    return index - within + within % stats * channels + within / stats;
+    const uint32_t within = index % (channels * taps);
+    return index - within + within % taps * channels + within / taps;
   }
 };
 
@@ -125,6 +125,7 @@ KERNEL move_layer_moments(const RunningMoments* layers, const uint64_t* totals, 
 
 }  // namespace
 
+template <>
 Task prepare(const AddGradient& op, Preparation& at) {
   if (op.rows > 0) {
     return prepare_gradient_rows(op, at);
@@ -132,9 +133,9 @@ Task prepare(const AddGradient& op, Preparation& at) {
   const Operand& gradient = at.in(0);
   const int64_t count = gradient.size();
   GradientOrder order;
-  if (gradient.order == Order::channels_last) {
+  if (gradient.format() == MemoryFormat::channels_last) {
     order.channels = static_cast<uint32_t>(gradient.shape[1]);
-    order.stats = static_cast<uint32_t>(gradient.shape[2] * gradient.shape[3]);
+    order.taps = static_cast<uint32_t>(gradient.shape[2] * gradient.shape[3]);
   }
   return {[=](const Call& call) {
     launch_blocks(add_gradient, call.stream, ceil_div(count, gradients_per_block), count,
@@ -142,6 +143,7 @@ Task prepare(const AddGradient& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const AddTotal& op, Preparation& at) {
   const int64_t count = at.in(0).size();
   return {[=](const Call& call) {
@@ -150,6 +152,7 @@ Task prepare(const AddTotal& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const AddMoments& op, Preparation& at) {
   const int64_t channels = at.in(0).size();
   return {[=](const Call& call) {

@@ -43,6 +43,18 @@ KERNEL sum_rows(Rows rows, Floats x, SmallResult y) {
   }
 }
 
+// A thread for each result. Unsigned, so that an overflow wraps around.
+KERNEL sum_integers(int64_t count, int64_t summed, int64_t inner, Floats x, Floats y) {
+  const int64_t at = thread_index();
+  if (at < count) {
+    uint64_t sum = 0;
+    for (int64_t term = 0; term < summed; ++term) {
+      sum += load_as<int64_t>(x, (at / inner * summed + term) * inner + at % inner);
+    }
+    store_from(y, at, static_cast<int64_t>(sum));
+  }
+}
+
 struct Summary {
   double sum;
   float least;
@@ -121,7 +133,7 @@ Tapped tapped_by(const ActivationStats& op, const Call& call) {
   const bool is_map = x.shape.size() == 4;
   const int64_t channels = x.shape.size() > 1 ? x.shape[1] : 1;
   const int64_t pixels = is_map ? x.shape[2] * x.shape[3] : 1;
-  const bool channels_last = x.order == Order::channels_last;
+  const bool channels_last = x.format() == MemoryFormat::channels_last;
   Tapped tapped = {.x = call.in(0),
                    .count = x.size(),
                    .channels = channels,
@@ -142,10 +154,17 @@ Tapped tapped_by(const ActivationStats& op, const Call& call) {
 
 }  // namespace
 
+template <>
 Task prepare(const Sum& op, Preparation& at) {
   constexpr int64_t max_for_one_block = 1 << 16;
-  const auto extents = sum_extents(op, at.in(0).shape);
-  const std::optional<AddGradient> add = at.absorb_gradient(0);
+  const auto extents = op.extents(at.in(0).shape);
+  if (!is_float(at.in(0).dtype)) {
+    return {[=](const Call& call) {
+      launch_threads(sum_integers, call.stream, extents[0] * extents[2], extents[1], extents[2],
+                     call.in(0), call.out(0));
+    }};
+  }
+  const std::optional<AddGradient> add = at.epilogue<AddGradient>(0);
   if (extents[2] == 1 && extents[1] <= max_for_one_block) {
     const Rows rows = last_axis_rows({extents[0], extents[1]});
     return {[=](const Call& call) {
@@ -163,6 +182,7 @@ Task prepare(const Sum& op, Preparation& at) {
   }};
 }
 
+template <>
 Task prepare(const ActivationStats& op, Preparation& at) {
   return {[op, scratch = at.scratch_for<Summary>(max_tap_blocks)](const Call& call) {
     if (call.stats == StatsScope::off) {

@@ -25,24 +25,19 @@ struct ReferenceNode {
   const Shape& out_shape() const { return graph.values[node.outputs[0]].shape; }
   int64_t out_size() const { return std::ssize(out(0)); }
 
-  // reference_rows.cpp
-  void compute(const LayerNorm& op) const;
-  void compute(const LayerNormGrad& op) const;
-  void compute(const Softmax& op) const;
-  void compute(const SoftmaxGrad& op) const;
-  void compute(const Attention& op) const;
-  void compute(const AttentionGrad& op) const;
-  void compute(const NearestCode& op) const;
-  void compute(const NearestCodeGrad& op) const;
+  // Converts a result to the first output's dtype, unless that is a float.
+  template <class T>
+  double cast_to_output(T value) const {
+    auto result = static_cast<double>(value);
+    if (const DType dtype = graph.values[node.outputs[0]].dtype; !is_float(dtype)) {
+      visit_dtype(dtype, [&]<class To>() { result = static_cast<double>(cast_to<To>(value)); });
+    }
+    return result;
+  }
 
-  // reference_copies.cpp
-  void compute(const Strided& op) const;
-  void compute(const StridedGrad& op) const;
-  void compute(const Concat& op) const;
-  void compute(const Gather& op) const;
-  void compute(const GatherGrad& op) const;
-  void compute(const Convert& op) const;
-  void compute(const ActivationStats& op) const;
+  // Specialised for each op in ops/; without that, the linker names the op.
+  template <class OpType>
+  void compute(const OpType& op) const;
 };
 
 }  // namespace lockstep

@@ -48,7 +48,7 @@ ValueId Algebra::value(const Term& x) {
   }
   const auto [copy, is_new] = copies_.try_emplace({x.base, x.shape, x.strides, x.offset});
   if (is_new) {
-    const Strided strided = {distinct.shape, distinct.strides, distinct.offset};
+    const View strided = {distinct.shape, distinct.strides, distinct.offset};
     copy->second = builder.broadcast(is_dense(distinct) ? builder.reshape(x.base, distinct.shape)
                                                         : builder.apply(strided, {x.base}),
                                      x.shape);
@@ -80,7 +80,7 @@ Term Algebra::before_copy(const Term& x) const {
 }
 
 ValueId Algebra::indices(const Term& x) {
-  return builder.apply(Convert{DType::i32}, {value(x)});
+  return builder.apply(Elementwise{Cast{DType::i32}}, {value(x)});
 }
 
 Term Algebra::apply(const Op& op, const std::vector<Term>& operands) {
@@ -247,7 +247,12 @@ Term Algebra::map(const ElementwiseFunction& function, const Term& a, const Term
     return known(kind, shape, {});
   }
   if (a.known && b.known) {
-    return fold(std::visit([](auto own) { return Function(own); }, function), a, b, kind);
+    return fold(std::visit(
+                    [](auto own) {
+                      return Function([own](double x, double y) { return evaluate(own, x, y); });
+                    },
+                    function),
+                a, b, kind);
   }
   Term x = compact(a);
   Term y = compact(b);
@@ -260,10 +265,16 @@ Term Algebra::map(const ElementwiseFunction& function, const Term& a, const Term
     x = is_bias ? whole : x;
     y = is_bias ? reshape(y, y.size() == 1 ? Shape{} : Shape{-1}) : y;
   }
-  const bool is_unary = std::visit([](auto own) { return own.arity == 1; }, function);
+  const bool is_unary = Elementwise{function}.info().arity == 1;
   const bool kept_fp32 = builder.graph.keeps_fp32;
   builder.graph.keeps_fp32 = kept_fp32 || kind == Kind::whole;
-  const Term result = apply(Elementwise{function}, is_unary ? std::vector{x} : std::vector{x, y});
+  std::vector<ValueId> operands = {value(x)};
+  if (!is_unary) {
+    const bool masks = std::holds_alternative<KeepWhere>(function);
+    operands.push_back(builder.cast(value(y), masks ? DType::boolean : DType::f32));
+  }
+  const Term result =
+      term(builder.cast(builder.apply(Elementwise{function}, operands), DType::f32));
   builder.graph.keeps_fp32 = kept_fp32;
   return broadcast(reshape(with_kind(result, kind), distinct), shape);
 }

@@ -51,7 +51,7 @@ class Import {
       return net_.samples();
     }
     const ValueId tokens = net_.graph.add_input({call_.rows, net_.recipe.text.context}, DType::i32);
-    return net_.apply(Convert{DType::f32}, {tokens});
+    return net_.apply(Elementwise{Cast{DType::f32}}, {tokens});
   }
 
   // The data gives floats. Those that should be whole but are not, as bytes that were divided by
@@ -211,7 +211,7 @@ class Import {
         has_labels ? net_.graph.add_input({call_.rows}, DType::i32)
                    : net_.graph.add_input(batched(call_.rows, net_.shapes.output), DType::f32);
     bind(graph_.inputs[1],
-         call_.term(has_labels ? net_.apply(Convert{DType::f32}, {given}) : given),
+         call_.term(has_labels ? net_.apply(Elementwise{Cast{DType::f32}}, {given}) : given),
          {.samples = true, .loss = true});
     const std::vector<Term> results = outputs(0, std::min<size_t>(graph_.outputs.size(), 2));
     net_.graph.keeps_fp32 = true;

@@ -79,8 +79,7 @@ std::optional<Term> activation(Call& call, const Term& result) {
     const auto is_it = [&](auto function) {
       return std::ranges::all_of(
           std::vector{1.3, -0.4, 0.1, 0.7, -1.1, 2.2, -2.7, 4.0, -5.0, 30.0}, [&](double at) {
-            const double error =
-                value_at(call, result, source, at, deepest_formula) - function(at, 0.0);
+            const double error = value_at(call, result, source, at, deepest_formula) - function(at);
             return std::abs(error) <= 2e-7 * std::abs(at);
           });
     };

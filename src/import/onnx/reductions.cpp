@@ -101,7 +101,7 @@ Term place_of_largest(Call& call, Term x) {
   const bool last_wins = call.whole("select_last_index", 0) != 0;
   x = last_wins ? sliced(x, axis, last, last + 1, -1) : x;
   const ValueId choice = pooled_rows(call, x, {axis})[1];
-  Term place = call.term(call.builder.apply(Convert{DType::f32}, {choice}), Kind::whole);
+  Term place = call.term(call.builder.apply(Elementwise{Cast{DType::f32}}, {choice}), Kind::whole);
   place = last_wins ? call.shift(call.scale(place, -1), static_cast<double>(last)) : place;
   return as_keepdims_says(call, call.reshape(place, with_ones_at(x.shape, {axis})), {axis});
 }

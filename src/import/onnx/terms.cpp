@@ -47,14 +47,6 @@ Shape broadcast_shape(const Shape& a, const Shape& b) {
   return shape;
 }
 
-Numbers dense_strides(const Shape& shape) {
-  Numbers strides(shape.size(), 1);
-  for (int64_t axis = std::ssize(shape) - 2; axis >= 0; --axis) {
-    strides[axis] = strides[axis + 1] * shape[axis + 1];
-  }
-  return strides;
-}
-
 Axes axes_from(int first, int end) {
   Axes axes(std::max(end - first, 0));
   std::iota(axes.begin(), axes.end(), first);

@@ -54,7 +54,6 @@ struct Term {
 // Refuses a shape past the limits.
 void check_shape(const Shape& shape);
 Shape broadcast_shape(const Shape& a, const Shape& b);
-Numbers dense_strides(const Shape& shape);
 Axes axes_from(int first, int end);
 Shape with_ones_at(Shape shape, const Axes& axes);
 

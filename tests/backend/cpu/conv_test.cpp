@@ -3,7 +3,7 @@
 #include <cmath>
 #include <map>
 
-#include "backend/cpu/abilities.hpp"
+#include "backend/cpu/passes.hpp"
 #include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/random.hpp"
@@ -48,8 +48,7 @@ ValueId add_norm(OpCaseBuilder& builder, ValueId x, int64_t channels) {
 
 OpCase norm_relu6_and_pool(const Shape& shape) {
   OpCaseBuilder builder("pooled");
-  ValueId y =
-      builder.apply(Elementwise{Clip{0, 6}}, {add_norm(builder, builder.input(shape), shape[1])});
+  ValueId y = builder.map(Clip{0, 6}, add_norm(builder, builder.input(shape), shape[1]));
   y = builder.apply(MaxPool{{{2, 2}, {2, 2}}}, {y});
   return builder.finish(builder.checked(Elementwise{Scale{2}}, {y}));
 }
@@ -57,7 +56,7 @@ OpCase norm_relu6_and_pool(const Shape& shape) {
 // How often each op stands in the schedule.
 std::map<std::string, int> count_ops(const Graph& graph) {
   std::map<std::string, int> counts;
-  for (const Instruction& instruction : lower(graph, cpu::abilities).instructions) {
+  for (const Instruction& instruction : lower(graph, cpu::passes).instructions) {
     ++counts[op_name(instruction.op)];
   }
   return counts;
@@ -105,7 +104,7 @@ BOOST_AUTO_TEST_CASE(frozen_weights_are_packed_again_when_the_state_is_replaced)
   Graph& graph = op_case.graph;
   op_case.spec.add_buffer("weight", {1, 1, 1, 1});
   op_case.state.buffers.assign(op_case.spec.buffer_floats, 2);
-  const ValueId weight = graph.add_value({{1, 1, 1, 1}, DType::f32, Region::buffers});
+  const ValueId weight = graph.add_weights({1, 1, 1, 1}, Region::buffers, 0);
   graph.outputs = {graph.apply(Conv{}, {graph.inputs[0], weight}, "conv")};
   op_case.grain.inputs[0].as<float>()[0] = 5;
 
@@ -162,14 +161,14 @@ BOOST_AUTO_TEST_CASE(residuals_and_an_average_pool_cost_no_pass) {
   OpCaseBuilder builder("residuals");
   ValueId x = builder.apply(Conv{}, {builder.input({2, 1, 4, 4}), builder.parameter({3, 1, 1, 1})});
   for (int block = 0; block < 3; ++block) {
-    x = builder.apply(Elementwise{Relu{}},
-                      {builder.apply(Elementwise{Add{}}, {add_norm(builder, x, 3), x})});
+    x = builder.apply(Elementwise{Relu{}}, {builder.map(Add{}, add_norm(builder, x, 3), x)});
   }
   const auto counts = count_ops(builder.finish(builder.checked(Sum{2, 4}, {x})).graph);
-  for (const Op& op : {Op(Elementwise{Relu{}}), Op(Elementwise{ReluGrad{}}), Op(Relayout{})}) {
+  for (const Op& op : {Op(Elementwise{Relu{}}), Op(Elementwise{ReluGrad{}})}) {
     BOOST_CHECK(!counts.contains(op_name(op)));
   }
-  BOOST_CHECK_EQUAL(counts.at("add"), 1);  // of the two gradients of the first block's input
+  BOOST_CHECK_EQUAL(counts.at("add"), 1);   // of the two gradients of the first block's input
+  BOOST_CHECK_EQUAL(counts.at("copy"), 1);  // the broadcast of the average's gradient
 }
 
 BOOST_AUTO_TEST_SUITE_END()

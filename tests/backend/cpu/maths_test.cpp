@@ -1,4 +1,4 @@
-#include "lockstep/graph/math.hpp"
+#include "lockstep/graph/ops/math.hpp"
 
 #include <boost/test/unit_test.hpp>
 #include <cfloat>

@@ -4,6 +4,7 @@
 #include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/random.hpp"
+#include "support/random_graphs.hpp"
 
 using namespace lockstep;
 
@@ -38,7 +39,7 @@ BOOST_AUTO_TEST_CASE(random_convolution_blocks_match_the_reference) {
     const Shape weights = {filters, x[1], conv.window.rows.size, conv.window.columns.size};
     ValueId y = builder.apply(conv, {builder.input(x), builder.parameter(weights)});
     y = builder.apply(BatchNorm{}, {y, builder.parameter({filters}), builder.parameter({filters})});
-    y = builder.checked(MaxPool{{slide(), slide()}}, {builder.apply(Elementwise{Relu{}}, {y})});
+    y = builder.checked(MaxPool{{slide(), slide()}}, {builder.map(Relu{}, y)});
     BOOST_CHECK_EQUAL(check_op(*device, builder.finish(y)), "");
   }
 }
@@ -46,7 +47,7 @@ BOOST_AUTO_TEST_CASE(random_convolution_blocks_match_the_reference) {
 BOOST_AUTO_TEST_CASE(a_nan_passes_through_relu_and_every_tap_of_a_pool) {
   for (int tap = 0; tap < 4; ++tap) {
     OpCaseBuilder builder("nan");
-    const ValueId x = builder.apply(Elementwise{Relu{}}, {builder.input({1, 1, 2, 2})});
+    const ValueId x = builder.map(Relu{}, builder.input({1, 1, 2, 2}));
     OpCase op_case = builder.finish(builder.checked(MaxPool{{{2, 2}, {2, 2}}}, {x}));
     op_case.grain.inputs[0].as<float>()[tap] = NAN;
 
@@ -57,6 +58,12 @@ BOOST_AUTO_TEST_CASE(a_nan_passes_through_relu_and_every_tap_of_a_pool) {
     device->begin({});
     device->run({&job, 1});
     BOOST_CHECK(std::isnan(outputs[0].as<float>()[0]));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(random_chains_of_views_match_the_reference) {
+  for (int seed = 0; seed < 150; ++seed) {
+    BOOST_CHECK_EQUAL(check_op(*device, test::random_view_chain(seed)), "");
   }
 }
 

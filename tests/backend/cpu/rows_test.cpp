@@ -135,8 +135,7 @@ BOOST_AUTO_TEST_CASE(a_dropout_mask_is_its_random_sequence_bit_for_bit) {
     OpCaseBuilder builder("dropout");
     const DropoutMask op = {{3, elements}, 0.3F, 0xfedcba9876543210};
     const ValueId mask = builder.checked(op, {});
-    OpCase op_case =
-        builder.finish(builder.apply(Elementwise{Multiply{}}, {builder.input(op.shape), mask}));
+    OpCase op_case = builder.finish(builder.map(Multiply{}, builder.input(op.shape), mask));
     op_case.constants.step = (int64_t{5} << 32) + 9;
     std::vector<double> expected;
     for (uint32_t sample = 0; sample < 3; ++sample) {
@@ -165,7 +164,7 @@ BOOST_AUTO_TEST_CASE(random_attentions_match_the_reference) {
       for (int64_t& extent : bias) {
         extent = random.below(2) == 0 ? 1 : extent;
       }
-      operands.push_back(builder.composer().detach(builder.input(bias)));
+      operands.push_back(builder.detach(builder.input(bias)));
     }
     BOOST_CHECK_EQUAL(check_op(*device, builder.finish(builder.checked(op, operands))), "");
   }

@@ -10,6 +10,7 @@
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/backend/cuda/cuda.hpp"
 #include "lockstep/core/random.hpp"
+#include "support/random_graphs.hpp"
 
 using namespace lockstep;
 
@@ -41,7 +42,7 @@ OpCase eight_products(DType format, float x, float weight) {
   const std::vector<ValueId> operands = {builder.input({1, 2, 2, 2}),
                                          builder.parameter({1, 2, 2, 2})};
   OpCase op_case = builder.finish(builder.checked(Conv{{{2}, {2}}}, operands));
-  op_case.graph.product_format = format;
+  op_case.graph.autocast_dtype = format;
   std::ranges::fill(op_case.grain.inputs[0].as<float>(), x);
   std::ranges::fill(op_case.grain.inputs[1].as<float>(), 1.0F);
   std::fill_n(op_case.state.parameters.begin(), 8, weight);
@@ -124,6 +125,14 @@ BOOST_AUTO_TEST_CASE(a_grain_casts_no_weights_and_a_trace_reads_narrow_values) {
     return true;
   });
   BOOST_CHECK_EQUAL(convolutions, 1);
+}
+
+BOOST_AUTO_TEST_CASE(random_chains_of_views_match_the_reference_and_the_cpu) {
+  for (int seed = 0; seed < 150; ++seed) {
+    BOOST_CHECK_EQUAL(check_op(*gpu, test::random_view_chain(seed)), "");
+    const OpCase half = in_half_precision(test::random_view_chain(seed), DType::bf16, seed);
+    BOOST_CHECK_EQUAL(check_against_peer(*gpu, *cpu, half), "");
+  }
 }
 
 BOOST_AUTO_TEST_SUITE_END()

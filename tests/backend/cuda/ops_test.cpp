@@ -124,7 +124,7 @@ BOOST_AUTO_TEST_CASE(random_windows_match_the_reference) {
 
 BOOST_AUTO_TEST_CASE(of_equal_logits_the_first_is_the_prediction) {
   OpCaseBuilder builder("tied logits");
-  const ValueId zeros = builder.apply(Elementwise{Scale{0}}, {builder.input({3, 700})});
+  const ValueId zeros = builder.map(Scale{0}, builder.input({3, 700}));
   OpCase op_case = builder.finish(builder.checked(CrossEntropy{}, {zeros, builder.labels(3, 700)}));
   op_case.grain.inputs[1].as<int32_t>()[0] = 0;
   op_case.grain.inputs[1].as<int32_t>()[1] = 256;

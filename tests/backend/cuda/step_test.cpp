@@ -53,7 +53,7 @@ struct Toy {
     graph.add_input(grains[0].inputs[1].shape, DType::f32);
     for (int i = 0; i < 2; ++i) {
       const int64_t offset = spec.parameters[i].offset;
-      const ValueId weights = graph.add_value({{width}, DType::f32, Region::parameters, offset});
+      const ValueId weights = graph.add_weights({width}, Region::parameters, offset);
       graph.add_node(AddGradient{i, offset},
                      {graph.apply(Elementwise{Multiply{}}, {x, weights}, "")}, "");
     }

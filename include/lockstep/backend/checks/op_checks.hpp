@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -29,27 +30,26 @@ struct OpCase {
   std::vector<Gradient> gradients;
 };
 
-// Adds leaves to a case, with values in [-1, 1).
-class OpCaseBuilder {
+// Adds leaves to a case, with values in [-1, 1). Nodes that Builder's methods add are not checked
+// directly, so that they can be fused.
+class OpCaseBuilder : public Builder {
  public:
   explicit OpCaseBuilder(const std::string& name);
 
   ValueId input(const Shape& shape);
   ValueId parameter(const Shape& shape);
+  ValueId integers(const Shape& shape, DType dtype, int64_t low, int64_t high);  // in [low, high)
   ValueId labels(int64_t count, int64_t classes);  // every fifth is padding
   // Every output of the node is checked; the first is returned.
   ValueId checked(Op op, std::vector<ValueId> operands);
-  // Nothing of the node is checked directly, so that it can be fused.
-  ValueId apply(Op op, std::vector<ValueId> operands);
-  Builder composer() { return Builder(case_.graph, case_.name); }
-
   // Adds the gradients of `result` for every float leaf, and sums the parameters' as a step would.
   OpCase finish(ValueId result);
 
  private:
+  explicit OpCaseBuilder(std::unique_ptr<OpCase> op_case);
   std::vector<float> draw(int64_t count);
 
-  OpCase case_;
+  std::unique_ptr<OpCase> case_;
   std::vector<ValueId> leaves_;
 };
 

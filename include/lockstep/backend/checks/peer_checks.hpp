@@ -13,12 +13,12 @@ namespace lockstep {
 // check by finite differences.
 std::vector<OpCase> large_op_cases();
 
-// The case with its products in `format`, and with about two in three of its leaves rounded to it,
-// so that every op meets narrow and mixed operands. With an odd seed the products stay in fp32.
-OpCase in_half_precision(OpCase op_case, DType format, uint64_t seed);
+// The case with its products in `dtype`, and with about two in three of its leaves rounded to it,
+// so that every op meets 16-bit and mixed operands. With an odd seed the products stay in fp32.
+OpCase in_half_precision(OpCase op_case, DType dtype, uint64_t seed);
 
 // Runs the case on both devices, each of a world of one. Returns what differs by more than a few
-// roundings to the case's format, or between two runs of `device`; empty if all is well.
+// roundings to the case's precision, or between two runs of `device`; empty if all is well.
 std::string check_against_peer(Device& device, Device& peer, OpCase op_case);
 
 }  // namespace lockstep

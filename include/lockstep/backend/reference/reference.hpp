@@ -9,7 +9,7 @@ namespace lockstep {
 // The elements of each value of a graph, by ValueId, in row-major order.
 using ReferenceValues = std::vector<std::vector<double>>;
 
-// An f32 or i32 tensor's elements.
+// A tensor's elements. Integers are exact up to 2^53.
 std::vector<double> widened(const Tensor& tensor);
 
 // The graph's inputs, parameters and buffers; computed values are left empty.

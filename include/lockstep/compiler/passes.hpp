@@ -1,0 +1,44 @@
+#pragma once
+
+#include "lockstep/graph/graph.hpp"
+
+// The graph passes that more than one back end may use, in the order in which they run. Each back
+// end lists its own in its passes.cpp, with only the fusions that it has kernels for.
+
+namespace lockstep {
+
+// BatchNorm + residual + ReLU. Sets `adds_residual` and `relu`: (x, weight, bias, residual) gives
+// relu(norm + residual). The gradient op also takes y, and perhaps a second dy to add to the first.
+// Its fourth output is the masked dy, which is the residual's gradient.
+void fuse_norm_residual(Graph& graph);
+
+// BatchNorm + ReLU or ReLU6. Sets `relu` and `ceiling`. The gradient op computes y again from x,
+// and lets dy through where 0 < y < ceiling.
+void fuse_norm_relu(Graph& graph);
+
+// BatchNorm + a 2x2 max pool of stride 2, never with a residual. Sets `pools`: y is pooled, and a
+// fourth output of y's shape holds the x that won each window. The gradient op also takes that, and
+// gives dy to the first x that equals it.
+void fuse_norm_pool(Graph& graph);
+
+// Mixed precision: gives floats Graph::autocast_dtype as each op's Autocast says, and adds Casts.
+void autocast(Graph& graph);
+
+// MatMul + bias. The bias becomes the MatMul's third input.
+void fuse_matmul_bias(Graph& graph);
+
+// GatherGrad + AddGradient, so that a table's gradient is never stored. The AddGradient then takes
+// (dy, indices), and has `rows`.
+void fuse_embedding_gradient(Graph& graph);
+
+// MatMul + AddGradient. The AddGradient then takes (a {K, M}, b {K, N}), and adds a' b.
+void fuse_matmul_gradient(Graph& graph);
+
+// Gives every value its strides, and adds a Copy wherever an op Needs others. Reshape and View
+// nodes are gone afterwards: their results have a `base` instead.
+void assign_strides(Graph& graph);
+
+// Turns an AddGradient or AddMoments into an Epilogue of the norm or Sum that computes its input.
+void fuse_epilogues(Graph& graph);
+
+}  // namespace lockstep

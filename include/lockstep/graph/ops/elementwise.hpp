@@ -1,0 +1,78 @@
+#pragma once
+
+#include <boost/mp11/list.hpp>
+
+#include "lockstep/graph/ops/activations.hpp"
+#include "lockstep/graph/ops/arithmetic.hpp"
+#include "lockstep/graph/ops/functions.hpp"
+
+namespace lockstep {
+
+using ElementwiseFunction = boost::mp11::mp_append<Arithmetic, Activations, MathFunctions>;
+
+// (up to two inputs) -> the function of each element. The inputs and `shape` are broadcast
+// together, as in NumPy. If the first input is no float, the function computes in int64_t.
+struct Elementwise {
+  static constexpr const char* name = "elementwise";
+  ElementwiseFunction function;
+  Shape shape = {};
+  bool backward = false;  // the function is then Backward<function>
+
+  const FunctionInfo& info() const;
+
+  OpFacts facts(Inputs& in) const;
+  ValueId vjp(BackwardBuilder& b, int i) const;
+};
+
+using ElementwiseOps = std::variant<Elementwise>;
+
+template <class Function>
+concept HasDerivative = requires(Function function) {
+  function.derivative(0.0F);
+};
+
+template <class Function>
+concept TakesIntegers = Function::info.signature != Signature::floats;
+
+// (dy, x) -> dx
+template <HasDerivative Function>
+struct Backward {
+  static constexpr FunctionInfo info = {Function::info.name, 2, Signature::floats,
+                                        Function::info.autocast};
+  Function function;
+
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T gradient, T input) const {
+    return gradient * function.derivative(input);
+  }
+};
+
+// Calls `visit` with the function that the op computes.
+template <class Visit>
+auto visit_function(const Elementwise& op, Visit visit) {
+  const auto choose = [&]<class Function>(Function function) {
+    if constexpr (HasDerivative<Function>) {
+      if (op.backward) {
+        return visit(Backward<Function>{function});
+      }
+    }
+    return visit(function);
+  };
+  return std::visit(choose, op.function);
+}
+
+// The conversion of Cast, and of every result to its output's type. Integers wrap around. Floats
+// are cut towards zero; NaN and those beyond 2^31 (2^63 for int64_t) give the largest value.
+template <class To, class From>
+LOCKSTEP_PORTABLE To cast_to(From value) {
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
+                !std::is_same_v<To, bool>) {
+    constexpr int64_t largest = sizeof(To) == 8 ? INT64_MAX : INT32_MAX;
+    const bool fits = std::fabs(value) < (sizeof(To) == 8 ? 0x1p63F : 0x1p31F);
+    return static_cast<To>(fits ? static_cast<int64_t>(value) : largest);
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,163 @@
+#pragma once
+
+#include <cmath>
+
+#include "lockstep/graph/ops/function_info.hpp"
+#include "lockstep/graph/ops/math.hpp"
+
+// Roots, powers and other functions of analysis; see function_info.hpp.
+
+namespace lockstep {
+
+struct Abs {
+  static constexpr FunctionInfo info = {"abs", 1, Signature::numbers, Autocast::promote};
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return std::abs(a);
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return T(a > 0) - T(a < 0);
+  }
+};
+
+struct Floor {
+  static constexpr FunctionInfo info = {"floor", 1, Signature::floats, Autocast::promote};
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return std::floor(a);
+  }
+
+  ValueId vjp(auto& /*b*/, int /*i*/) const { return no_value; }
+};
+
+struct Sqrt {
+  static constexpr FunctionInfo info = {"sqrt", 1, Signature::floats, Autocast::promote};
+  static constexpr float checked_near = 2;
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return std::sqrt(a);
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return T(0.5) / std::sqrt(a);
+  }
+};
+
+struct InverseSqrt {
+  static constexpr FunctionInfo info = {"inverse_sqrt", 1, Signature::floats,
+                                        Autocast::fp32_before_product};
+  static constexpr float checked_near = 2;
+  float epsilon = 0;  // added first
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return T(1) / std::sqrt(a + epsilon);
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return T(-0.5) / (std::sqrt(a + epsilon) * (a + epsilon));
+  }
+};
+
+struct Power {
+  static constexpr FunctionInfo info = {"power", 1, Signature::floats,
+                                        Autocast::fp32_before_product};
+  static constexpr float checked_near = 2;
+  float exponent = 2.5F;
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return std::pow(a, T(exponent));
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return exponent == 0 ? T(0) : exponent * std::pow(a, T(exponent) - 1);
+  }
+};
+
+struct Exp {
+  static constexpr FunctionInfo info = {"exp", 1, Signature::floats, Autocast::fp32_before_product};
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return exponential(a);
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return exponential(a);
+  }
+};
+
+struct Log {
+  static constexpr FunctionInfo info = {"log", 1, Signature::floats, Autocast::fp32_before_product};
+  static constexpr float checked_near = 2;
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return std::log(a);
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return 1 / a;
+  }
+};
+
+struct Log1p {
+  static constexpr FunctionInfo info = {"log1p", 1, Signature::floats,
+                                        Autocast::fp32_before_product};
+  static constexpr float checked_near = 1;
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return std::log1p(a);
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return 1 / (1 + a);
+  }
+};
+
+struct Erf {
+  static constexpr FunctionInfo info = {"erf", 1, Signature::floats, Autocast::promote};
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return error_function(a);
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return T(M_2_SQRTPI) * exponential(-a * a);
+  }
+};
+
+// The log density at 0 of Student's t with variance 1 and a > 2 degrees of freedom:
+// lgamma((a + 1) / 2) - lgamma(a / 2) - ln((a - 2) pi) / 2. Its terms cancel to a thousandth of
+// their size, so it is one function, in double, from the series of the two lgammas' difference.
+struct LogStudentPeak {
+  static constexpr FunctionInfo info = {"log_student_peak", 1, Signature::floats,
+                                        Autocast::fp32_before_product};
+  static constexpr float checked_near = 4;
+  static constexpr double series_from = 12;
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    double x = a > 2 ? a / 2.0 : double(NAN);
+    double product = 1;
+    for (; x < series_from; x += 1) {
+      product *= x / (x + 0.5);
+    }
+    const double s = 1 / (x * x);
+    const double series = (-1 / 8.0 + s * (1 / 192.0 + s * (-1 / 640.0 + s * 17 / 14336.0))) / x;
+    return T(std::log(product * product * x / ((a - 2.0) * M_PI)) / 2 + series);
+  }
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    double x = a > 2 ? a / 2.0 : double(NAN);
+    double sum = 0;
+    for (; x < series_from; x += 1) {
+      sum += 1 / x - 1 / (x + 0.5);
+    }
+    const double s = 1 / (x * x);
+    const double series = s * (1 / 8.0 + s * (-1 / 64.0 + s * (1 / 128.0 - s * 17 / 2048.0)));
+    return T((sum + 0.5 / x + series - 1 / (a - 2.0)) / 2);
+  }
+};
+
+using MathFunctions =
+    std::variant<Abs, Floor, Sqrt, InverseSqrt, Power, Exp, Log, Log1p, Erf, LogStudentPeak>;
+
+}  // namespace lockstep

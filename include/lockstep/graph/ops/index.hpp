@@ -1,0 +1,50 @@
+#pragma once
+
+#include "lockstep/graph/op_facts.hpp"
+
+namespace lockstep {
+
+// (table {V, row...}, indices i32 {places...}) -> {places..., row...}. An index outside [0, V) has
+// no gradient, and gives what NaN is cast to: NaN in floats, and else the type's largest value.
+struct Gather {
+  static constexpr const char* name = "gather";
+  OpFacts facts(Inputs& in) const;
+  ValueId vjp(BackwardBuilder& b, int i) const;
+};
+
+// (dy, indices) -> dtable. The terms of a row are added in the order of the indices.
+struct GatherGrad {
+  static constexpr const char* name = "gather_grad";
+  Shape table;
+
+  OpFacts facts(Inputs& in) const;
+  static constexpr auto vjp = no_gradient;
+};
+
+enum class Distance { one, two, infinity };
+
+// (x {M, D}, codes {K, D}) -> distances {M, 2}, nearest i32 {M}, usage {K}. A row's distances are
+// that to its nearest code, and the sum of those to all codes. Of equally near codes the first
+// wins. Usage counts the rows that chose each code. No M x K array is ever stored.
+struct NearestCode {
+  static constexpr const char* name = "nearest_code";
+  Distance norm = Distance::two;
+  bool skips_own = false;  // row i cannot choose code i
+
+  OpFacts facts(Inputs& in) const;
+  ValueId vjp(BackwardBuilder& b, int i) const;
+};
+
+// (ddistances, x, codes, nearest) -> dx, dcodes. A distance of 0 has gradient 0, and so has a
+// difference of 0. The infinity norm's gradient goes to the first of the largest differences.
+struct NearestCodeGrad {
+  static constexpr const char* name = "nearest_code_grad";
+  Distance norm = Distance::two;
+
+  OpFacts facts(Inputs& in) const;
+  static constexpr auto vjp = no_gradient;
+};
+
+using IndexOps = std::variant<Gather, GatherGrad, NearestCode, NearestCodeGrad>;
+
+}  // namespace lockstep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cmath>
+
+#include "lockstep/graph/op_facts.hpp"
+
+namespace lockstep {
+
+// (x {N, C} or {N, C, H, W}, weight {C}, bias {C}) -> y, mean {C}, biased variance {C}, over this
+// grain alone.
+struct BatchNorm {
+  static constexpr const char* name = "batch_norm";
+  float epsilon = 1e-5F;
+
+  // The fused forms, which the passes in compiler/passes.hpp set and describe.
+  bool relu = false;
+  float ceiling = INFINITY;  // of the ReLU: 6 for ReLU6
+  bool adds_residual = false;
+  bool pools = false;
+
+  OpFacts facts(Inputs& in) const;
+  ValueId vjp(BackwardBuilder& b, int i) const;
+};
+
+// (dy, x, weight, bias, mean, variance) -> dx, dweight, dbias
+struct BatchNormGrad {
+  static constexpr const char* name = "batch_norm_grad";
+  BatchNorm norm;
+
+  OpFacts facts(Inputs& in) const;
+  static constexpr auto vjp = no_gradient;
+};
+
+// (x {..., C}, weight {C}, bias {C}) -> y, mean {rows}, 1 / sqrt(biased variance + epsilon) {rows}
+struct LayerNorm {
+  static constexpr const char* name = "layer_norm";
+  float epsilon = 1e-5F;
+
+  OpFacts facts(Inputs& in) const;
+  ValueId vjp(BackwardBuilder& b, int i) const;
+};
+
+// (dy, x, weight, mean, inverse deviation) -> dx, dweight, dbias
+struct LayerNormGrad {
+  static constexpr const char* name = "layer_norm_grad";
+  OpFacts facts(Inputs& in) const;
+  static constexpr auto vjp = no_gradient;
+};
+
+using NormOps = std::variant<BatchNorm, BatchNormGrad, LayerNorm, LayerNormGrad>;
+
+}  // namespace lockstep

@@ -1,0 +1,71 @@
+#include <algorithm>
+#include <numeric>
+
+#include "backend/cpu/kernel.hpp"
+#include "backend/cpu/simd.hpp"
+#include "lockstep/backend/op_math.hpp"
+
+namespace lockstep::cpu {
+namespace {
+
+constexpr int64_t philox_blocks = 64;
+
+// random_words() for many blocks, round by round, which is the form that the compiler vectorises.
+LOCKSTEP_INLINE void draw_blocks(uint64_t key, uint64_t step, uint32_t position,
+                                 uint32_t first_block, uint32_t (&words)[4][philox_blocks]) {
+  std::iota(words[0], words[0] + philox_blocks, first_block);
+  std::fill_n(words[1], philox_blocks, position);
+  std::fill_n(words[2], philox_blocks, static_cast<uint32_t>(step));
+  std::fill_n(words[3], philox_blocks, static_cast<uint32_t>(step >> 32));
+  auto low_key = static_cast<uint32_t>(key);
+  auto high_key = static_cast<uint32_t>(key >> 32);
+#pragma GCC unroll 1
+  for (int round = 0; round < 10; ++round) {
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < philox_blocks; ++i) {
+      const uint32_t a = words[0][i];
+      const uint32_t b = words[2][i];
+      words[0][i] =
+          static_cast<uint32_t>(uint64_t{b} * PHILOX_M4x32_1 >> 32) ^ words[1][i] ^ low_key;
+      words[2][i] =
+          static_cast<uint32_t>(uint64_t{a} * PHILOX_M4x32_0 >> 32) ^ words[3][i] ^ high_key;
+      words[1][i] = b * PHILOX_M4x32_1;
+      words[3][i] = a * PHILOX_M4x32_0;
+    }
+    low_key += PHILOX_W32_0;
+    high_key += PHILOX_W32_1;
+  }
+}
+
+void draw_dropout(const DropoutMask& op, uint64_t step, uint32_t position, int64_t count,
+                  float* factors) {
+  constexpr int64_t run = 4 * philox_blocks;
+  vectorised([=, key = op.key, probability = op.probability] {
+    for (int64_t first = 0; first < count; first += run) {
+      uint32_t words[4][philox_blocks];
+      draw_blocks(key, step, position, static_cast<uint32_t>(first / 4), words);
+      float drawn[run];
+      for (int64_t block = 0; block < philox_blocks; ++block) {
+        for (int64_t i = 0; i < 4; ++i) {
+          drawn[4 * block + i] = dropout_factor(words[i][block], probability);
+        }
+      }
+      std::copy_n(drawn, std::min(run, count - first), factors + first);
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+Kernel make_kernel(const DropoutMask& op, const Instruction& instruction) {
+  return {[&op, &mask = instruction.outputs[0]](const Frame& frame) {
+    const int64_t elements = mask.size() / mask.shape[0];
+    for (int64_t sample = 0; sample < mask.shape[0]; ++sample) {
+      draw_dropout(op, frame.constants->step, frame.span.position + sample, elements,
+                   frame.at(mask) + sample * elements);
+    }
+  }};
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,152 @@
+// An Elementwise runs in tiles that stay in the first-level cache. Inputs that are strided,
+// broadcast or of another type are first gathered into a buffer, so each function needs only a
+// contiguous loop. T is the type that the function computes in: float or int64_t.
+
+#include <algorithm>
+
+#include "backend/cpu/blocks.hpp"
+#include "backend/cpu/elementwise_loops.hpp"
+#include "backend/cpu/kernel.hpp"
+
+namespace lockstep::cpu {
+namespace {
+
+constexpr int64_t tile_elements = 1024;
+
+template <class T>
+constexpr DType dtype_of = std::is_same_v<T, float> ? DType::f32 : DType::i64;
+
+// Gives the tiles of one input as contiguous arrays of T.
+template <class T>
+class TileReader {
+ public:
+  TileReader(const Frame& frame, const std::vector<Operand>& inputs, const BlockLoops& loops,
+             int input)
+      : data_(input < std::ssize(inputs) ? frame.at<std::byte>(inputs[input]) : nullptr),
+        dtype_(data_ == nullptr ? dtype_of<T> : inputs[input].dtype),
+        row_stride_(loops.row_stride(input)),
+        column_stride_(loops.column_stride(input)) {}
+
+  // Null for an absent input.
+  const T* read(int64_t block_start, int64_t row, int64_t column, int64_t rows, int64_t columns) {
+    const int64_t start = block_start + row * row_stride_ + column * column_stride_;
+    if (data_ == nullptr) {
+      return nullptr;
+    }
+    if (dtype_ == dtype_of<T> && column_stride_ == 1 && (rows == 1 || row_stride_ == columns)) {
+      return reinterpret_cast<const T*>(data_) + start;
+    }
+    // A bias or a scalar is the same in every tile, and so is gathered only once.
+    if (start != buffered_start_ || rows * columns > buffered_count_) {
+      gather(start, rows, columns);
+      buffered_start_ = start;
+      buffered_count_ = rows * columns;
+    }
+    return buffer_;
+  }
+
+ private:
+  void gather(int64_t start, int64_t rows, int64_t columns) {
+    visit_dtype(dtype_, [&]<class Stored>() {
+      const Stored* from = reinterpret_cast<const Stored*>(data_) + start;
+      if constexpr (std::is_same_v<Stored, float> && std::is_same_v<T, float>) {
+        copy_block({from, row_stride_, column_stride_}, rows, columns, buffer_, columns);
+      } else {
+        for (int64_t row = 0; row < rows; ++row) {
+          for (int64_t column = 0; column < columns; ++column) {
+            buffer_[row * columns + column] =
+                cast_to<T>(from[row * row_stride_ + column * column_stride_]);
+          }
+        }
+      }
+    });
+  }
+
+  const std::byte* data_;
+  DType dtype_;
+  int64_t row_stride_;
+  int64_t column_stride_;
+  int64_t buffered_start_ = -1;
+  int64_t buffered_count_ = 0;
+  alignas(64) T buffer_[tile_elements];
+};
+
+// The last group overlaps the one before it; a lone short group goes through a padded copy.
+template <class T>
+void run_loop(const ContiguousLoop<T>& loop, const T* a, const T* b, T* y, int64_t count) {
+  if (count >= loop_group) {
+    loop(a, b, y, count / loop_group);
+    if (const int64_t last = count - loop_group; count % loop_group != 0) {
+      loop(a == nullptr ? a : a + last, b == nullptr ? b : b + last, y + last, 1);
+    }
+    return;
+  }
+  T group[3][loop_group] = {};
+  std::copy_n(a, a == nullptr ? 0 : count, group[0]);
+  std::copy_n(b, b == nullptr ? 0 : count, group[1]);
+  loop(group[0], group[1], group[2], 1);
+  std::copy_n(group[2], count, y);
+}
+
+template <class T>
+void run_tiles(const ContiguousLoop<T>& loop, const BlockLoops& loops,
+               const Instruction& instruction, const Frame& frame) {
+  const Operand& y = instruction.outputs[0];
+  const int64_t width = loops.columns();
+  const int64_t tile_rows = std::max<int64_t>(1, tile_elements / width);
+  TileReader<T> a(frame, instruction.inputs, loops, 0);
+  TileReader<T> b(frame, instruction.inputs, loops, 1);
+  alignas(64) T results[tile_elements];
+  int64_t done = 0;
+  for (int64_t block = 0; block < loops.blocks(); ++block) {
+    const int64_t starts[] = {loops.start(0, block), loops.start(1, block)};
+    for (int64_t row = 0; row < loops.rows(); row += tile_rows) {
+      const int64_t rows = std::min(tile_rows, loops.rows() - row);
+      for (int64_t column = 0; column < width; column += tile_elements) {
+        const int64_t columns = std::min(tile_elements, width - column);
+        const int64_t count = rows * columns;
+        run_loop(loop, a.read(starts[0], row, column, rows, columns),
+                 b.read(starts[1], row, column, rows, columns),
+                 y.dtype == dtype_of<T> ? frame.at<T>(y) + done : results, count);
+        if (y.dtype != dtype_of<T>) {
+          visit_dtype(y.dtype, [&]<class Stored>() {
+            std::transform(results, results + count, frame.at<Stored>(y) + done,
+                           cast_to<Stored, T>);
+          });
+        }
+        done += count;
+      }
+    }
+  }
+}
+
+// Floats that are only moved need no buffer, and transposing whole blocks is faster.
+void copy_blocks(const BlockLoops& loops, const float* x, float* y) {
+  for (int64_t block = 0; block < loops.blocks(); ++block) {
+    const Matrix from = {x + loops.start(0, block), loops.row_stride(0), loops.column_stride(0)};
+    copy_block(from, loops.rows(), loops.columns(), y, loops.columns());
+    y += loops.rows() * loops.columns();
+  }
+}
+
+}  // namespace
+
+template <>
+Kernel make_kernel(const Elementwise& op, const Instruction& instruction) {
+  const BlockLoops loops(elementwise_loops(instruction));
+  const Operand& y = instruction.outputs[0];
+  const Operand& x = instruction.inputs.empty() ? y : instruction.inputs[0];
+  if (x.dtype != DType::f32) {
+    return {[&instruction, loops, loop = integer_loop(op)](const Frame& frame) {
+      run_tiles(loop, loops, instruction, frame);
+    }};
+  }
+  if (std::holds_alternative<Copy>(op.function)) {
+    return {[&x, &y, loops](const Frame& frame) { copy_blocks(loops, frame.at(x), frame.at(y)); }};
+  }
+  return {[&instruction, loops, loop = float_loop(op)](const Frame& frame) {
+    run_tiles(loop, loops, instruction, frame);
+  }};
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,21 @@
+#include "lockstep/graph/ops/source.hpp"
+
+namespace lockstep {
+
+OpFacts Literal::facts(Inputs& /*in*/) const {
+  return {{{tensor->shape, tensor->dtype}}, {Autocast::fp32}, Needs::row_major, Samples::mixed, 0};
+}
+
+OpFacts DropoutMask::facts(Inputs& /*in*/) const {
+  return {{{shape}}, {Autocast::mask}, Needs::row_major, Samples::separate, 0};
+}
+
+OpFacts LossSeed::facts(Inputs& /*in*/) const {
+  return {{{shape}}, {Autocast::fp32}, Needs::row_major, Samples::separate, 0};
+}
+
+OpFacts Scheduled::facts(Inputs& /*in*/) const {
+  return {{TensorType{}}, {Autocast::fp32}, Needs::row_major, Samples::mixed, 0};
+}
+
+}  // namespace lockstep
