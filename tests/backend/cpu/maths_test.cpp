@@ -7,6 +7,8 @@
 
 #include "backend/cpu/lanes.hpp"
 #include "backend/cpu/logarithm.hpp"
+#include "lockstep/core/random.hpp"
+#include "lockstep/graph/ops/functions.hpp"
 
 using namespace lockstep;
 
@@ -89,6 +91,21 @@ BOOST_AUTO_TEST_CASE(a_softmax_has_accurate_powers_and_zeros_in_place_of_the_sma
     BOOST_CHECK_EQUAL(softmax_power(x), 0);
   }
   BOOST_CHECK_EQUAL(softmax_power(89), INFINITY);
+}
+
+BOOST_AUTO_TEST_CASE(sine_and_cosine_are_within_a_rounding_up_to_a_million_and_always_bounded) {
+  RandomSequence random(5);
+  double worst = 0;
+  for (int draw = 0; draw < 100'000; ++draw) {
+    const float x = std::ldexp(random.uniform(-1, 1), static_cast<int>(random.below(41)) - 20);
+    worst = std::max(
+        {worst, std::abs(Sin{}(x)-std::sin(double(x))), std::abs(Cos{}(x)-std::cos(double(x)))});
+  }
+  BOOST_CHECK_LT(worst, 0x1p-24);
+  BOOST_CHECK_EQUAL(Sin{}(1e-30F), 1e-30F);
+  BOOST_CHECK_EQUAL(Cos{}(0.0F), 1);
+  BOOST_CHECK_LE(std::abs(Sin{}(3e38F)), 1);
+  BOOST_CHECK(std::isnan(Cos{}(INFINITY)));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "lockstep/graph/ops/function_info.hpp"
 #include "lockstep/graph/ops/math.hpp"
@@ -125,6 +126,51 @@ struct Erf {
   }
 };
 
+// sin(x + quarters * pi / 2). In float it does not call the C library, whose bits vary by version:
+// x is reduced to a fraction of a turn in double, which adds an error of |x| * 2^-52.
+template <class T>
+LOCKSTEP_PORTABLE T shifted_sine(T x, int quarters) {
+  if constexpr (std::is_same_v<T, double>) {
+    return quarters == 0 ? std::sin(x) : std::cos(x);
+  } else {
+    const double turns = x * (0.5 * M_1_PI) + 0.25 * quarters;
+    const double fraction = turns - std::rint(turns);
+    const double half = fraction < 0 ? -0.5 : 0.5;
+    const double angle = 2 * M_PI * (std::fabs(fraction) > 0.25 ? half - fraction : fraction);
+    const double s = angle * angle;
+    const double tail = 1 / 362880.0 + s * (-1 / 39916800.0 + s * (1 / 6227020800.0));
+    return T(angle * (1 + s * (-1 / 6.0 + s * (1 / 120.0 + s * (-1 / 5040.0 + s * tail)))));
+  }
+}
+
+struct Sin {
+  static constexpr FunctionInfo info = {"sin", 1, Signature::floats, Autocast::promote};
+
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return shifted_sine(a, 0);
+  }
+
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return shifted_sine(a, 1);
+  }
+};
+
+struct Cos {
+  static constexpr FunctionInfo info = {"cos", 1, Signature::floats, Autocast::promote};
+
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    return shifted_sine(a, 1);
+  }
+
+  template <class T>
+  LOCKSTEP_PORTABLE T derivative(T a) const {
+    return -shifted_sine(a, 0);
+  }
+};
+
 // The log density at 0 of Student's t with variance 1 and a > 2 degrees of freedom:
 // lgamma((a + 1) / 2) - lgamma(a / 2) - ln((a - 2) pi) / 2. Its terms cancel to a thousandth of
 // their size, so it is one function, in double, from the series of the two lgammas' difference.
@@ -157,7 +203,7 @@ struct LogStudentPeak {
   }
 };
 
-using MathFunctions =
-    std::variant<Abs, Floor, Sqrt, InverseSqrt, Power, Exp, Log, Log1p, Erf, LogStudentPeak>;
+using MathFunctions = std::variant<Abs, Floor, Sqrt, InverseSqrt, Power, Exp, Log, Log1p, Erf, Sin,
+                                   Cos, LogStudentPeak>;
 
 }  // namespace lockstep
