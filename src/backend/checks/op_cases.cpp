@@ -89,6 +89,17 @@ void add_gathers(Cases& cases) {
   }
 }
 
+// With 36 updates for 11 rows, most rows get several and some get none.
+void add_scatters(Cases& cases) {
+  for (const int64_t width : {1, 12}) {
+    OpCaseBuilder builder(fmt::format("scatter_add to rows of {}", width));
+    const std::vector<ValueId> operands = {builder.parameter({11, width}),
+                                           builder.integers({4, 9}, DType::i32, 1, 10),
+                                           builder.input({4, 9, width})};
+    cases.push_back(builder.finish(builder.checked(ScatterAdd{}, operands)));
+  }
+}
+
 void add_statistics(Cases& cases) {
   for (const StatsScope scope : {StatsScope::centre, StatsScope::whole}) {
     OpCaseBuilder builder(scope == StatsScope::centre ? "statistics of centres"
@@ -155,6 +166,7 @@ std::vector<OpCase> op_cases() {
   add_elementwise_cases(cases);
   add_copies(cases);
   add_gathers(cases);
+  add_scatters(cases);
   add_statistics(cases);
   add_sums(cases);
   add_mixed_formats(cases);

@@ -64,39 +64,6 @@ Kernel make_kernel(const Concat& op, const Instruction& instruction) {
 }
 
 template <>
-Kernel make_kernel(const Gather& /*op*/, const Instruction& instruction) {
-  return {[&in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
-    const int64_t rows = in[0].shape[0];
-    const int64_t width = in[0].size() / rows;
-    visit_dtype(in[0].dtype, [&]<class T>() {
-      T* y = frame.at<T>(out[0]);
-      for (const int64_t row : std::span(frame.at<int32_t>(in[1]), in[1].size())) {
-        const bool exists = row >= 0 && row < rows;
-        y = exists ? std::copy_n(frame.at<T>(in[0]) + row * width, width, y)
-                   : std::fill_n(y, width, cast_to<T>(NAN));
-      }
-    });
-  }};
-}
-
-// The terms of a row are added in the order of the indices.
-template <>
-Kernel make_kernel(const GatherGrad& op, const Instruction& instruction) {
-  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
-    const int64_t width = out[0].size() / op.table[0];
-    std::fill_n(frame.at(out[0]), out[0].size(), 0.0F);
-    const float* dy = frame.at(in[0]);
-    for (const int64_t row : std::span(frame.at<int32_t>(in[1]), in[1].size())) {
-      if (row >= 0 && row < op.table[0]) {
-        float* sums = frame.at(out[0]) + row * width;
-        std::transform(dy, dy + width, sums, sums, std::plus());
-      }
-      dy += width;
-    }
-  }};
-}
-
-template <>
 Kernel make_kernel(const Literal& op, const Instruction& instruction) {
   return {[&op, &y = instruction.outputs[0]](const Frame& frame) {
     std::memcpy(frame.at(y), op.tensor->bytes.data(), y.bytes());

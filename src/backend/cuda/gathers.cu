@@ -1,6 +1,7 @@
 // Rows of a table, and their gradient. For that the places with one index are linked into a chain,
 // and the first of each chain sums it, first to last. Rows that nobody read cost nothing.
 
+#include "backend/cuda/copies.hpp"
 #include "backend/cuda/sinks.cuh"
 
 namespace lockstep::cuda {
@@ -98,23 +99,44 @@ KERNEL add_chains(Chains chains, GradientSums sums) {
   sums.note_largest(has_sum ? sums.add(at, total, sums.inverse_quantum(), 0) : 0);
 }
 
-// For an instruction whose inputs are (dy, indices).
+// `y` starts as a copy of the table. One thread writes each element, so no atomic is needed.
+KERNEL scatter_chains(Chains chains, Floats y) {
+  int64_t at = 0;
+  float total = 0;
+  if (chains.sum(thread_index(), at, total)) {
+    store_one(y, at, load_one(y, at) + total);
+  }
+}
+
+// All threads that write store the same value.
+KERNEL flag_bad_indices(int64_t count, int64_t rows, Chains chains, Floats y) {
+  if (thread_index() < count) {
+    if (const int32_t row = chains.indices[thread_index() / chains.columns];
+        row < 0 || row >= rows) {
+      store_one(y, thread_index() % chains.columns, NAN);
+    }
+  }
+}
+
+// For an instruction whose input 1 holds the indices, and input `terms` a row for each.
 struct ChainPlan {
+  int terms;
   int64_t rows;
   int64_t places;
   int64_t columns;
   Operand links;
 
-  ChainPlan(int64_t table_rows, Preparation& at)
-      : rows(table_rows),
+  ChainPlan(int64_t table_rows, int terms_input, Preparation& at)
+      : terms(terms_input),
+        rows(table_rows),
         places(at.in(1).size()),
-        columns(at.in(0).size() / places),
+        columns(at.in(terms).size() / places),
         links(at.scratch_for<ChainLink>(places)) {}
 
   int64_t blocks() const { return ceil_div(places * columns, block_threads); }
 
   Chains link(const Call& call) const {
-    const Chains chains = {places, columns, call.in(0), call.in(1).as<int32_t>(),
+    const Chains chains = {places, columns, call.in(terms), call.in(1).as<int32_t>(),
                            call.floats(links).as<ChainLink>()};
     launch_threads(link_places, call.stream, places, rows, chains.indices, chains.links);
     return chains;
@@ -139,15 +161,28 @@ Task prepare(const Gather& /*op*/, Preparation& at) {
 
 template <>
 Task prepare(const GatherGrad& op, Preparation& at) {
-  const ChainPlan plan(op.table[0], at);
+  const ChainPlan plan(op.table[0], 0, at);
   return {[=](const Call& call) {
     call.stream.clear(call.out(0).data, call.out(0).bytes);
     launch_blocks(write_chains, call.stream, plan.blocks(), plan.link(call), call.out(0));
   }};
 }
 
+template <>
+Task prepare(const ScatterAdd& /*op*/, Preparation& at) {
+  const ChainPlan plan(at.in(0).shape[0], 2, at);
+  const StridedCopy copy({{at.in(0).size()}, {1}}, at.instruction.layer);
+  return {[=](const Call& call) {
+    copy.enqueue(call.stream, call.in(0), call.out(0));
+    const Chains chains = plan.link(call);
+    launch_blocks(scatter_chains, call.stream, plan.blocks(), chains, call.out(0));
+    launch_threads(flag_bad_indices, call.stream, plan.places * plan.columns, plan.rows, chains,
+                   call.out(0));
+  }};
+}
+
 Task prepare_gradient_rows(const AddGradient& op, Preparation& at) {
-  const ChainPlan plan(op.rows, at);
+  const ChainPlan plan(op.rows, 0, at);
   return {[=](const Call& call) {
     launch_blocks(add_chains, call.stream, plan.blocks(), plan.link(call),
                   GradientSums(call, op, plan.rows * plan.columns));

@@ -21,6 +21,19 @@ OpFacts GatherGrad::facts(Inputs& in) const {
   return {{{table}}, {Autocast::fp32}, Needs::row_major, Samples::mixed, 0};
 }
 
+OpFacts ScatterAdd::facts(Inputs& in) const {
+  in.require(!in[0].empty(), "a table with at least one axis");
+  in.require_indices(1);
+  Shape updates = in[1];
+  updates.insert(updates.end(), in[0].begin() + 1, in[0].end());
+  in.require(in[2] == updates, "one row of updates for each index");
+  return {{{in[0]}}, {Autocast::fp32}, Needs::row_major, Samples::mixed, 0};
+}
+
+ValueId ScatterAdd::vjp(BackwardBuilder& b, int i) const {
+  return i == 0 ? b.dy : b.apply(Gather{}, {b.dy, b.in(1)});
+}
+
 OpFacts NearestCode::facts(Inputs& in) const {
   in.require(in[0].size() == 2 && in[1].size() == 2 && in[0][1] == in[1][1],
              "rows as long as its codes");

@@ -135,4 +135,13 @@ BOOST_AUTO_TEST_CASE(random_chains_of_views_match_the_reference_and_the_cpu) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_scatter_to_a_missing_row_gives_nan_on_both_back_ends) {
+  OpCaseBuilder builder("bad index");
+  const std::vector<ValueId> operands = {
+      builder.input({3, 2}), builder.integers({4}, DType::i32, 3, 5), builder.input({4, 2})};
+  const OpCase op_case = builder.finish(builder.checked(ScatterAdd{}, operands));
+  BOOST_CHECK(std::isnan(first_output(*start(op_case), op_case)));
+  BOOST_CHECK_EQUAL(check_against_peer(*gpu, *cpu, op_case), "");
+}
+
 BOOST_AUTO_TEST_SUITE_END()

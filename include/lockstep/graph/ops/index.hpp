@@ -21,6 +21,16 @@ struct GatherGrad {
   static constexpr auto vjp = no_gradient;
 };
 
+// (table {V, row...}, indices i32 {places...}, updates {places..., row...}) -> the table with each
+// update added to the row that its index names, as PyTorch's index_add. A row's updates are summed
+// in the order of the indices, and that sum is added to it. An index outside [0, V) makes row 0
+// NaN.
+struct ScatterAdd {
+  static constexpr const char* name = "scatter_add";
+  OpFacts facts(Inputs& in) const;
+  ValueId vjp(BackwardBuilder& b, int i) const;
+};
+
 enum class Distance { one, two, infinity };
 
 // (x {M, D}, codes {K, D}) -> distances {M, 2}, nearest i32 {M}, usage {K}. A row's distances are
@@ -45,6 +55,6 @@ struct NearestCodeGrad {
   static constexpr auto vjp = no_gradient;
 };
 
-using IndexOps = std::variant<Gather, GatherGrad, NearestCode, NearestCodeGrad>;
+using IndexOps = std::variant<Gather, GatherGrad, ScatterAdd, NearestCode, NearestCodeGrad>;
 
 }  // namespace lockstep

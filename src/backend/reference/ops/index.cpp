@@ -54,6 +54,16 @@ void ReferenceNode::compute(const GatherGrad& op) const {
 }
 
 template <>
+void ReferenceNode::compute(const ScatterAdd& /*op*/) const {
+  out(0) = in(0);
+  const int64_t width = out_size() / out_shape()[0];
+  for (int64_t at = 0; at < std::ssize(in(2)); ++at) {
+    const int64_t index = table_index(out_shape(), in(1), at);
+    out(0)[index < 0 ? at % width : index] += index < 0 ? NAN : in(2)[at];
+  }
+}
+
+template <>
 void ReferenceNode::compute(const NearestCode& op) const {
   const int64_t depth = in_shape(0)[1];
   Numbers slopes(depth);
