@@ -102,13 +102,13 @@ install: all
 	install -D -m 755 $(BUILD)/lockstep '$(DESTDIR)$(PREFIX)/bin/lockstep'
 	find jobs -type f -exec install -D -m 644 {} '$(DESTDIR)$(PREFIX)/share/lockstep/{}' \;
 	install -D -m 644 scripts/lockstep_onnx.py '$(DESTDIR)$(PREFIX)/share/lockstep/python/lockstep_onnx.py'
-	find README.md docs -type f -exec install -D -m 644 {} '$(DESTDIR)$(PREFIX)/share/doc/lockstep/{}' \;
+	find README.md CHANGELOG.md docs -type f -exec install -D -m 644 {} '$(DESTDIR)$(PREFIX)/share/doc/lockstep/{}' \;
 
 dist:
 	@mkdir -p $(BUILD)
 	tar -czf $(BUILD)/lockstep-$(VERSION).tar.gz --sort=name --owner=0 --group=0 --numeric-owner \
 		--exclude=__pycache__ --transform='s|^|lockstep-$(VERSION)/|S' \
-		Makefile README.md docs include jobs scripts src tests \
+		Makefile README.md CHANGELOG.md docs include jobs scripts src tests \
 		.ci .clang-format .clang-tidy .gitignore .mypy.ini .ruff.toml
 
 $(BUILD)/lockstep: $(MAIN_OBJECT) $(COMMON_OBJECTS) $(CUDA_OBJECTS) $(BUILD)/link-flags

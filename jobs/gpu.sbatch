@@ -20,7 +20,7 @@
 set -u
 # module load openmpi cuda hdf5
 
-# In an array, the plain id of one task also names the whole array.
+# In a job array, one task's $SLURM_JOB_ID also names the whole array, so add the task id.
 job=$SLURM_JOB_ID
 if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
   job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
@@ -30,7 +30,7 @@ fi
 LOCKSTEP_STATUS_FILE=$(mktemp) || exit 1
 export LOCKSTEP_STATUS_FILE
 trap 'rm -f "$LOCKSTEP_STATUS_FILE"' EXIT
-# scancel and preemption send TERM. Outlive it, so that the ranks get their time to save.
+# scancel and preemption send TERM. The script must survive it, so that the ranks can save.
 trap : TERM
 
 # $SLURM_NTASKS dates from the submission, and is wrong once the job is requeued on other nodes.
@@ -40,7 +40,7 @@ srun --mpi=pmix --kill-on-bad-exit=1 --ntasks="$ranks" --cpus-per-task="$SLURM_C
 
 read -r status < "$LOCKSTEP_STATUS_FILE" || status=1
 
-# 75 means stopped with a good checkpoint. A cancelled job says so too, but is no longer RUNNING.
+# 75 means stopped with a good checkpoint. A cancelled job also exits 75, but is no longer RUNNING.
 if [[ $status == 75 && $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
   scontrol requeue "$job"
 fi

@@ -31,14 +31,14 @@ for word in "$@"; do
   previous=$word
 done
 
-# The plain id of one task also names the whole array.
+# One task's $SLURM_JOB_ID also names the whole array, so add the task id.
 job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 
 # srun's own exit code does not say why the ranks ended, so rank 0 writes its code to this file.
 LOCKSTEP_STATUS_FILE=$(mktemp) || exit 1
 export LOCKSTEP_STATUS_FILE
 trap 'rm -f "$LOCKSTEP_STATUS_FILE"' EXIT
-# scancel and preemption send TERM. Outlive it, so that the ranks get their time to save.
+# scancel and preemption send TERM. The script must survive it, so that the ranks can save.
 trap : TERM
 
 srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
@@ -46,7 +46,7 @@ srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
 
 read -r status < "$LOCKSTEP_STATUS_FILE" || status=1
 
-# 75 means stopped with a good checkpoint. A cancelled job says so too, but is no longer RUNNING.
+# 75 means stopped with a good checkpoint. A cancelled job also exits 75, but is no longer RUNNING.
 if [[ $status == 75 && $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
   scontrol requeue "$job"
 fi
