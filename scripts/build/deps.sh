@@ -19,6 +19,7 @@ build     libboost-program-options-dev library boost_program_options           B
 build     librandom123-dev             header  Random123/philox.h              Random123
 build     libfmt-dev                   header  fmt/core.h                      fmt
 build     nlohmann-json3-dev           header  nlohmann/json.hpp               nlohmann_json
+build     libutfcpp-dev                header  utf8.h                          utfcpp
 build     libxxhash-dev                header  xxhash.h                        xxHash
 build     zlib1g-dev                   header  zlib.h                          zlib
 build     liblzf-dev                   header  lzf.h                           LibLZF

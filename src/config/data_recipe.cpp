@@ -164,9 +164,7 @@ std::vector<Setting> data_settings(DataRecipe& recipe) {
 bool only_locates_data(const std::string& option) {
   ReadingOptions unused;
   const std::vector<Setting> settings = reading_settings(unused);
-  return option == "data" ||
-         std::any_of(settings.begin(), settings.end(),
-                     [&](const Setting& known) { return known.name == option; });
+  return option == "data" || std::ranges::count(settings, option, &Setting::name) > 0;
 }
 
 }  // namespace lockstep

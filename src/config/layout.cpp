@@ -16,7 +16,7 @@ double samples_per_step(const Layout& layout, int64_t micro_batch) {
 
 constexpr int64_t min_default_token_grain = 64;
 
-// The largest that divides the batch. It never follows the layout.
+// The largest divisor of the batch up to 1024. Being part of the recipe, it ignores the layout.
 int64_t default_token_grain(int64_t batch) {
   int64_t grain = 1024;
   while (batch % grain != 0) {

@@ -13,9 +13,9 @@ constexpr Bounds layer_width = {1, 1 << 24};
 constexpr Bounds batch_size = {1, 1 << 30};
 constexpr Bounds step_count = {0, 1e12};
 constexpr Bounds epoch_count = {0, 1e9};
-constexpr Bounds rate_value = {0, 1e30};
+constexpr Bounds lr_bounds = {0, 1e30};
 
-// Makes `setting` unset an option that it outdates.
+// Makes `setting` also reset `rival`, the field of an option that it overrides.
 template <class Field>
 Setting replacing(Setting setting, Field& rival, Field unset) {
   setting.parse = [parse = setting.parse, &rival, unset](const std::string& text) {
@@ -96,15 +96,15 @@ std::vector<Setting> optimizer_settings(Recipe& recipe) {
   };
 }
 
-std::vector<Setting> rate_settings(LrRecipe& lr) {
+std::vector<Setting> lr_settings(LrRecipe& lr) {
   return {
-      number_setting("lr", lr.lr, rate_value, "learning rate (default: 0.001; rmsprop: 0.01)"),
+      number_setting("lr", lr.lr, lr_bounds, "learning rate (default: 0.001; rmsprop: 0.01)"),
       choice_setting("lr-schedule", lr.schedule,
                      {"exponential", "piecewise", "cosine", "inverse-sqrt"}, "how the rate falls"),
       number_setting("lr-decay", lr.decay, {0, 1, true}, "factor of each decay"),
       number_setting("epochs-per-decay", lr.epochs_per_decay, {0, 1e9, true}, "for exponential"),
       flag_setting("staircase", lr.staircase, "decay in jumps rather than at every step"),
-      number_setting("min-lr", lr.min_lr, rate_value, "floor of the rate, and cosine's end"),
+      number_setting("min-lr", lr.min_lr, lr_bounds, "floor of the rate, and cosine's end"),
       replacing<int64_t>(
           number_setting("warmup-epochs", lr.warmup_epochs, epoch_count, "linear rise from 0"),
           lr.warmup_steps, -1),
@@ -120,7 +120,7 @@ std::vector<Setting> rate_settings(LrRecipe& lr) {
       replacing(
           integer_list_setting("lr-change-steps", lr.change_steps, step_count, "the same in steps"),
           lr.change_epochs, {}),
-      number_list_setting("lr-values", lr.values, rate_value,
+      number_list_setting("lr-values", lr.values, lr_bounds,
                           "the rate after each change (default: the last one times --lr-decay)"),
   };
 }
@@ -192,7 +192,7 @@ std::vector<SettingGroup> recipe_settings(Recipe& recipe) {
           {"Data", data_settings(recipe.data)},
           {"Batch", batch_settings(recipe)},
           {"Optimizer", optimizer_settings(recipe)},
-          {"Learning rate", rate_settings(recipe.lr)}};
+          {"Learning rate", lr_settings(recipe.lr)}};
 }
 
 std::string rival_option(const std::string& name) {

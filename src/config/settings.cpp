@@ -12,25 +12,26 @@
 namespace lockstep {
 namespace {
 
-std::string range_text(Bounds range, double value) {
-  std::vector<std::string> bounds;
-  if (range.low > -no_limit || value < range.low) {
-    bounds.push_back((range.excludes_low ? "above " : "at least ") + number_text(range.low));
+std::string bounds_text(Bounds bounds, double value) {
+  std::vector<std::string> limits;
+  if (bounds.low > -no_limit || value < bounds.low) {
+    limits.push_back((bounds.excludes_low ? "above " : "at least ") + number_text(bounds.low));
   }
-  if (range.high < no_limit || value > range.high) {
-    bounds.push_back((range.excludes_high ? "below " : "at most ") + number_text(range.high));
+  if (bounds.high < no_limit || value > bounds.high) {
+    limits.push_back((bounds.excludes_high ? "below " : "at most ") + number_text(bounds.high));
   }
-  return join(bounds, " and ");
+  return join(limits, " and ");
 }
 
-void check_range(const std::string& option, const std::string& text, double value, Bounds range) {
-  if (!range.contains(value)) {
-    refuse("--{} is {}, but must be {}", option, text, range_text(range, value));
+void check_bounds(const std::string& option, const std::string& text, double value, Bounds bounds) {
+  if (!bounds.contains(value)) {
+    refuse("--{} is {}, but must be {}", option, text, bounds_text(bounds, value));
   }
 }
 
+// Nothing unless all of the text is one number.
 template <class Number>
-std::optional<Number> read_whole(std::string_view text) {
+std::optional<Number> read_number(std::string_view text) {
   text = trimmed(text);
   if (text.starts_with('+')) {
     text.remove_prefix(1);
@@ -58,7 +59,7 @@ Setting list_setting(std::string name, std::string value_name, std::vector<Item>
                      std::string help, Parse parse_item, Print print_item) {
   const auto parse = [=, &field](const std::string& text) {
     field.clear();
-    // In text, such as a pattern, brackets mean something.
+    // Text items keep their brackets, which may belong to a glob pattern.
     const bool is_text = std::is_same_v<Item, std::string>;
     for (const std::string& item : is_text ? split(text, ',') : list_items(text)) {
       field.push_back(parse_item(item));
@@ -66,7 +67,7 @@ Setting list_setting(std::string name, std::string value_name, std::vector<Item>
   };
   const auto print = [=, &field] {
     std::vector<std::string> items(field.size());
-    std::transform(field.begin(), field.end(), items.begin(), print_item);
+    std::ranges::transform(field, items.begin(), print_item);
     return join(items, ",");
   };
   return {std::move(name), std::move(value_name), std::move(help), parse, print};
@@ -79,9 +80,9 @@ bool Bounds::contains(double value) const {
          (excludes_high ? value < high : value <= high);
 }
 
-int64_t parse_integer(const std::string& option, const std::string& text, Bounds range) {
-  std::optional<int64_t> value = read_whole<int64_t>(text);
-  const std::optional<double> number = read_whole<double>(text);
+int64_t parse_integer(const std::string& option, const std::string& text, Bounds bounds) {
+  std::optional<int64_t> value = read_number<int64_t>(text);
+  const std::optional<double> number = read_number<double>(text);
   // "1e5" is a whole number, but "1.000" may be a thousand.
   const bool has_exponent = text.find_first_of("eE") != std::string::npos;
   if (!value && number && has_exponent && std::abs(*number) < 0x1p53 &&
@@ -91,18 +92,18 @@ int64_t parse_integer(const std::string& option, const std::string& text, Bounds
   if (!value) {
     refuse("--{} is '{}', but must be a whole number, written without separators", option, text);
   }
-  check_range(option, text, static_cast<double>(*value), range);
+  check_bounds(option, text, static_cast<double>(*value), bounds);
   return *value;
 }
 
-double parse_number(const std::string& option, const std::string& text, Bounds range) {
-  const std::optional<double> value = read_whole<double>(text);
+double parse_number(const std::string& option, const std::string& text, Bounds bounds) {
+  const std::optional<double> value = read_number<double>(text);
   if (!value || !std::isfinite(*value)) {
     const bool has_comma = text.find(',') != std::string::npos;
     refuse("--{} is '{}', but must be a number{}", option, text,
            has_comma ? " with a decimal point, not a comma" : ", such as 0.05 or 1e-4");
   }
-  check_range(option, text, *value, range);
+  check_bounds(option, text, *value, bounds);
   return *value;
 }
 
@@ -121,7 +122,7 @@ double parse_duration(const std::string& option, const std::string& text) {
   double days = 0;
   const size_t dash = digits.find('-');
   if (dash != std::string::npos && digits.find(':') != std::string::npos) {
-    days = read_whole<uint16_t>(digits.substr(0, dash)).value_or(0);
+    days = read_number<uint16_t>(digits.substr(0, dash)).value_or(0);
     digits.erase(0, days > 0 || digits.starts_with("0-") ? dash + 1 : 0);
   }
   // Two fields could be hours and minutes, or minutes and seconds.
@@ -129,7 +130,7 @@ double parse_duration(const std::string& option, const std::string& text) {
   bool valid = fields.size() == 1 || (fields.size() == 3 && unit_seconds == 1);
   double total = 0;
   for (const std::string& field : fields) {
-    const double value = read_whole<double>(field).value_or(-1);
+    const double value = read_number<double>(field).value_or(-1);
     valid = valid && value >= 0 && value < 1e9;
     total = total * 60 + value;
   }
@@ -161,21 +162,21 @@ Setting flag_setting(std::string name, bool& field, std::string help) {
           [&field] { return std::string(field ? "true" : "false"); }};
 }
 
-Setting integer_setting(std::string name, int64_t& field, Bounds range, std::string help) {
+Setting integer_setting(std::string name, int64_t& field, Bounds bounds, std::string help) {
   const auto parse = [=, &field](const std::string& text) {
-    field = parse_integer(name, text, range);
+    field = parse_integer(name, text, bounds);
   };
   const auto print = [=, &field] {
-    return range.contains(static_cast<double>(field)) ? std::to_string(field) : "";
+    return bounds.contains(static_cast<double>(field)) ? std::to_string(field) : "";
   };
   return {std::move(name), "N", std::move(help), parse, print};
 }
 
-Setting number_setting(std::string name, double& field, Bounds range, std::string help) {
+Setting number_setting(std::string name, double& field, Bounds bounds, std::string help) {
   const auto parse = [=, &field](const std::string& text) {
-    field = parse_number(name, text, range);
+    field = parse_number(name, text, bounds);
   };
-  const auto print = [=, &field] { return range.contains(field) ? number_text(field) : ""; };
+  const auto print = [=, &field] { return bounds.contains(field) ? number_text(field) : ""; };
   return {std::move(name), "X", std::move(help), parse, print};
 }
 
@@ -187,16 +188,16 @@ Setting duration_setting(std::string name, double& seconds, std::string help) {
   return {std::move(name), "TIME", std::move(help), parse, print};
 }
 
-Setting integer_list_setting(std::string name, std::vector<int64_t>& field, Bounds range,
+Setting integer_list_setting(std::string name, std::vector<int64_t>& field, Bounds bounds,
                              std::string help) {
-  const auto parse = [=](const std::string& item) { return parse_integer(name, item, range); };
+  const auto parse = [=](const std::string& item) { return parse_integer(name, item, bounds); };
   return list_setting(std::move(name), "N,...", field, std::move(help), parse,
                       [](int64_t item) { return std::to_string(item); });
 }
 
-Setting number_list_setting(std::string name, std::vector<double>& field, Bounds range,
+Setting number_list_setting(std::string name, std::vector<double>& field, Bounds bounds,
                             std::string help) {
-  const auto parse = [=](const std::string& item) { return parse_number(name, item, range); };
+  const auto parse = [=](const std::string& item) { return parse_number(name, item, bounds); };
   return list_setting(std::move(name), "X,...", field, std::move(help), parse, number_text);
 }
 
@@ -211,7 +212,7 @@ Setting shape_setting(std::string name, Shape& field, std::string help) {
   const auto parse = [name, &field](const std::string& text) {
     constexpr double max_elements = 1 << 30;
     std::string commas = lower_case(text);
-    std::replace(commas.begin(), commas.end(), 'x', ',');
+    std::ranges::replace(commas, 'x', ',');
     field.clear();
     double elements = 1;
     for (const std::string& item : list_items(commas)) {
@@ -231,7 +232,7 @@ int parse_choice(const std::string& option, const std::string& text,
                  const std::vector<std::string>& choices) {
   const auto plain = [](std::string_view name) {
     std::string word = lower_case(trimmed(name));
-    std::replace(word.begin(), word.end(), '_', '-');
+    std::ranges::replace(word, '_', '-');
     return word;
   };
   const auto found = std::ranges::find(choices, plain(text), plain);
@@ -243,6 +244,14 @@ int parse_choice(const std::string& option, const std::string& text,
 
 std::string choices_text(const std::vector<std::string>& choices) {
   return join(choices, "|");
+}
+
+Setting word_setting(const std::string& name, std::string& field,
+                     const std::vector<std::string>& choices, const std::string& help) {
+  const auto parse = [=, &field](const std::string& text) {
+    field = choices[parse_choice(name, text, choices)];
+  };
+  return {name, choices_text(choices), help, parse, [&field] { return field; }};
 }
 
 }  // namespace lockstep

@@ -3,22 +3,12 @@
 namespace lockstep {
 namespace {
 
-// A choice that is kept as its word, so that it can be unset.
-Setting word_setting(const std::string& name, std::string& field,
-                     const std::vector<std::string>& choices, const std::string& help) {
-  Setting setting = text_setting(name, choices_text(choices), field, help);
-  setting.parse = [=, &field](const std::string& text) {
-    field = choices[parse_choice(name, text, choices)];
-  };
-  return setting;
-}
-
 Setting bias_setting(std::string& field) {
   Setting setting =
       text_setting("bias", "", field, "gpt: biases in linear layers and norms (default: true)");
   setting.parse = [&field](const std::string& text) {
-    bool truth = false;
-    const Setting flag = flag_setting("bias", truth, "");
+    bool value = false;
+    const Setting flag = flag_setting("bias", value, "");
     flag.parse(text);
     field = flag.print();
   };

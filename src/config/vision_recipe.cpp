@@ -6,16 +6,6 @@ namespace {
 constexpr double max_codes = 1 << 16;
 constexpr Bounds code_loss_weight = {0, 1e9};
 
-Setting code_norm_setting(std::string& field) {
-  const std::vector<std::string> norms = {"1", "2", "inf"};
-  Setting setting = text_setting("vq-norm", choices_text(norms), field,
-                                 "VQ: of all distances, which are not squared (default: 2)");
-  setting.parse = [norms, &field](const std::string& text) {
-    field = norms[parse_choice("vq-norm", text, norms)];
-  };
-  return setting;
-}
-
 }  // namespace
 
 std::vector<Setting> vision_settings(VisionRecipe& recipe) {
@@ -32,7 +22,8 @@ std::vector<Setting> vision_settings(VisionRecipe& recipe) {
                       "ResNets: adds vector quantisation (VQ) with so many codes after the stem"),
       integer_setting("vq-splits", recipe.splits, {1, 1024},
                       "VQ: pieces into which a position's channels are cut (default: 1)"),
-      code_norm_setting(recipe.distance),
+      word_setting("vq-norm", recipe.distance, {"1", "2", "inf"},
+                   "VQ: of all distances, which are not squared (default: 2)"),
       number_setting("vq-alpha", recipe.alpha, code_loss_weight,
                      "VQ: weight of the mean distance to the nearest code (default: 0.1)"),
       number_setting("vq-beta", recipe.beta, code_loss_weight,

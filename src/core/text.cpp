@@ -14,10 +14,10 @@ namespace {
 size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
+  for (const char c : from) {
     size_t diagonal = row[0]++;
     for (size_t j = 1; j <= to.size(); ++j) {
-      const size_t replace = diagonal + (letter == to[j - 1] ? 0 : 1);
+      const size_t replace = diagonal + (c == to[j - 1] ? 0 : 1);
       diagonal = row[j];
       row[j] = std::min({replace, row[j] + 1, row[j - 1] + 1});
     }
@@ -38,9 +38,9 @@ std::string_view trimmed(std::string_view text) {
 
 std::string lower_case(std::string_view text) {
   std::string lower(text);
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') {
-      letter = static_cast<char>(letter - 'A' + 'a');
+  for (char& c : lower) {
+    if (c >= 'A' && c <= 'Z') {
+      c = static_cast<char>(c - 'A' + 'a');
     }
   }
   return lower;
@@ -73,7 +73,7 @@ bool glob_matches(const std::string& pattern, const std::string& text) {
 }
 
 std::string nearest_name(std::string_view name, const std::vector<std::string>& known) {
-  // No name is this long, and the distance costs time in proportion.
+  // The distance takes time in proportion to the length, and no real name is this long.
   name = name.substr(0, 256);
   std::string nearest;
   size_t least = SIZE_MAX;
@@ -99,10 +99,8 @@ std::string count_text(int64_t count) {
 }
 
 std::string counted(int64_t count, std::string_view noun) {
-  const char* ending = noun.ends_with("ch") || noun.ends_with("ss") ? "es" : "s";
-  if (noun.ends_with("epoch")) {
-    ending = "s";
-  }
+  const bool takes_es = noun.ends_with("ss") || (noun.ends_with("ch") && !noun.ends_with("epoch"));
+  const char* ending = takes_es ? "es" : "s";
   return fmt::format("{} {}{}", count_text(count), noun, count == 1 ? "" : ending);
 }
 

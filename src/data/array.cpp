@@ -17,7 +17,7 @@ class RawArray final : public Array {
     const int64_t needed = bytes() + (header.shape[0] - 1) * gap;
     if (offset < 0 || needed > storage_->size() - offset) {
       refuse("{} is truncated: {} {} values need {}, but only {} follow the header", header.place,
-             shape_text(authors_shape()), dtype_name(header.element), counted(needed, "byte"),
+             shape_text(logical_shape()), dtype_name(header.dtype), counted(needed, "byte"),
              count_text(std::max<int64_t>(storage_->size() - offset, 0)));
     }
   }
@@ -33,21 +33,17 @@ class RawArray final : public Array {
     }
   }
 
-  void expect(int64_t index) const override {
+  void prefetch(int64_t index) const override {
     const int64_t index_bytes = bytes() / header.shape[0];
-    storage_->expect(offset_ + index * (index_bytes + gap_), index_bytes);
+    storage_->prefetch(offset_ + index * (index_bytes + gap_), index_bytes);
   }
 
-  // A slice of an inner axis is scattered, so its runs should fill a page.
+  // A slice of an inner axis is scattered over the file, so each run of it should fill a page.
   int64_t slab(int axis) const override { return outer_count(axis) == 1 ? 1 : 4096; }
 
  private:
   int64_t outer_count(int axis) const {
-    int64_t count = 1;
-    for (int outer = 0; outer < axis; ++outer) {
-      count *= header.shape[outer];
-    }
-    return count;
+    return element_count({header.shape.begin(), header.shape.begin() + axis});
   }
 
   void read_runs(int64_t start, int64_t runs, int64_t length, int64_t stride,
@@ -67,6 +63,19 @@ class RawArray final : public Array {
 
 }  // namespace
 
+DType numpy_dtype(char kind, int64_t bytes, const std::string& place) {
+  using enum DType;
+  for (const DType dtype : {boolean, u8, u16, u32, u64, i8, i16, i32, i64, f16, f32, f64}) {
+    if (dtype_name(dtype)[0] == kind && byte_size(dtype) == bytes) {
+      return dtype;
+    }
+  }
+  refuse(
+      "{} does not hold plain numbers: save it as booleans, integers, or floats of 16 to 64 bits, "
+      "and class names as their numbers",
+      place);
+}
+
 Array::Array(ArrayHeader stated) : header(std::move(stated)) {
   if (header.shape.empty() || std::ssize(header.shape) > max_axes) {
     refuse("{} has {} axes, but must have 1 to {}", header.place, header.shape.size(), max_axes);
@@ -75,16 +84,16 @@ Array::Array(ArrayHeader stated) : header(std::move(stated)) {
   for (const int64_t extent : header.shape) {
     values *= static_cast<double>(extent);
     if (extent == 0) {
-      refuse("{} is empty: its shape is {}", header.place, shape_text(authors_shape()));
+      refuse("{} is empty: its shape is {}", header.place, shape_text(logical_shape()));
     }
     if (extent < 0 || extent > max_samples || values > 0x1p56) {
       refuse("{} has the shape {}, beyond the limit of 2^40 for an axis and 2^56 in all",
-             header.place, shape_text(authors_shape()));
+             header.place, shape_text(logical_shape()));
     }
   }
 }
 
-Shape Array::authors_shape() const {
+Shape Array::logical_shape() const {
   return header.reversed ? Shape(header.shape.rbegin(), header.shape.rend()) : header.shape;
 }
 

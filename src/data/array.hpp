@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "data/element.hpp"
+#include "lockstep/core/dtype.hpp"
 #include "lockstep/core/shape.hpp"
 #include "lockstep/formats/input_file.hpp"
 
@@ -11,11 +11,14 @@ namespace lockstep::data {
 
 struct ArrayHeader {
   std::string place;  // for messages: "train.h5:/x"
-  DType element = DType::u8;
+  DType dtype = DType::u8;
   Shape shape;            // as stored: the last axis is contiguous
-  bool reversed = false;  // its author saw the axes in the opposite order, as Fortran and MATLAB do
+  bool reversed = false;  // column-major, as in Fortran and MATLAB: users see the reverse shape
   bool big_endian = false;
 };
+
+// From NumPy's kind character (b, u, i or f) and item size. Refuses any other, naming `place`.
+DType numpy_dtype(char kind, int64_t bytes, const std::string& place);
 
 // A dense array as a file stores it. Its methods may be called from several threads at once.
 class Array {
@@ -26,17 +29,17 @@ class Array {
   Array& operator=(const Array&) = delete;
   virtual ~Array() = default;
 
-  // The indices [first, first + count) of one axis with all of the others, as they are stored.
+  // Reads the indices [first, first + count) of one axis and all of the others, in stored order.
   virtual void read(int axis, int64_t first, int64_t count, std::byte* out) const = 0;
 
   // A hint that this index of the first axis will be read soon.
-  virtual void expect(int64_t /*index*/) const {}
+  virtual void prefetch(int64_t /*index*/) const {}
 
-  // Reading fewer indices of this axis than a slab, from a multiple of it, saves next to nothing.
+  // The number of indices of this axis that are best read together, such as an HDF5 chunk's.
   virtual int64_t slab(int /*axis*/) const { return 1; }
 
-  int64_t bytes() const { return element_count(header.shape) * byte_size(header.element); }
-  Shape authors_shape() const;
+  int64_t bytes() const { return element_count(header.shape) * byte_size(header.dtype); }
+  Shape logical_shape() const;  // as NumPy or MATLAB shows it
 
   const ArrayHeader header;
 };
@@ -44,8 +47,8 @@ class Array {
 using ArrayPointer = std::shared_ptr<const Array>;
 using StoragePointer = std::shared_ptr<const Storage>;
 
-// An array that lies uncompressed from `offset` on, with `gap` foreign bytes between the indices of
-// its first axis. Refuses one that the storage is too short for.
+// An uncompressed array that starts at `offset`, with `gap` bytes of other data between the indices
+// of its first axis. Refuses an array that the storage is too short for.
 ArrayPointer raw_array(ArrayHeader header, StoragePointer storage, int64_t offset, int64_t gap = 0);
 
 }  // namespace lockstep::data

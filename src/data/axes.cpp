@@ -12,7 +12,7 @@ namespace {
 std::vector<int> stated_axes(const Array& array, const std::string& letters) {
   if (letters.size() != array.header.shape.size()) {
     refuse("--data-layout is {}, with {} axes, but {} has the shape {}", letters, letters.size(),
-           array.header.place, shape_text(array.authors_shape()));
+           array.header.place, shape_text(array.logical_shape()));
   }
   std::vector<int> axes;
   for (const char letter : std::string_view("ncdhwf")) {
@@ -35,16 +35,16 @@ bool can_be_targets_of(const Shape& targets, int64_t samples) {
   return is_vector ? values == samples : targets.front() == samples || targets.back() == samples;
 }
 
-bool samples_are_last(const Part& part, const Shape& model_shape) {
-  const Shape shape = part.inputs->authors_shape();
-  if (part.axes != Axes::samples_first_or_last || shape.size() == 1) {
+bool samples_are_last(const FileContents& contents, const Shape& model_shape) {
+  const Shape shape = contents.inputs->logical_shape();
+  if (contents.axes != Axes::samples_first_or_last || shape.size() == 1) {
     return false;
   }
   const auto fits = [&](int64_t samples) {
     if (!model_shape.empty()) {
       return element_count(shape) / samples == element_count(model_shape);
     }
-    return !part.targets || can_be_targets_of(part.targets->authors_shape(), samples);
+    return !contents.targets || can_be_targets_of(contents.targets->logical_shape(), samples);
   };
   if (fits(shape.front()) && fits(shape.back())) {
     const std::string rest =
@@ -52,7 +52,7 @@ bool samples_are_last(const Part& part, const Shape& model_shape) {
     refuse(
         "{} has the shape {}, so its samples could be first or last; state the axes, as "
         "--data-layout n{} or --data-layout {}n",
-        part.inputs->header.place, shape_text(shape), rest, rest);
+        contents.inputs->header.place, shape_text(shape), rest, rest);
   }
   return fits(shape.back());
 }
@@ -87,29 +87,29 @@ bool channels_are_last(const Array& array, const Shape& sample, const Shape& mod
 
 }  // namespace
 
-std::vector<int> input_axes(const Part& part, const DataRequest& request) {
-  const Shape shape = part.inputs->authors_shape();
-  if (part.axes == Axes::settled) {
+std::vector<int> input_axes(const FileContents& contents, const DataRequest& request) {
+  const Shape shape = contents.inputs->logical_shape();
+  if (contents.axes == Axes::model_order) {
     return axes_in_order(shape.size());
   }
   if (!request.recipe.reading.axes.empty()) {
-    return stated_axes(*part.inputs, request.recipe.reading.axes);
+    return stated_axes(*contents.inputs, request.recipe.reading.axes);
   }
   const Shape model_shape = request.recipe.crop_size.empty() ? request.input_shape : Shape();
-  const bool samples_last = samples_are_last(part, model_shape);
+  const bool samples_last = samples_are_last(contents, model_shape);
   std::vector<int> axes =
       samples_last ? last_axis_first(shape.size()) : axes_in_order(shape.size());
   if (axes.size() == 4) {
     const Shape sample = {shape[axes[1]], shape[axes[2]], shape[axes[3]]};
-    if (channels_are_last(*part.inputs, sample, model_shape, samples_last)) {
+    if (channels_are_last(*contents.inputs, sample, model_shape, samples_last)) {
       std::rotate(axes.begin() + 1, axes.end() - 1, axes.end());
     }
   }
   return axes;
 }
 
-std::vector<int> target_axes(const Part& part, int64_t samples, bool samples_are_last) {
-  const Shape shape = part.targets->authors_shape();
+std::vector<int> target_axes(const FileContents& contents, int64_t samples, bool samples_are_last) {
+  const Shape shape = contents.targets->logical_shape();
   if (shape.front() == samples && !(samples_are_last && shape.back() == samples)) {
     return axes_in_order(shape.size());
   }
@@ -119,14 +119,14 @@ std::vector<int> target_axes(const Part& part, int64_t samples, bool samples_are
   }
   const int64_t targets = shape.front() == 1 ? shape.back() : shape.front();
   const bool fits_last =
-      part.inputs->authors_shape().back() == targets && part.axes != Axes::settled;
-  refuse("{} has {} (shape {}), but {} has {}{}", part.targets->header.place,
-         counted(targets, "target"), shape_text(shape), part.inputs->header.place,
+      contents.inputs->logical_shape().back() == targets && contents.axes != Axes::model_order;
+  refuse("{} has {} (shape {}), but {} has {}{}", contents.targets->header.place,
+         counted(targets, "target"), shape_text(shape), contents.inputs->header.place,
          counted(samples, "sample"),
          fits_last ? "; if its last axis counts the samples, say so with --data-layout" : "");
 }
 
-bool same_but_for_ones(Shape first, Shape second) {
+bool equal_when_squeezed(Shape first, Shape second) {
   std::erase(first, 1);
   std::erase(second, 1);
   return first == second;

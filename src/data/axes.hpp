@@ -2,19 +2,20 @@
 
 #include <vector>
 
-#include "data/part.hpp"
+#include "data/readers/readers.hpp"
 
-// Which axis of an array is which. Both results are lists of axes as Rows takes them.
+// Infers which axis of a stored array is which. Both results are permutations for Rows: the sample
+// axis first, then the others in the model's order.
 
 namespace lockstep::data {
 
-// Refuses a shape that can be read in two ways, unless the request settles it.
-std::vector<int> input_axes(const Part& part, const DataRequest& request);
+// Refuses an ambiguous shape, unless --data-layout or the model's input shape decides it.
+std::vector<int> input_axes(const FileContents& contents, const DataRequest& request);
 
 // Refuses targets that are not one for each of the `samples`.
-std::vector<int> target_axes(const Part& part, int64_t samples, bool samples_are_last);
+std::vector<int> target_axes(const FileContents& contents, int64_t samples, bool samples_are_last);
 
-// Whether two shapes differ only by axes of extent 1.
-bool same_but_for_ones(Shape first, Shape second);
+// Whether two shapes are equal after squeezing out the axes of extent 1.
+bool equal_when_squeezed(Shape first, Shape second);
 
 }  // namespace lockstep::data

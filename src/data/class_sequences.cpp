@@ -1,16 +1,17 @@
-// Sequences of distinct images of one class, dequantised: (byte + U[0, 1)) / 256. Each epoch deals
-// every class's images into new sequences, and leaves out those that fill none.
+// bruno's samples: sequences of distinct images of one class, dequantised as (byte + U[0, 1)) /
+// 256. Each epoch shuffles every class's images into new sequences, and drops the remainder.
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 
-#include "data/kinds.hpp"
+#include "data/dataset_kinds.hpp"
 #include "data/order.hpp"
-#include "data/survey.hpp"
+#include "data/scan.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/formats/decode.hpp"
 
 namespace lockstep::data {
 namespace {
@@ -21,11 +22,11 @@ class ClassSequences final : public Dataset {
       : source_(request),
         length_(request.sequence_length),
         trains_(request.use == DataUse::training),
-        shuffles_(trains_ && request.recipe.shuffle),
+        shuffles_(request.shuffles()),
         order_key_(random_key(request.seed, "sequences.order")),
         noise_key_(random_key(request.seed, "sequences.noise")) {
     check_request(request);
-    const Survey found = survey(source_, request);
+    const Scan found = scan(source_, request);
     fingerprint_ = found.fingerprint;
     sort_into_classes(request.recipe.path);
     if (shuffles_) {
@@ -48,7 +49,7 @@ class ClassSequences final : public Dataset {
         Tensor::zeros(DType::f32, batched(span.samples, batched(length_, info_.input_shape)));
     float* next = images.as<float>().data();
     for (int64_t sample = 0; sample < span.samples; ++sample) {
-      // Evaluation draws by the sequence, so that every validation sees the same values.
+      // Evaluation keys the noise by the sequence, so that every validation gets the same values.
       RandomSequence noise(noise_key_, trains_ ? span.step + 1 : 0,
                            trains_ ? span.position + sample : span.first + sample);
       for (const int64_t row : rows_of(span.epoch, span.first + sample)) {
@@ -79,8 +80,7 @@ class ClassSequences final : public Dataset {
 
   void check_request(const DataRequest& request) const {
     const DataRecipe& recipe = request.recipe;
-    if (!recipe.mean.empty() || !recipe.deviation.empty() || !recipe.crop_size.empty() ||
-        recipe.augmentation.flip || recipe.augmentation.crop != Augmentation::Crop::centre) {
+    if (recipe.transforms()) {
       refuse(
           "this model is a density of the images' own bytes, so it takes no --mean, --std, "
           "--augment or --crop-size");
@@ -117,31 +117,31 @@ class ClassSequences final : public Dataset {
     }
   }
 
-  std::vector<int64_t> rows_of(int64_t epoch, int64_t place) const {
+  std::vector<int64_t> rows_of(int64_t epoch, int64_t index) const {
     const int64_t sequence =
-        shuffles_ ? Permutation(info_.samples, order_key_, epoch, 0)(place) : place;
+        shuffles_ ? Permutation(info_.samples, order_key_, epoch, 0)(index) : index;
     const auto owner = std::ranges::upper_bound(classes_, sequence, {}, &Class::first_sequence) - 1;
-    const Permutation dealt(std::ssize(owner->rows), order_key_, epoch,
-                            1 + (owner - classes_.begin()));
+    const Permutation within_class(std::ssize(owner->rows), order_key_, epoch,
+                                   1 + (owner - classes_.begin()));
     std::vector<int64_t> rows(length_);
     for (int64_t i = 0; i < length_; ++i) {
       const int64_t at = (sequence - owner->first_sequence) * length_ + i;
-      rows[i] = owner->rows[shuffles_ ? dealt(at) : at];
+      rows[i] = owner->rows[shuffles_ ? within_class(at) : at];
     }
     return rows;
   }
 
-  // Whole numbers from 0 to 255.
+  // Reads one image as pixel values: whole numbers from 0 to 255.
   void read_levels(int64_t row, std::span<float> levels) const {
     const SourceInfo& stored = source_.info();
     std::vector<std::byte> bytes(stored.sample_bytes());
     source_.read_inputs(row, 1, bytes.data());
-    decode(stored.element, bytes.data(), levels);
-    if (stored.element == DType::u8) {
+    decode(stored.dtype, bytes.data(), levels);
+    if (stored.dtype == DType::u8) {
       return;
     }
     for (float& level : levels) {
-      if (!stored.formula.empty()) {
+      if (!stored.synthetic_key.empty()) {
         level = std::floor((level + 1.5F) / 3 * 256);  // generated values lie within 1.5 of 0
       }
       if (!(level >= 0 && level <= 255 && level == std::floor(level))) {

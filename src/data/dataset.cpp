@@ -1,11 +1,11 @@
 #include "lockstep/data/dataset.hpp"
 
 #include "data/axes.hpp"
-#include "data/image/transform.hpp"
-#include "data/kinds.hpp"
+#include "data/dataset_kinds.hpp"
 #include "data/order.hpp"
+#include "data/scan.hpp"
 #include "data/source.hpp"
-#include "data/survey.hpp"
+#include "data/transform.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep {
@@ -16,7 +16,7 @@ Shape input_shape(const Shape& found, const DataRequest& request) {
   if (request.input_shape.empty()) {
     return found;
   }
-  if (!same_but_for_ones(found, request.input_shape)) {
+  if (!equal_when_squeezed(found, request.input_shape)) {
     refuse("{} has samples of shape {}, but the model takes {}{}", request.recipe.path,
            shape_text(found), shape_text(request.input_shape),
            element_count(found) == element_count(request.input_shape)
@@ -26,12 +26,14 @@ Shape input_shape(const Shape& found, const DataRequest& request) {
   return request.input_shape;
 }
 
-class SourceDataset final : public Dataset {
+// Samples from arrays, tables and image folders.
+class ArrayDataset final : public Dataset {
  public:
-  explicit SourceDataset(const DataRequest& request)
+  explicit ArrayDataset(const DataRequest& request)
       : source_(request),
         transform_(source_.info(), request),
-        shuffles_(request.use == DataUse::training && request.recipe.shuffle),
+        shuffles_(request.shuffles()),
+        input_dtype_(request.input_dtype),
         seed_(request.seed) {
     const SourceInfo& stored = source_.info();
     info_.samples = stored.samples;
@@ -42,7 +44,7 @@ class SourceDataset final : public Dataset {
     if (shuffles_) {
       source_.prepare_for_shuffling();
     }
-    const Survey found = survey(source_, request);
+    const Scan found = scan(source_, request);
     info_.classes = found.classes;
     info_.summary = found.summary;
     fingerprint_ = found.fingerprint;
@@ -53,12 +55,13 @@ class SourceDataset final : public Dataset {
 
   Grain read(const GrainSpan& span) const override {
     const std::vector<int64_t> rows = rows_of(span);
-    // Scattered rows are all requested first, so that a grain waits for the disk once.
+    // Shuffled rows are scattered, so all are prefetched first, and the disk is waited for once.
     for (size_t i = 0; shuffles_ && i < rows.size(); ++i) {
-      source_.expect(rows[i]);
+      source_.prefetch(rows[i]);
     }
     Grain grain = {span, {}};
-    grain.inputs.push_back(read_inputs(rows, span));
+    grain.inputs.push_back(input_dtype_ == DType::i32 ? read_integers(rows)
+                                                      : read_floats(rows, span));
     if (source_.info().has_targets) {
       grain.inputs.push_back(info_.target_shape.empty() ? read_labels(rows) : read_values(rows));
     }
@@ -87,13 +90,21 @@ class SourceDataset final : public Dataset {
     return rows;
   }
 
-  Tensor read_inputs(const std::vector<int64_t>& rows, const GrainSpan& span) const {
+  Tensor read_floats(const std::vector<int64_t>& rows, const GrainSpan& span) const {
     Tensor inputs = {DType::f32, batched(span.samples, info_.input_shape)};
     inputs.bytes.reserve(element_count(inputs.shape) * sizeof(float));
     std::vector<std::byte> stored(source_.info().sample_bytes());
     for (int64_t i = 0; i < span.samples; ++i) {
       source_.read_inputs(rows[i], 1, stored.data());
       transform_.append(stored.data(), span.step, span.position + i, inputs.bytes);
+    }
+    return inputs;
+  }
+
+  Tensor read_integers(const std::vector<int64_t>& rows) const {
+    Tensor inputs = {DType::i32, batched(std::ssize(rows), info_.input_shape)};
+    for (const int64_t row : rows) {
+      transform_.append_integers(source_.read_integers(row, 1), inputs.bytes);
     }
     return inputs;
   }
@@ -118,6 +129,7 @@ class SourceDataset final : public Dataset {
   Source source_;
   Transform transform_;
   bool shuffles_;
+  DType input_dtype_;
   uint64_t seed_;
   DataInfo info_;
   std::string fingerprint_;
@@ -127,17 +139,22 @@ class SourceDataset final : public Dataset {
 }  // namespace data
 
 std::unique_ptr<Dataset> open_dataset(const DataRequest& request) {
+  const bool is_text =
+      request.samples == SampleKind::text || request.samples == SampleKind::parallel_text;
+  if (is_text && request.recipe.transforms()) {
+    refuse("--mean, --std, --augment and --crop-size have no meaning for text; leave them out");
+  }
   switch (request.samples) {
     case SampleKind::arrays:
       break;
     case SampleKind::class_sequences:
       return data::open_class_sequences(request);
     case SampleKind::text:
-      return data::open_text(request);
+      return data::open_token_windows(request);
     case SampleKind::parallel_text:
       return data::open_parallel_text(request);
   }
-  return std::make_unique<data::SourceDataset>(request);
+  return std::make_unique<data::ArrayDataset>(request);
 }
 
 }  // namespace lockstep

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// Each lies above anything real. docs/data.md lists them.
+// Limits on input files, each above any real use. docs/data.md lists them.
 
 namespace lockstep::data {
 

@@ -15,7 +15,7 @@
 namespace lockstep {
 namespace {
 
-// glibc would hand each freed grain of images back to the kernel, and fault it in again.
+// By default glibc returns a freed grain of images to the kernel, and the next grain page-faults.
 void keep_freed_memory() {
 #ifdef __GLIBC__
   mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most it allows
@@ -46,7 +46,7 @@ struct Loader::Queue {
     }
   }
 
-  // A span and its slot are taken under one lock, so grains keep their order whoever reads them.
+  // A thread takes a span and its slot under one lock, so the slots are in the order of the spans.
   void read_grains() {
     std::unique_lock lock(mutex);
     while (true) {

@@ -14,7 +14,7 @@ namespace lockstep {
 namespace data {
 namespace {
 
-// In an order that depends on no locale, with "part2" before "part10".
+// Sorted independently of the locale, with "part2" before "part10".
 std::vector<std::string> matching_paths(const std::string& pattern) {
   std::error_code unreadable;
   if (std::filesystem::exists(pattern, unreadable)) {
@@ -24,7 +24,7 @@ std::vector<std::string> matching_paths(const std::string& pattern) {
   glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);
   std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   globfree(&found);
-  std::sort(paths.begin(), paths.end(), [](const std::string& a, const std::string& b) {
+  std::ranges::sort(paths, [](const std::string& a, const std::string& b) {
     return strverscmp(a.c_str(), b.c_str()) < 0;
   });
   return paths;
@@ -55,7 +55,7 @@ std::vector<Location> parse_locations(const std::string& text) {
   }
   const std::vector<std::string> items = split(text, ',');
   std::vector<Location> locations(items.size());
-  std::transform(items.begin(), items.end(), locations.begin(), parse_location);
+  std::ranges::transform(items, locations.begin(), parse_location);
   std::erase_if(locations, [](const Location& location) { return location.path.empty(); });
   return locations;
 }
@@ -69,7 +69,7 @@ std::vector<Location> locate(const std::string& text) {
     if (paths.empty() && stated.path.find_first_of("*?[") != std::string::npos) {
       refuse("no file matches {}", stated.path);
     }
-    // Opening a missing file says why it is missing.
+    // A missing file stays in the list, so that opening it reports the system's reason.
     paths.resize(std::max<size_t>(paths.size(), 1), stated.path);
     for (const std::string& path : paths) {
       found.push_back({path, stated.array, stated.targets_path});
@@ -106,7 +106,7 @@ std::string with_absolute_paths(const std::string& text, const std::string& base
       return whole;
     }
   }
-  // These letters in a folder's name would be read as part of the list or pattern.
+  // These characters in a folder's name would be parsed as part of the list or pattern.
   if (there.string().find_first_of(",*?[") != std::string::npos) {
     return text;
   }

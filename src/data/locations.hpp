@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-// The text of --data: locations between commas, each PATH, PATH:ARRAY or PATH+TARGETS, where PATH
-// may be a pattern. A name that exists as it is written is never taken apart.
+// The value of --data is a comma-separated list of PATH, PATH:ARRAY or PATH+TARGETS, where PATH may
+// be a glob pattern. A name that exists as written is never split.
 
 namespace lockstep::data {
 
@@ -14,7 +14,7 @@ struct Location {
   std::string targets_path;  // for a file with one array
 };
 
-// With the patterns expanded. Refuses one that matches nothing.
+// Parses the list and expands its patterns. Refuses a pattern that matches nothing.
 std::vector<Location> locate(const std::string& text);
 
 }  // namespace lockstep::data

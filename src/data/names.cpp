@@ -1,8 +1,7 @@
-// The names that people give their arrays and classes.
+#include "data/names.hpp"
 
 #include <algorithm>
 
-#include "data/part.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -20,33 +19,32 @@ bool is_letter(char letter) {
   return letter >= 'a' && letter <= 'z';
 }
 
-Names matching(const Names& names, const Names& lower_case_wanted) {
-  Names found;
-  std::copy_if(names.begin(), names.end(), std::back_inserter(found), [&](const std::string& name) {
-    return std::count(lower_case_wanted.begin(), lower_case_wanted.end(), lower_case(name)) > 0;
+Names matching(Names names, const auto& lower_case_wanted) {
+  std::erase_if(names, [&](const std::string& name) {
+    return std::ranges::count(lower_case_wanted, lower_case(name)) == 0;
   });
-  return found;
+  return names;
 }
 
 std::string named_by_option(const std::string& path, const Names& names, std::string name,
-                            const char* mode) {
+                            const char* purpose) {
   name.erase(0, name.find_first_not_of('/'));
-  if (std::count(names.begin(), names.end(), name) > 0) {
+  if (std::ranges::count(names, name) > 0) {
     return name;
   }
-  const Names found = matching(names, {lower_case(name)});
+  const Names found = matching(names, Names{lower_case(name)});
   if (found.size() != 1) {
-    refuse("{} has no array '{}' ({}); it holds {}", path, name, mode, name_list(names));
+    refuse("{} has no array '{}' ({}); it holds {}", path, name, purpose, name_list(names));
   }
   return found[0];
 }
 
 std::string input_name(const std::string& path, const Names& names) {
-  Names found = matching(names, Names(std::begin(input_words), std::end(input_words)));
+  Names found = matching(names, input_words);
   if (found.empty()) {
-    // "x_train" and "train/images" count where they have no rival.
-    std::copy_if(names.begin(), names.end(), std::back_inserter(found),
-                 [](const std::string& name) { return !target_names_for(name).empty(); });
+    // A longer name such as "x_train" or "train/images" is accepted if it is the only one.
+    std::ranges::copy_if(names, std::back_inserter(found),
+                         [](const std::string& name) { return !target_names_for(name).empty(); });
   }
   if (found.size() != 1 && names.size() != 1) {
     refuse(
@@ -83,42 +81,42 @@ Names target_names_for(const std::string& name) {
   return targets;
 }
 
-Part choose_arrays(const std::string& path, const Names& names, const ArrayChoice& choice,
-                   const std::function<ArrayPointer(const std::string&)>& open) {
+FileContents choose_arrays(const std::string& path, const Names& names, const ArrayChoice& choice,
+                           const std::function<ArrayPointer(const std::string&)>& open) {
   if (names.empty()) {
     refuse("{} holds no arrays", path);
   }
   const std::string x_name = choice.x_name.empty()
                                  ? input_name(path, names)
                                  : named_by_option(path, names, choice.x_name, "for the samples");
-  Part part = {.inputs = open(x_name)};
+  FileContents contents = {.inputs = open(x_name)};
   if (!choice.wants_targets) {
-    return part;
+    return contents;
   }
   Names found = matching(names, target_names_for(x_name));
   if (!choice.y_name.empty()) {
     found = {named_by_option(path, names, choice.y_name, "for --y-name")};
   } else if (found.empty()) {
-    found = matching(names, Names(std::begin(target_words), std::end(target_words)));
+    found = matching(names, target_words);
   }
   if (found.size() != 1) {
-    part.missing_targets =
+    contents.missing_targets =
         fmt::format("cannot tell which array of {} holds the targets; name one with --y-name: {}",
                     path, name_list(names));
-    return part;
+    return contents;
   }
-  part.targets = open(found[0]);
+  contents.targets = open(found[0]);
   if (x_name != "x" || found[0] != "y") {
-    part.remarks.push_back(fmt::format("arrays {} and {}", excerpt(x_name), excerpt(found[0])));
+    contents.notes.push_back(fmt::format("arrays {} and {}", excerpt(x_name), excerpt(found[0])));
   }
-  return part;
+  return contents;
 }
 
 void sort_class_names(std::vector<std::string>& names) {
-  const bool are_numbers = std::all_of(names.begin(), names.end(), [](const std::string& name) {
+  const bool are_numbers = std::ranges::all_of(names, [](const std::string& name) {
     return name.find_first_not_of("0123456789") == std::string::npos;
   });
-  std::sort(names.begin(), names.end(), [&](const std::string& a, const std::string& b) {
+  std::ranges::sort(names, [&](const std::string& a, const std::string& b) {
     return are_numbers && a.size() != b.size() ? a.size() < b.size() : a < b;
   });
 }

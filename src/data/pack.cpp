@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <future>
 
+#include "data/scan.hpp"
 #include "data/source.hpp"
-#include "data/survey.hpp"
 #include "lockstep/formats/atomic_file.hpp"
 #include "lockstep/formats/hdf5.hpp"
 
@@ -17,23 +17,17 @@ namespace {
 using hdf5::check;
 using hdf5::Handle;
 
-constexpr int64_t piece_bytes = 4 << 20;
+constexpr int64_t chunk_bytes = 4 << 20;
 
-// The types that h5py reads as NumPy's.
-Handle stored_type(DType element) {
-  if (element == DType::boolean) {
-    Handle type(H5Tenum_create(H5T_NATIVE_INT8));
-    constexpr int8_t values[] = {0, 1};
-    check(H5Tenum_insert(type, "FALSE", &values[0]));
-    check(H5Tenum_insert(type, "TRUE", &values[1]));
-    return type;
+// h5py reads this enumeration as NumPy's bool.
+Handle stored_type(DType dtype) {
+  if (dtype != DType::boolean) {
+    return Handle(H5Tcopy(hdf5::native_type(dtype)));
   }
-  Handle type(H5Tcopy(hdf5::native_type(element == DType::f16 ? DType::f32 : element)));
-  if (element == DType::f16) {
-    check(H5Tset_fields(type, 15, 10, 5, 0, 10));
-    check(H5Tset_size(type, 2));
-    check(H5Tset_ebias(type, 15));
-  }
+  Handle type(H5Tenum_create(H5T_NATIVE_INT8));
+  constexpr int8_t values[] = {0, 1};
+  check(H5Tenum_insert(type, "FALSE", &values[0]));
+  check(H5Tenum_insert(type, "TRUE", &values[1]));
   return type;
 }
 
@@ -44,25 +38,25 @@ struct Chunk {
   Tensor targets;
 };
 
-Chunk read_piece(const Source& source, int64_t first, int64_t count) {
+Chunk read_chunk(const Source& source, int64_t first, int64_t count) {
   const SourceInfo& info = source.info();
-  Chunk piece = {first, count, std::vector<std::byte>(count * info.sample_bytes())};
-  source.read_inputs(first, count, piece.inputs.data());
+  Chunk chunk = {first, count, std::vector<std::byte>(count * info.sample_bytes())};
+  source.read_inputs(first, count, chunk.inputs.data());
   if (!info.target_shape.empty()) {
-    piece.targets = Tensor::zeros(DType::f32, batched(count, info.target_shape));
-    source.read_values(first, count, piece.targets.as<float>().data());
+    chunk.targets = Tensor::zeros(DType::f32, batched(count, info.target_shape));
+    source.read_values(first, count, chunk.targets.as<float>().data());
   } else if (info.has_targets) {
-    piece.targets = Tensor::zeros(DType::i32, {count});
-    source.read_labels(first, piece.targets.as<int32_t>());
+    chunk.targets = Tensor::zeros(DType::i32, {count});
+    source.read_labels(first, chunk.targets.as<int32_t>());
   }
-  return piece;
+  return chunk;
 }
 
 class PackedFile {
  public:
   PackedFile(const std::string& path, const SourceInfo& info) : path_(path), file_(path) {
     hdf5::writing(path_, [&] {
-      // With /x on a page boundary, samples of whole pages touch no page more.
+      // Aligning /x keeps a sample whose size is a multiple of the page size from straddling pages.
       const Handle access(H5Pcreate(H5P_FILE_ACCESS));
       check(H5Pset_alignment(access, 1 << 20, 4096));
       root_ = hdf5::create_file(file_.partial_path(), access);
@@ -74,7 +68,7 @@ class PackedFile {
       if (!info.feature_names.empty()) {
         hdf5::write_text_list(root_, "feature_names", info.feature_names);
       }
-      x_type_ = stored_type(info.element);
+      x_type_ = stored_type(info.dtype);
       x_ = hdf5::create_dataset(root_, "x", x_type_, batched(info.samples, info.shape));
       if (info.has_targets) {
         const DType type = info.target_shape.empty() ? DType::i32 : DType::f32;
@@ -84,12 +78,12 @@ class PackedFile {
     });
   }
 
-  void write(const Chunk& piece) {
+  void write(const Chunk& chunk) {
     hdf5::writing(path_, [&] {
-      hdf5::write_rows(x_, x_type_, piece.first, piece.count, piece.inputs.data());
-      if (!piece.targets.bytes.empty()) {
-        hdf5::write_rows(y_, hdf5::native_type(piece.targets.dtype), piece.first, piece.count,
-                         piece.targets.bytes.data());
+      hdf5::write_rows(x_, x_type_, chunk.first, chunk.count, chunk.inputs.data());
+      if (!chunk.targets.bytes.empty()) {
+        hdf5::write_rows(y_, hdf5::native_type(chunk.targets.dtype), chunk.first, chunk.count,
+                         chunk.targets.bytes.data());
       }
     });
   }
@@ -120,25 +114,25 @@ PackResult pack_dataset(const DataRequest& request, const std::string& path, int
   using namespace data;
   const Source source(request);
   const SourceInfo& info = source.info();
-  const Survey found = survey(source, request);
-  const int64_t piece_rows = ceil_div(piece_bytes, info.sample_bytes() + 8 * info.one_hot_width +
+  const Scan found = scan(source, request);
+  const int64_t chunk_rows = ceil_div(chunk_bytes, info.sample_bytes() + 8 * info.one_hot_width +
                                                        4 * element_count(info.target_shape));
   progress(0, info.samples);
   PackedFile file(path, info);
-  // Several pieces are decoded at once, for the sake of images, and written in order.
+  // Decoding images is slow, so several chunks are read in parallel. They are written in order.
   std::deque<std::future<Chunk>> ahead;
   int64_t requested = 0;
   while (requested < info.samples || !ahead.empty()) {
     while (requested < info.samples && std::ssize(ahead) < std::max(threads, 1)) {
-      const int64_t count = std::min(piece_rows, info.samples - requested);
+      const int64_t count = std::min(chunk_rows, info.samples - requested);
       ahead.push_back(
-          std::async(std::launch::async, read_piece, std::cref(source), requested, count));
+          std::async(std::launch::async, read_chunk, std::cref(source), requested, count));
       requested += count;
     }
-    const Chunk piece = ahead.front().get();
+    const Chunk chunk = ahead.front().get();
     ahead.pop_front();
-    file.write(piece);
-    progress(piece.first + piece.count, info.samples);
+    file.write(chunk);
+    progress(chunk.first + chunk.count, info.samples);
   }
   file.commit();
   return {info.samples, static_cast<int64_t>(std::filesystem::file_size(path)), found.summary,

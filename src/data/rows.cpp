@@ -7,48 +7,46 @@
 
 #include "data/limits.hpp"
 #include "data/order.hpp"
-#include "data/spool.hpp"
+#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::data {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
-
 constexpr int64_t max_slab_bytes = 512 << 20;
 constexpr int64_t max_cache_bytes = int64_t{2} << 30;
 
-struct Walk {
+struct StridedAxis {
   int64_t extent;
   int64_t stride;  // in bytes
 };
 
-// Copies the elements that `walks` visit, outermost walk first, to consecutive places.
-template <size_t element_bytes>
-std::byte* gather(const std::byte* from, std::span<const Walk> walks, std::byte* to) {
-  const auto [extent, stride] = walks.front();
-  if (walks.size() == 1) {
+// A strided copy to contiguous memory. The outermost axis is first in `walks`.
+template <size_t item_bytes>
+std::byte* gather(const std::byte* from, std::span<const StridedAxis> strided, std::byte* to) {
+  const auto [extent, stride] = strided.front();
+  if (strided.size() == 1) {
     for (int64_t i = 0; i < extent; ++i) {
-      std::memcpy(to + i * element_bytes, from + i * stride, element_bytes);
+      std::memcpy(to + i * item_bytes, from + i * stride, item_bytes);
     }
-    return to + extent * element_bytes;
+    return to + extent * item_bytes;
   }
   for (int64_t i = 0; i < extent; ++i) {
-    to = gather<element_bytes>(from + i * stride, walks.subspan(1), to);
+    to = gather<item_bytes>(from + i * stride, strided.subspan(1), to);
   }
   return to;
 }
 
 void transpose(const std::byte* from, const Shape& shape, const std::vector<int>& axes,
-               int64_t element_bytes, std::byte* to) {
-  std::vector<Walk> walks;
-  walks.reserve(axes.size());
+               int64_t item_bytes, std::byte* to) {
+  std::vector<StridedAxis> strided;
+  strided.reserve(axes.size());
   for (const int axis : axes) {
     const Shape inner(shape.begin() + axis + 1, shape.end());
-    walks.push_back({shape[axis], element_count(inner) * element_bytes});
+    strided.push_back({shape[axis], element_count(inner) * item_bytes});
   }
   constexpr decltype(&gather<1>) by_size[] = {gather<1>, gather<2>, gather<4>, gather<8>};
-  by_size[std::countr_zero(static_cast<uint64_t>(element_bytes))](from, walks, to);
+  by_size[std::countr_zero(static_cast<uint64_t>(item_bytes))](from, strided, to);
 }
 
 }  // namespace
@@ -61,7 +59,7 @@ SlabCache::Slab SlabCache::get(const Key& key,
     entries_.splice(entries_.begin(), entries_, found->second);
     return entries_.front().second;
   }
-  // Threads that read in order straddle the edge between two slabs, so two always stay.
+  // Threads that read in order may be on both sides of a slab boundary, so two slabs always stay.
   while (held_ > capacity_ && entries_.size() > 1) {
     held_ -= std::ssize(*entries_.back().second);
     index_.erase(entries_.back().first);
@@ -107,9 +105,9 @@ void Rows::read(int64_t first, int64_t count, std::byte* out) const {
   }
 }
 
-void Rows::expect(int64_t row) const {
+void Rows::prefetch(int64_t row) const {
   if (axes_[0] == 0) {
-    array_->expect(row);
+    array_->prefetch(row);
   }
 }
 
@@ -117,19 +115,19 @@ void Rows::prepare_for_shuffling(int64_t block_rows) {
   if (slab_rows_ == 1) {
     return;
   }
-  // On average a block brings in its own rows and one slab more; the quarter allows for chance.
+  // On average a block touches its own rows and one slab more. The factor is a safety margin.
   const double window_bytes = 1.25 * window_blocks * static_cast<double>(block_rows + slab_rows_) *
                               static_cast<double>(row_bytes_);
   if (window_bytes <= max_cache_bytes) {
-    cache_->allow(static_cast<int64_t>(window_bytes));
+    cache_->reserve(static_cast<int64_t>(window_bytes));
     return;
   }
-  const auto spool = std::make_shared<Spool>(place());
+  const auto spool = std::make_shared<SpooledFile>(place());
   spool->check_room(array_->bytes());
   for (int64_t index = 0; index < ceil_div(count_, slab_rows_); ++index) {
     spool->append(load_slab(index));
   }
-  array_ = raw_array({place(), element(), batched(count_, shape_)}, spool, 0);
+  array_ = raw_array({place(), dtype(), batched(count_, shape_)}, spool, 0);
   axes_ = axes_in_order(axes_.size());
   slab_rows_ = 1;
 }
@@ -142,19 +140,19 @@ std::vector<std::byte> Rows::load_slab(int64_t index) const {
 }
 
 void Rows::read_uncached(int64_t first, int64_t count, std::byte* out) const {
-  const int64_t element_bytes = byte_size(element());
-  if (std::is_sorted(axes_.begin(), axes_.end())) {
+  const int64_t item_bytes = byte_size(dtype());
+  if (std::ranges::is_sorted(axes_)) {
     array_->read(0, first, count, out);
   } else {
     Shape shape = array_->header.shape;
     shape[axes_[0]] = count;
     std::vector<std::byte> stored(count * row_bytes_);
     array_->read(axes_[0], first, count, stored.data());
-    transpose(stored.data(), shape, axes_, element_bytes, out);
+    transpose(stored.data(), shape, axes_, item_bytes, out);
   }
-  if (array_->header.big_endian && element_bytes > 1) {
-    for (int64_t at = 0; at < count * row_bytes_; at += element_bytes) {
-      std::reverse(out + at, out + at + element_bytes);
+  if (array_->header.big_endian && item_bytes > 1) {
+    for (int64_t at = 0; at < count * row_bytes_; at += item_bytes) {
+      std::reverse(out + at, out + at + item_bytes);
     }
   }
 }

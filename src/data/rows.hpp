@@ -11,13 +11,13 @@
 
 namespace lockstep::data {
 
-// The most recently used slabs of one or more arrays.
+// An LRU cache of slabs: runs of rows that are read together (see Array::slab).
 class SlabCache {
  public:
   using Key = std::pair<const Array*, int64_t>;
   using Slab = std::shared_ptr<const std::vector<std::byte>>;
 
-  void allow(int64_t bytes) { capacity_ = std::max(capacity_, bytes); }
+  void reserve(int64_t bytes) { capacity_ = std::max(capacity_, bytes); }
   Slab get(const Key& key, const std::function<std::vector<std::byte>()>& load);
 
  private:
@@ -34,21 +34,21 @@ class SlabCache {
 // order, however it is stored.
 class Rows {
  public:
-  // `axes` lists the axes, numbered as the array's author saw them: first the one that counts rows,
+  // `axes` is a permutation of the axes of Array::logical_shape(): first the axis that counts rows,
   // then the others in the order wanted.
   Rows(ArrayPointer array, std::vector<int> axes, std::shared_ptr<SlabCache> cache);
 
   int64_t count() const { return count_; }
   const Shape& shape() const { return shape_; }
-  DType element() const { return array_->header.element; }
+  DType dtype() const { return array_->header.dtype; }
   const std::string& place() const { return array_->header.place; }
 
   // Both may be called from several threads at once.
   void read(int64_t first, int64_t count, std::byte* out) const;
-  void expect(int64_t row) const;
+  void prefetch(int64_t row) const;
 
-  // Sees to it that a block-wise shuffle does not decode a slab for every row: by caching a
-  // window's slabs or, where they are too large for that, by unpacking the array once.
+  // Keeps a block-wise shuffle from decoding a slab for every row. It makes room in the cache for a
+  // window's slabs or, if they are too large for that, unpacks the whole array once.
   void prepare_for_shuffling(int64_t block_rows);
 
  private:

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <span>
 #include <vector>
 
-#include "data/element.hpp"
+#include "lockstep/core/dtype.hpp"
 
 namespace lockstep::data {
 
@@ -11,25 +12,25 @@ namespace lockstep::data {
 // (value - mean) / deviation in float32. Each list has one number, or one per channel.
 class Scaler {
  public:
-  explicit Scaler(DType element, const std::vector<double>& mean = {},
+  explicit Scaler(DType dtype, const std::vector<double>& mean = {},
                   const std::vector<double>& deviation = {});
 
   bool is_per_channel() const { return channels_.size() > 1; }
   void convert(int64_t channel, const std::byte* stored, std::span<float> out) const;
-  // What a stored 0 becomes.
-  float black(int64_t channel) const { return of(channel).standardised(0); }
+  // The value of padding: what a stored 0 becomes.
+  float padding_value(int64_t channel) const { return of(channel).normalized(0); }
 
  private:
   struct Channel {
     float mean;
     float deviation;
 
-    float standardised(float value) const { return (value - mean) / deviation; }
+    float normalized(float value) const { return (value - mean) / deviation; }
   };
 
   const Channel& of(int64_t channel) const { return channels_[is_per_channel() ? channel : 0]; }
 
-  DType element_;
+  DType dtype_;
   std::vector<Channel> channels_;
 };
 

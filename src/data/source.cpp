@@ -8,19 +8,21 @@
 
 #include "data/axes.hpp"
 #include "data/limits.hpp"
+#include "data/names.hpp"
 #include "data/order.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/formats/decode.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
 namespace {
 
-std::string place_of(const Part& part, const Rows& rows, int64_t row) {
-  return part.row_name ? part.row_name(row) : fmt::format("{}, row {}", rows.place(), row);
+std::string place_of(const FileContents& contents, const Rows& rows, int64_t row) {
+  return contents.row_name ? contents.row_name(row) : fmt::format("{}, row {}", rows.place(), row);
 }
 
-Shape sample_shape(const Rows& inputs, const Part& part, const Shape& stated) {
+Shape sample_shape(const Rows& inputs, const FileContents& contents, const Shape& stated) {
   const Shape& shape = inputs.shape();
   if (!stated.empty()) {
     if (element_count(stated) != element_count(shape)) {
@@ -30,16 +32,16 @@ Shape sample_shape(const Rows& inputs, const Part& part, const Shape& stated) {
     }
     return stated;
   }
-  const bool is_grey_image = shape.size() == 2 && part.axes != Axes::settled;
+  const bool is_grey_image = shape.size() == 2 && contents.axes != Axes::model_order;
   return shape.empty() || is_grey_image ? batched(1, shape) : shape;
 }
 
 template <class Number>
 std::vector<Number> read_decoded(const Rows& rows, int64_t first, int64_t count) {
   std::vector<Number> numbers(count * element_count(rows.shape()));
-  std::vector<std::byte> stored(numbers.size() * byte_size(rows.element()));
+  std::vector<std::byte> stored(numbers.size() * byte_size(rows.dtype()));
   rows.read(first, count, stored.data());
-  decode(rows.element(), stored.data(), numbers);
+  decode(rows.dtype(), stored.data(), std::span(numbers));
   return numbers;
 }
 
@@ -47,62 +49,63 @@ std::vector<Number> read_decoded(const Rows& rows, int64_t first, int64_t count)
 
 Source::Source(const DataRequest& request)
     : label_offset_(request.recipe.reading.label_offset), classes_(request.classes) {
-  info_.has_targets = request.use != DataUse::prediction;
+  info_.has_targets = request.wants_targets();
   info_.feature_names = request.feature_names;
-  for (Part& part : open_parts(request)) {
-    add(std::move(part), request);
+  for (FileContents& contents : open_files(request)) {
+    add(std::move(contents), request);
   }
-  const Part& first = shards_.front().part;
+  const FileContents& first = shards_.front().contents;
   info_.format = shards_.size() == 1 ? first.format
                                      : fmt::format("{} files, {}", shards_.size(), first.format);
-  info_.formula = first.formula;
+  info_.synthetic_key = first.synthetic_key;
   info_.is_offset_applied = label_offset_ != 0 || first.is_offset_applied;
   if (info_.has_targets && request.targets == TargetKind::classes) {
-    settle_class_names(request);
+    resolve_class_names(request);
   }
 }
 
-void Source::add(Part part, const DataRequest& request) {
-  const std::vector<int> axes = input_axes(part, request);
-  Rows inputs(part.inputs, axes, input_cache_);
-  const Shape shape = sample_shape(inputs, part, request.recipe.reading.sample_shape);
+void Source::add(FileContents contents, const DataRequest& request) {
+  const std::vector<int> axes = input_axes(contents, request);
+  Rows inputs(contents.inputs, axes, input_cache_);
+  const Shape shape = sample_shape(inputs, contents, request.recipe.reading.sample_shape);
   if (shards_.empty()) {
-    info_.element = inputs.element();
+    info_.dtype = inputs.dtype();
     info_.shape = shape;
-    info_.remarks = part.remarks;
-    if (!std::is_sorted(axes.begin() + 1, axes.end()) || axes[0] != 0) {
-      info_.remarks.push_back("stored as " + shape_text(part.inputs->authors_shape()));
+    info_.notes = contents.notes;
+    if (!std::ranges::is_sorted(axes)) {
+      info_.notes.push_back("stored as " + shape_text(contents.inputs->logical_shape()));
     }
-  } else if (inputs.element() != info_.element || shape != info_.shape) {
+  } else if (inputs.dtype() != info_.dtype || shape != info_.shape) {
     refuse("the files of one set must agree, but {} has {} {} samples and {} has {} {}",
-           shards_[0].inputs.place(), shape_text(info_.shape), dtype_name(info_.element),
-           inputs.place(), shape_text(shape), dtype_name(inputs.element()));
+           shards_[0].inputs.place(), shape_text(info_.shape), dtype_name(info_.dtype),
+           inputs.place(), shape_text(shape), dtype_name(inputs.dtype()));
   }
   if (info_.feature_names.empty()) {
-    info_.feature_names = part.feature_names;
-  } else if (!part.feature_names.empty() && part.feature_names != info_.feature_names) {
+    info_.feature_names = contents.feature_names;
+  } else if (!contents.feature_names.empty() && contents.feature_names != info_.feature_names) {
     refuse(
         "{} has the features {}, but the training data has {}; give the tables the same columns "
         "and pack them again",
-        inputs.place(), name_list(part.feature_names), name_list(info_.feature_names));
+        inputs.place(), name_list(contents.feature_names), name_list(info_.feature_names));
   }
   std::unique_ptr<Rows> targets;
   if (info_.has_targets) {
-    if (!part.targets) {
-      refuse("{}", part.missing_targets);
+    if (!contents.targets) {
+      refuse("{}", contents.missing_targets);
     }
-    targets = std::make_unique<Rows>(part.targets, target_axes(part, inputs.count(), axes[0] != 0),
-                                     target_cache_);
-    settle_target_shape(*targets, part, request.targets);
+    targets = std::make_unique<Rows>(
+        contents.targets, target_axes(contents, inputs.count(), axes[0] != 0), target_cache_);
+    resolve_target_shape(*targets, contents, request.targets);
   }
   const int64_t first = std::exchange(info_.samples, info_.samples + inputs.count());
-  shards_.push_back({std::move(part), first, std::move(inputs), std::move(targets)});
+  shards_.push_back({std::move(contents), first, std::move(inputs), std::move(targets)});
 }
 
-void Source::settle_target_shape(const Rows& targets, const Part& part, TargetKind kind) {
+void Source::resolve_target_shape(const Rows& targets, const FileContents& contents,
+                                  TargetKind kind) {
   const Shape& stored = targets.shape();
   if (kind == TargetKind::classes) {
-    if (!same_but_for_ones(stored, {element_count(stored)})) {
+    if (!equal_when_squeezed(stored, {element_count(stored)})) {
       refuse(
           "{} has targets of shape {}, neither labels nor one-hot; for regression use --loss mse",
           targets.place(), shape_text(stored));
@@ -110,9 +113,9 @@ void Source::settle_target_shape(const Rows& targets, const Part& part, TargetKi
     info_.one_hot_width = std::max(info_.one_hot_width, element_count(stored));
     return;
   }
-  if (!part.class_names.empty()) {
+  if (!contents.class_names.empty()) {
     refuse("--loss mse needs numbers as targets, but {} has the class names {}", targets.place(),
-           name_list(part.class_names));
+           name_list(contents.class_names));
   }
   const Shape shape = stored.empty() ? Shape{1} : stored;
   if (!shards_.empty() && shape != info_.target_shape) {
@@ -122,15 +125,16 @@ void Source::settle_target_shape(const Rows& targets, const Part& part, TargetKi
   info_.target_shape = shape;
 }
 
-// Each file numbers its own names. The model's list, or else the sorted union, numbers the classes.
-void Source::settle_class_names(const DataRequest& request) {
+// Each file numbers its class names in its own way. The classes are numbered by the model's list if
+// there is one, and else by the sorted union of the names.
+void Source::resolve_class_names(const DataRequest& request) {
   std::set<std::string> found;
   for (const Shard& shard : shards_) {
-    if (shard.part.class_names.empty() != shards_[0].part.class_names.empty()) {
+    if (shard.contents.class_names.empty() != shards_[0].contents.class_names.empty()) {
       refuse("of {} and {}, one names its classes and the other numbers them",
              shards_[0].inputs.place(), shard.inputs.place());
     }
-    found.insert(shard.part.class_names.begin(), shard.part.class_names.end());
+    found.insert(shard.contents.class_names.begin(), shard.contents.class_names.end());
   }
   std::vector<std::string>& names = info_.class_names;
   names = request.class_names;
@@ -138,7 +142,7 @@ void Source::settle_class_names(const DataRequest& request) {
     names.assign(found.begin(), found.end());
     sort_class_names(names);
   }
-  // Numbered by themselves, the names of a set that lacks a class would shift against the model's.
+  // If the model has no names, a set that lacks a class would be numbered differently from it.
   const bool must_be_complete = request.use != DataUse::training && request.class_names.empty();
   if (classes_ > 0 && !found.empty() &&
       (must_be_complete ? std::ssize(names) != classes_ : std::ssize(names) > classes_)) {
@@ -150,7 +154,7 @@ void Source::settle_class_names(const DataRequest& request) {
     index.emplace(name, static_cast<int32_t>(index.size()));
   }
   for (Shard& shard : shards_) {
-    for (const std::string& name : shard.part.class_names) {
+    for (const std::string& name : shard.contents.class_names) {
       if (!index.contains(name)) {
         refuse("{} has the class {}, which the model was not trained on; its classes are {}",
                shard.inputs.place(), excerpt(name), name_list(names));
@@ -165,7 +169,8 @@ const Source::Shard& Source::shard_of(int64_t row) const {
                                          [&](const Shard& shard) { return shard.first <= row; }));
 }
 
-// Calls visit(shard, first row within it, count, rows visited before).
+// Splits the rows at file boundaries, and calls visit(shard, first row within the shard, count,
+// rows visited so far) for each run.
 template <class Visit>
 void Source::for_each_run(int64_t first, int64_t count, const Visit& visit) const {
   if (first < 0 || first + count > info_.samples) {
@@ -184,6 +189,27 @@ void Source::read_inputs(int64_t first, int64_t count, std::byte* out) const {
   for_each_run(first, count, [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
     shard.inputs.read(row, rows, out + done * info_.sample_bytes());
   });
+}
+
+std::vector<int32_t> Source::read_integers(int64_t first, int64_t count) const {
+  const int64_t width = info_.sample_values();
+  std::vector<int32_t> integers(count * width);
+  for_each_run(first, count, [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
+    const std::vector<double> values = read_decoded<double>(shard.inputs, row, rows);
+    for (int64_t at = 0; at < std::ssize(values); ++at) {
+      // Small values are judged in float32, which forgives a float64's rounding errors.
+      const double value =
+          std::abs(values[at]) < 0x1p24 ? static_cast<float>(values[at]) : values[at];
+      if (value != std::trunc(value) || value < INT32_MIN || value > INT32_MAX) {
+        refuse(
+            "{}: value {} is {}, but the model takes whole numbers that fit int32; correct it, or "
+            "export the model with a float input",
+            input_place(first + done + at / width), at % width, values[at]);
+      }
+      integers[done * width + at] = static_cast<int32_t>(value);
+    }
+  });
+  return integers;
 }
 
 void Source::read_labels(int64_t first, std::span<int32_t> out) const {
@@ -205,15 +231,15 @@ void Source::read_values(int64_t first, int64_t count, float* out) const {
   });
 }
 
+// `stored` is a row's target: one-hot, an index into the file's class names, or a plain label.
 int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double> stored) const {
-  const auto place = [&] { return place_of(shard.part, *shard.targets, row); };
+  const auto place = [&] { return place_of(shard.contents, *shard.targets, row); };
   double value = stored[0];
-  int64_t offset = shard.part.is_offset_applied ? 0 : label_offset_;
+  int64_t offset = shard.contents.is_offset_applied ? 0 : label_offset_;
   int64_t classes = classes_ > 0 ? classes_ : max_classes;
   if (stored.size() > 1) {
-    const auto one = std::find(stored.begin(), stored.end(), 1);
-    if (one == stored.end() ||
-        std::count(stored.begin(), stored.end(), 0) != std::ssize(stored) - 1) {
+    const auto one = std::ranges::find(stored, 1);
+    if (one == stored.end() || std::ranges::count(stored, 0) != std::ssize(stored) - 1) {
       refuse(
           "{}: the {} targets are not one-hot (a single 1 among zeros); for regression use --loss "
           "mse",
@@ -244,11 +270,11 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
   return shard.class_of_label.empty() || stored.size() > 1 ? index : shard.class_of_label[index];
 }
 
-void Source::expect(int64_t row) const {
+void Source::prefetch(int64_t row) const {
   const Shard& shard = shard_of(row);
-  shard.inputs.expect(row - shard.first);
+  shard.inputs.prefetch(row - shard.first);
   if (shard.targets) {
-    shard.targets->expect(row - shard.first);
+    shard.targets->prefetch(row - shard.first);
   }
 }
 
@@ -265,12 +291,12 @@ void Source::prepare_for_shuffling() {
 
 std::string Source::input_place(int64_t row) const {
   const Shard& shard = shard_of(row);
-  return place_of(shard.part, shard.inputs, row - shard.first);
+  return place_of(shard.contents, shard.inputs, row - shard.first);
 }
 
 std::string Source::target_place(int64_t row) const {
   const Shard& shard = shard_of(row);
-  return place_of(shard.part, *shard.targets, row - shard.first);
+  return place_of(shard.contents, *shard.targets, row - shard.first);
 }
 
 }  // namespace lockstep::data

@@ -5,27 +5,27 @@
 #include <string>
 #include <vector>
 
-#include "data/part.hpp"
+#include "data/readers/readers.hpp"
 #include "data/rows.hpp"
 
 namespace lockstep::data {
 
 struct SourceInfo {
   int64_t samples = 0;
-  DType element = DType::u8;
+  DType dtype = DType::u8;
   Shape shape;  // of one sample; images are {channels, height, width}
   bool has_targets = false;
   Shape target_shape;              // of one sample's values; empty for class labels
-  bool is_offset_applied = false;  // the labels are shifted against the original ones
+  bool is_offset_applied = false;  // --label-offset has been subtracted from the labels
   int64_t one_hot_width = 1;       // 1 for plain labels
   std::vector<std::string> class_names;
   std::vector<std::string> feature_names;
   std::string format;
-  std::vector<std::string> remarks;
-  std::string formula;  // for generated samples: all that they depend on
+  std::vector<std::string> notes;
+  std::string synthetic_key;  // synthetic data: all that it depends on
 
   int64_t sample_values() const { return element_count(shape); }
-  int64_t sample_bytes() const { return sample_values() * byte_size(element); }
+  int64_t sample_bytes() const { return sample_values() * byte_size(dtype); }
 };
 
 // The samples of one or more files as one sequence, before any order, scaling or augmentation.
@@ -36,32 +36,36 @@ class Source {
 
   const SourceInfo& info() const { return info_; }
 
+  // In the stored dtype.
   void read_inputs(int64_t first, int64_t count, std::byte* out) const;
-  // Refuses a bad label, naming its row. Labels come with the offset taken off.
+  // The inputs as int32. Refuses any other value, naming its row.
+  std::vector<int32_t> read_integers(int64_t first, int64_t count) const;
+  // Class indices, with --label-offset subtracted. Refuses a bad label, naming its row.
   void read_labels(int64_t first, std::span<int32_t> out) const;
+  // The targets of a regression.
   void read_values(int64_t first, int64_t count, float* out) const;
 
   // Starts to fetch a sample without waiting for it.
-  void expect(int64_t row) const;
+  void prefetch(int64_t row) const;
 
   void prepare_for_shuffling();
 
-  // Where a user finds this sample: "a.h5:/x, row 3".
+  // For error messages: "a.h5:/x, row 3".
   std::string input_place(int64_t row) const;
   std::string target_place(int64_t row) const;
 
  private:
   struct Shard {
-    Part part;
+    FileContents contents;
     int64_t first;  // the number of samples before it
     Rows inputs;
     std::unique_ptr<Rows> targets;        // null where they are not read
-    std::vector<int32_t> class_of_label;  // where the labels stand for names
+    std::vector<int32_t> class_of_label;  // if the file names its classes
   };
 
-  void add(Part part, const DataRequest& request);
-  void settle_target_shape(const Rows& targets, const Part& part, TargetKind kind);
-  void settle_class_names(const DataRequest& request);
+  void add(FileContents contents, const DataRequest& request);
+  void resolve_target_shape(const Rows& targets, const FileContents& contents, TargetKind kind);
+  void resolve_class_names(const DataRequest& request);
   const Shard& shard_of(int64_t row) const;
   template <class Visit>
   void for_each_run(int64_t first, int64_t count, const Visit& visit) const;
@@ -69,7 +73,7 @@ class Source {
 
   SourceInfo info_;
   int64_t label_offset_;
-  int64_t classes_;  // 0 while open
+  int64_t classes_;  // 0 if the model leaves the number to the data
   std::shared_ptr<SlabCache> input_cache_ = std::make_shared<SlabCache>();
   std::shared_ptr<SlabCache> target_cache_ = std::make_shared<SlabCache>();
   std::vector<Shard> shards_;

@@ -32,17 +32,17 @@ std::string header_of(const Image& image) {
 
 // Access properties that make the library work on `image` in place.
 Handle access_to(Image& image) {
-  using LoopOptions = H5FD_file_image_op_t;
+  using ImageOp = H5FD_file_image_op_t;
   H5FD_file_image_callbacks_t callbacks = {};
   callbacks.udata = &image;
   callbacks.udata_copy = [](void* owner) { return owner; };
   callbacks.udata_free = [](void*) -> herr_t { return 0; };
-  callbacks.image_free = [](void*, LoopOptions, void*) -> herr_t { return 0; };
-  callbacks.image_memcpy = [](void* to, const void*, size_t, LoopOptions, void*) { return to; };
-  callbacks.image_malloc = [](size_t, LoopOptions, void* owner) -> void* {
+  callbacks.image_free = [](void*, ImageOp, void*) -> herr_t { return 0; };
+  callbacks.image_memcpy = [](void* to, const void*, size_t, ImageOp, void*) { return to; };
+  callbacks.image_malloc = [](size_t, ImageOp, void* owner) -> void* {
     return static_cast<Image*>(owner)->data();
   };
-  callbacks.image_realloc = [](void*, size_t size, LoopOptions, void* owner) -> void* {
+  callbacks.image_realloc = [](void*, size_t size, ImageOp, void* owner) -> void* {
     try {
       static_cast<Image*>(owner)->resize(size);
       return static_cast<Image*>(owner)->data();
@@ -57,22 +57,23 @@ Handle access_to(Image& image) {
   return access;
 }
 
-// The library tries to open this name, and takes equal names for one file.
+// HDF5 tries to open even an in-memory file's name on disk, and treats equal names as one file. So
+// the name must be unique, and must not exist.
 std::string impossible_path(const Image& image) {
   return fmt::format("/dev/null/{}", static_cast<const void*>(&image));
 }
 
-// A link's name cannot be empty or ".", or hold a slash.
+// Percent-encodes what HDF5 forbids in a link's name: a slash, and the names "" and ".".
 std::string link_name(std::string_view name) {
   if (name.empty() || name == ".") {
     return name.empty() ? "%" : "%2E";
   }
   std::string link;
-  for (const char letter : name) {
-    if (letter == '/' || letter == '%') {
-      link += fmt::format("%{:02X}", static_cast<int>(letter));
+  for (const char c : name) {
+    if (c == '/' || c == '%') {
+      link += fmt::format("%{:02X}", static_cast<int>(c));
     } else {
-      link += letter;
+      link += c;
     }
   }
   return link;
@@ -92,7 +93,7 @@ std::string name_of_path(std::string_view path) {
   return name;
 }
 
-// The path for a name, whose part before the first slash becomes a group.
+// Returns the dataset path for `name`. Its part before the first slash is a group, created here.
 std::string prepare_path(hid_t file, std::string_view name) {
   const size_t slash = name.find('/');
   if (slash == std::string_view::npos) {
@@ -126,18 +127,13 @@ void add_tensor(hid_t file, const TensorView& tensor) {
          tensor.bytes.size());
   }
   const hdf5::Lock lock;
-  const hid_t type = hdf5::native_type(tensor.dtype);
-  Handle dataset = hdf5::create_dataset(file, prepare_path(file, tensor.name), type, tensor.shape);
-  if (!tensor.bytes.empty()) {
-    check(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, tensor.bytes.data()));
-  }
-  dataset.close();
+  hdf5::write_dataset(file, prepare_path(file, tensor.name), hdf5::native_type(tensor.dtype),
+                      tensor.shape, tensor.bytes.data());
 }
 
 // The lock is taken per tensor, so that threads which read data wait only briefly.
 void build_image(Image& image, const ArchiveFields& fields, std::vector<TensorView> tensors) {
-  std::sort(tensors.begin(), tensors.end(),
-            [](const TensorView& a, const TensorView& b) { return a.name < b.name; });
+  std::ranges::sort(tensors, {}, &TensorView::name);
   size_t expected_bytes = 1 << 16;
   for (const TensorView& tensor : tensors) {
     expected_bytes += tensor.bytes.size() + 4096;
@@ -181,13 +177,16 @@ Image read_verified_image(const std::string& path) {
   return image;
 }
 
-Tensor read_tensor(hid_t dataset, hid_t stored_type, int64_t file_bytes) {
-  const bool is_float = H5Tget_class(stored_type) == H5T_FLOAT;
-  const bool is_wide = H5Tget_size(stored_type) == 8;
-  const DType integer = H5Tget_size(stored_type) == 1 ? DType::u8 : DType::i32;
-  const DType narrow = is_float ? DType::f32 : integer;
-  const DType wide = is_float ? DType::f64 : DType::i64;
-  const DType type = is_wide ? wide : narrow;
+// Archives hold these five types. HDF5 converts any other to one of them.
+DType dtype_in_archive(hid_t stored_type) {
+  const size_t bytes = H5Tget_size(stored_type);
+  if (H5Tget_class(stored_type) == H5T_FLOAT) {
+    return bytes == 8 ? DType::f64 : DType::f32;
+  }
+  return bytes == 8 ? DType::i64 : (bytes == 1 ? DType::u8 : DType::i32);
+}
+
+Tensor read_tensor(hid_t dataset, DType type, int64_t file_bytes) {
   const Shape shape = hdf5::shape_of(dataset);
   double bytes = static_cast<double>(byte_size(type));
   for (const int64_t extent : shape) {
@@ -225,11 +224,10 @@ Archive parse_image(Image& image) {
       archive.fields.texts[name_of_path(path)] = hdf5::read_text(dataset);
     } else {
       archive.tensors.push_back(
-          {name_of_path(path), read_tensor(dataset, type, std::ssize(image))});
+          {name_of_path(path), read_tensor(dataset, dtype_in_archive(type), std::ssize(image))});
     }
   }
-  std::sort(archive.tensors.begin(), archive.tensors.end(),
-            [](const NamedTensor& a, const NamedTensor& b) { return a.name < b.name; });
+  std::ranges::sort(archive.tensors, {}, &NamedTensor::name);
   return archive;
 }
 
@@ -245,10 +243,10 @@ void write_archive(const std::string& path, const ArchiveFields& fields,
   }
   std::memcpy(image.data(), header_of(image).data(), header_bytes);
 
-  constexpr size_t piece_bytes = 4 << 20;
+  constexpr size_t chunk_bytes = 4 << 20;
   AtomicFile file(path);
-  for (size_t at = 0; at < image.size(); at += piece_bytes) {
-    file.write(std::span(image).subspan(at, std::min(piece_bytes, image.size() - at)));
+  for (size_t at = 0; at < image.size(); at += chunk_bytes) {
+    file.write(std::span(image).subspan(at, std::min(chunk_bytes, image.size() - at)));
     if (progress) {
       progress();
     }

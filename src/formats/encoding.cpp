@@ -1,21 +1,47 @@
 #include "lockstep/formats/encoding.hpp"
 
 #include <iconv.h>
+#include <utf8.h>
 
 #include <algorithm>
-#include <bit>
+#include <iterator>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep {
-namespace {
 
-std::string take_converted(std::string_view& bytes, const char* from, const char* to) {
+bool is_utf8(std::string_view text) {
+  return utf8::is_valid(text.begin(), text.end());
+}
+
+char32_t take_character(std::string_view& text) {
+  auto next = text.begin();
+  try {
+    const char32_t character = utf8::next(next, text.end());
+    text.remove_prefix(next - text.begin());
+    return character;
+  } catch (const utf8::exception&) {
+    refuse("{} is not valid UTF-8", excerpt(text));
+  }
+}
+
+void append_character(std::string& text, char32_t character) {
+  utf8::append(character, std::back_inserter(text));
+}
+
+const char* utf16_encoding(std::string_view start) {
+  if (start.starts_with("\xFF\xFE")) {
+    return "UTF-16LE";
+  }
+  return start.starts_with("\xFE\xFF") ? "UTF-16BE" : nullptr;
+}
+
+std::string take_as_utf8(std::string_view& bytes, const char* encoding) {
   std::string converted(3 * bytes.size(), '\0');
-  iconv_t converter = iconv_open(to, from);
+  iconv_t converter = iconv_open("UTF-8", encoding);
   if (reinterpret_cast<intptr_t>(converter) == -1) {
-    refuse("this system cannot convert text from {}; save the file as UTF-8", from);
+    refuse("this system cannot convert text from {}; save the file as UTF-8", encoding);
   }
   char* in = const_cast<char*>(bytes.data());
   size_t in_left = bytes.size();
@@ -26,28 +52,6 @@ std::string take_converted(std::string_view& bytes, const char* from, const char
   bytes.remove_prefix(bytes.size() - in_left);
   converted.resize(converted.size() - out_left);
   return converted;
-}
-
-bool is_utf8(std::string_view text) {
-  if (std::all_of(text.begin(), text.end(), [](char letter) { return (letter & 0x80) == 0; })) {
-    return true;
-  }
-  // Through UTF-16, because a conversion from UTF-8 to itself may let invalid code points pass.
-  take_converted(text, "UTF-8", "UTF-16LE");
-  return text.empty();
-}
-
-}  // namespace
-
-const char* utf16_encoding(std::string_view start) {
-  if (start.starts_with("\xFF\xFE")) {
-    return "UTF-16LE";
-  }
-  return start.starts_with("\xFE\xFF") ? "UTF-16BE" : nullptr;
-}
-
-std::string take_as_utf8(std::string_view& bytes, const char* encoding) {
-  return take_converted(bytes, encoding, "UTF-8");
 }
 
 std::string valid_utf8(std::string_view text) {
@@ -73,23 +77,13 @@ std::string_view without_blanks(std::string_view text) {
 
 std::string excerpt(std::string_view text) {
   size_t length = std::min<size_t>(text.size(), 60);
-  while (length > 56 && length < text.size() && (text[length] & 0xC0) == 0x80) {
-    --length;  // not within a character
+  while (length > 56 && length < text.size() && is_continuation_byte(text[length])) {
+    --length;
   }
   std::string shown = valid_utf8(text.substr(0, length));
-  std::replace_if(
-      shown.begin(), shown.end(), [](unsigned char letter) { return letter < ' '; }, '?');
+  std::ranges::replace_if(
+      shown, [](unsigned char c) { return c < ' '; }, '?');
   return fmt::format("'{}{}'", shown, length < text.size() ? "..." : "");
-}
-
-float half_to_float(uint16_t bits) {
-  const uint32_t exponent = (bits >> 10) & 0x1F;
-  const uint32_t fraction = bits & 0x3FF;
-  const uint32_t wide_exponent = exponent == 0x1F ? 0xFF : exponent + 127 - 15;
-  const float magnitude = exponent == 0
-                              ? static_cast<float>(fraction) * 0x1p-24F
-                              : std::bit_cast<float>(wide_exponent << 23 | fraction << 13);
-  return (bits & 0x8000) != 0 ? -magnitude : magnitude;
 }
 
 }  // namespace lockstep

@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 
 namespace lockstep::hdf5 {
 namespace {
 
-// Lustre and NFS may refuse flock. The variable works in every version and overrides the property,
-// and only before main() is it safe to set.
+// Lustre and NFS may refuse flock. This variable works in every HDF5 version and overrides
+// H5Pset_file_locking. It is set before main(), as setenv is not thread-safe.
 [[maybe_unused]] const int file_locking_off = setenv("HDF5_USE_FILE_LOCKING", "FALSE", 1);
 
 std::recursive_mutex library_mutex;
@@ -43,6 +44,16 @@ Handle space_of(const Shape& shape) {
   return Handle(shape.empty()
                     ? H5Screate(H5S_SCALAR)
                     : H5Screate_simple(static_cast<int>(shape.size()), extents.data(), nullptr));
+}
+
+// HDF5 1.10 has no 16-bit floats of its own. h5py defines float16 in the same way.
+hid_t make_16_bit_float(int exponent_bits) {
+  const int fraction_bits = 15 - exponent_bits;
+  const hid_t type = check(H5Tcopy(H5T_NATIVE_FLOAT));
+  check(H5Tset_fields(type, 15, fraction_bits, exponent_bits, 0, fraction_bits));
+  check(H5Tset_size(type, 2));
+  check(H5Tset_ebias(type, (1 << (exponent_bits - 1)) - 1));
+  return type;
 }
 
 struct Slice {
@@ -87,6 +98,13 @@ std::string read_characters(hid_t dataset, hid_t type) {
   std::string characters(count * width, '\0');
   check(H5Dread(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, characters.data()));
   return characters;
+}
+
+std::string without_terminator(std::string text) {
+  if (text.ends_with('\0')) {
+    text.pop_back();
+  }
+  return text;
 }
 
 void write_scalar_attribute(hid_t object, const std::string& name, hid_t type, const void* value) {
@@ -169,12 +187,22 @@ Handle create_dataset(hid_t parent, const std::string& name, hid_t type, const S
 }
 
 hid_t native_type(DType type) {
-  // In the order of DType. HDF5 has no 16-bit floats of its own.
-  const hid_t types[] = {H5T_NATIVE_UINT8,  H5T_NATIVE_UINT8, H5T_NATIVE_UINT16, H5T_NATIVE_UINT32,
-                         H5T_NATIVE_UINT64, H5T_NATIVE_INT8,  H5T_NATIVE_INT16,  H5T_NATIVE_INT32,
-                         H5T_NATIVE_INT64,  H5I_INVALID_HID,  H5I_INVALID_HID,   H5T_NATIVE_FLOAT,
-                         H5T_NATIVE_DOUBLE};
-  return types[static_cast<int>(type)];
+  static const hid_t float16 = make_16_bit_float(5);
+  static const hid_t bfloat16 = make_16_bit_float(8);
+  const std::map<DType, hid_t> types = {{DType::boolean, H5T_NATIVE_UINT8},
+                                        {DType::u8, H5T_NATIVE_UINT8},
+                                        {DType::u16, H5T_NATIVE_UINT16},
+                                        {DType::u32, H5T_NATIVE_UINT32},
+                                        {DType::u64, H5T_NATIVE_UINT64},
+                                        {DType::i8, H5T_NATIVE_INT8},
+                                        {DType::i16, H5T_NATIVE_INT16},
+                                        {DType::i32, H5T_NATIVE_INT32},
+                                        {DType::i64, H5T_NATIVE_INT64},
+                                        {DType::f16, float16},
+                                        {DType::bf16, bfloat16},
+                                        {DType::f32, H5T_NATIVE_FLOAT},
+                                        {DType::f64, H5T_NATIVE_DOUBLE}};
+  return types.at(type);
 }
 
 Shape shape_of(hid_t dataset) {
@@ -191,7 +219,7 @@ std::vector<std::string> dataset_paths(hid_t group) {
     const hid_t dataset = H5Dopen2(group, path.c_str(), H5P_DEFAULT);
     return dataset < 0 || H5Dclose(dataset) < 0;
   });
-  std::sort(paths.begin(), paths.end());
+  std::ranges::sort(paths);
   return paths;
 }
 
@@ -211,19 +239,21 @@ void write_rows(hid_t dataset, hid_t type, int64_t first, int64_t count, const v
   check(H5Dwrite(dataset, type, slice.in_memory, slice.in_file, H5P_DEFAULT, rows));
 }
 
-void write_text(hid_t parent, const std::string& name, const std::string& text) {
-  const Handle type = text_type(text.size());
-  Handle dataset = create_dataset(parent, name, type, {});
-  check(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, text.c_str()));
+void write_dataset(hid_t parent, const std::string& name, hid_t type, const Shape& shape,
+                   const void* values) {
+  Handle dataset = create_dataset(parent, name, type, shape);
+  if (element_count(shape) > 0) {
+    check(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, values));
+  }
   dataset.close();
 }
 
+void write_text(hid_t parent, const std::string& name, const std::string& text) {
+  write_dataset(parent, name, text_type(text.size()), {}, text.c_str());
+}
+
 std::string read_text(hid_t dataset) {
-  std::string text = read_characters(dataset, Handle(H5Dget_type(dataset)));
-  if (text.ends_with('\0')) {
-    text.pop_back();
-  }
-  return text;
+  return without_terminator(read_characters(dataset, Handle(H5Dget_type(dataset))));
 }
 
 void write_text_list(hid_t parent, const std::string& name, const std::vector<std::string>& texts) {
@@ -235,10 +265,7 @@ void write_text_list(hid_t parent, const std::string& name, const std::vector<st
   for (const std::string& text : texts) {
     characters.append(text).append(longest + 1 - text.size(), '\0');
   }
-  const Handle type = text_type(longest);
-  Handle dataset = create_dataset(parent, name, type, {static_cast<int64_t>(texts.size())});
-  check(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, characters.data()));
-  dataset.close();
+  write_dataset(parent, name, text_type(longest), {std::ssize(texts)}, characters.data());
 }
 
 std::vector<std::string> read_text_list(hid_t dataset) {
@@ -271,10 +298,7 @@ std::string text_attribute(hid_t object, const std::string& name) {
   const Handle type(H5Aget_type(attribute));
   std::string text(text_width(type), '\0');
   check(H5Aread(attribute, type, text.data()));
-  if (text.ends_with('\0')) {
-    text.pop_back();
-  }
-  return text;
+  return without_terminator(std::move(text));
 }
 
 }  // namespace lockstep::hdf5

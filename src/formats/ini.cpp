@@ -36,20 +36,20 @@ std::string_view before_comment(std::string_view text) {
 
 // Takes one character, or one of the escapes \\ \" and \xHH, from the front.
 char take_escaped(std::string_view& text) {
-  char letter = text[0];
+  char c = text[0];
   size_t length = 1;
   if (text.starts_with("\\\\") || text.starts_with("\\\"")) {
-    letter = text[1];
+    c = text[1];
     length = 2;
   } else if (text.starts_with("\\x") && text.size() >= 4) {
     unsigned char code = 0;
     if (std::from_chars(&text[2], text.data() + 4, code, 16).ptr == text.data() + 4) {
-      letter = static_cast<char>(code);
+      c = static_cast<char>(code);
       length = 4;
     }
   }
   text.remove_prefix(length);
-  return letter;
+  return c;
 }
 
 std::string parse_value(std::string_view text, const std::string& place) {
@@ -76,9 +76,8 @@ std::string parse_value(std::string_view text, const std::string& place) {
   return std::string(before_comment(text));
 }
 
-bool is_name_letter(char letter) {
-  return (letter >= 'a' && letter <= 'z') || (letter >= '0' && letter <= '9') || letter == '-' ||
-         letter == '.';
+bool is_name_character(char c) {
+  return (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9') || c == '-' || c == '.';
 }
 
 // "name = value", "name: value", and as on a command line "--name value" or "--flag".
@@ -87,14 +86,13 @@ IniLine parse_line(std::string_view line, const std::string& place) {
   const std::string_view text = line.substr(has_dashes ? 2 : 0);
   const size_t name_end = std::min(text.find_first_of(has_dashes ? "=: \t" : "=:"), text.size());
   std::string name = lower_case(without_blanks(text.substr(0, name_end)));
-  std::replace(name.begin(), name.end(), '_', '-');
-  std::replace(name.begin(), name.end(), ' ', '-');
+  std::ranges::replace(name, '_', '-');
+  std::ranges::replace(name, ' ', '-');
 
   const std::string_view rest = text.substr(name_end);
   const std::string_view start = without_blanks(rest);
   const bool has_sign = start.starts_with('=') || start.starts_with(':');
-  if (name.empty() || !std::all_of(name.begin(), name.end(), is_name_letter) ||
-      !(has_sign || has_dashes)) {
+  if (name.empty() || !std::ranges::all_of(name, is_name_character) || !(has_sign || has_dashes)) {
     refuse("{}: {} is not of the form 'name = value'; a comment starts with #", place,
            excerpt(line));
   }
@@ -143,14 +141,14 @@ std::vector<IniLine> parse_ini(std::string_view text, const std::string& origin)
   return lines;
 }
 
-// As a stream, so that a shell's <(...) works.
+// Reads through a stream, not an InputFile, so that a shell's <(...) works.
 std::vector<IniLine> read_ini(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   std::string text;
-  char piece[4096];
+  char chunk[4096];
   while (file && text.size() <= max_ini_bytes) {
-    file.read(piece, sizeof(piece));
-    text.append(piece, file.gcount());
+    file.read(chunk, sizeof(chunk));
+    text.append(chunk, file.gcount());
   }
   if (text.size() > max_ini_bytes) {
     refuse("{} is larger than {}, the limit for a recipe", path, bytes_text(max_ini_bytes));
@@ -162,20 +160,20 @@ std::vector<IniLine> read_ini(const std::string& path) {
 }
 
 std::string ini_line(const std::string& name, const std::string& value) {
-  const auto is_control = [](unsigned char letter) { return letter < ' '; };
+  const auto is_control = [](unsigned char c) { return c < ' '; };
   const auto opens_value = [&](const auto& pair) { return value.starts_with(pair.first); };
   const std::string spaced = " " + value;
-  if (before_comment(spaced) == value && std::none_of(value.begin(), value.end(), is_control) &&
-      std::none_of(std::begin(quote_pairs), std::end(quote_pairs), opens_value)) {
+  if (before_comment(spaced) == value && std::ranges::none_of(value, is_control) &&
+      std::ranges::none_of(quote_pairs, opens_value)) {
     return name + " =" + (value.empty() ? "" : spaced) + "\n";
   }
   std::string escaped;
-  for (const char letter : value) {
-    if (is_control(letter)) {
-      escaped += fmt::format("\\x{:02x}", static_cast<int>(letter));
+  for (const char c : value) {
+    if (is_control(c)) {
+      escaped += fmt::format("\\x{:02x}", static_cast<int>(c));
     } else {
-      escaped += letter == '"' || letter == '\\' ? "\\" : "";
-      escaped += letter;
+      escaped += c == '"' || c == '\\' ? "\\" : "";
+      escaped += c;
     }
   }
   return fmt::format("{} = \"{}\"\n", name, escaped);

@@ -27,8 +27,8 @@ int open_for_reading(const std::string& path) {
 
 }  // namespace
 
-std::string Storage::text(int64_t offset, int64_t most) const {
-  std::string bytes(std::clamp<int64_t>(size() - offset, 0, most), '\0');
+std::string Storage::text(int64_t offset, int64_t max_bytes) const {
+  std::string bytes(std::clamp<int64_t>(size() - offset, 0, max_bytes), '\0');
   if (!bytes.empty()) {
     read(offset, std::as_writable_bytes(std::span(bytes)));
   }
@@ -52,7 +52,7 @@ InputFile::~InputFile() {
   close(descriptor_);
 }
 
-void InputFile::expect(int64_t offset, int64_t bytes) const {
+void InputFile::prefetch(int64_t offset, int64_t bytes) const {
   posix_fadvise(descriptor_, offset, bytes, POSIX_FADV_WILLNEED);
 }
 

@@ -11,12 +11,12 @@
 namespace lockstep {
 namespace {
 
-// Ties go to the lowest index.
+// The argmax. Ties go to the lowest index.
 int64_t best_class(std::span<const float> logits) {
-  return std::max_element(logits.begin(), logits.end()) - logits.begin();
+  return std::ranges::max_element(logits) - logits.begin();
 }
 
-// Counts the rows, so that only a complete file gets its name.
+// Counts the rows, so that commit() can reject an incomplete file.
 class CountingWriter : public PredictionWriter {
  public:
   CountingWriter(const std::string& path, PredictionLayout layout)
@@ -138,8 +138,8 @@ class Hdf5Writer final : public CountingWriter {
 
 std::string csv_text_cell(std::string_view text) {
   std::string cell = text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
-  for (const char letter : text) {
-    cell.append(letter == '"' ? 2 : 1, letter);
+  for (const char c : text) {
+    cell.append(c == '"' ? 2 : 1, c);
   }
   return cell + '"';
 }

@@ -1,7 +1,6 @@
 #include "lockstep/formats/safetensors.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <filesystem>
 #include <nlohmann/json.hpp>
@@ -9,6 +8,7 @@
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/atomic_file.hpp"
+#include "lockstep/formats/decode.hpp"
 #include "lockstep/formats/encoding.hpp"
 #include "lockstep/formats/input_file.hpp"
 
@@ -17,59 +17,26 @@
 namespace lockstep {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
-
 using nlohmann::json;
 
 constexpr int64_t length_bytes = 8;
 constexpr int64_t max_header_bytes = 100'000'000;  // the format's own limit
 constexpr std::string_view metadata_key = "__metadata__";
 
-template <class Stored, class Wanted, auto decode = nullptr>
-void convert(std::span<const std::byte> stored, Tensor& tensor) {
-  const std::byte* next = stored.data();
-  for (Wanted& out : tensor.as<Wanted>()) {
-    Stored value;
-    std::memcpy(&value, next, sizeof(value));
-    next += sizeof(value);
-    if constexpr (std::is_null_pointer_v<decltype(decode)>) {
-      out = static_cast<Wanted>(+value);
-    } else {
-      out = decode(value);
-    }
-  }
-}
-
-float bfloat_to_float(uint16_t bits) {
-  return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16);
-}
-
-struct StoredType {
+struct TypeName {
   std::string_view name;
-  int64_t bytes;
-  DType result;
-  void (*convert)(std::span<const std::byte>, Tensor&);
+  DType dtype;
 };
 
-constexpr StoredType stored_types[] = {
-    {"F64", 8, DType::f32, convert<double, float>},
-    {"F32", 4, DType::f32, convert<float, float>},
-    {"F16", 2, DType::f32, convert<uint16_t, float, half_to_float>},
-    {"BF16", 2, DType::f32, convert<uint16_t, float, bfloat_to_float>},
-    {"I64", 8, DType::i64, convert<int64_t, int64_t>},
-    {"I32", 4, DType::i64, convert<int32_t, int64_t>},
-    {"I16", 2, DType::i64, convert<int16_t, int64_t>},
-    {"I8", 1, DType::i64, convert<int8_t, int64_t>},
-    {"U64", 8, DType::i64, convert<uint64_t, int64_t>},
-    {"U32", 4, DType::i64, convert<uint32_t, int64_t>},
-    {"U16", 2, DType::i64, convert<uint16_t, int64_t>},
-    {"U8", 1, DType::i64, convert<uint8_t, int64_t>},
-    {"BOOL", 1, DType::i64, convert<uint8_t, int64_t>},
-};
+constexpr TypeName type_names[] = {
+    {"BOOL", DType::boolean}, {"U8", DType::u8},   {"U16", DType::u16},   {"U32", DType::u32},
+    {"U64", DType::u64},      {"I8", DType::i8},   {"I16", DType::i16},   {"I32", DType::i32},
+    {"I64", DType::i64},      {"F16", DType::f16}, {"BF16", DType::bf16}, {"F32", DType::f32},
+    {"F64", DType::f64}};
 
 struct Entry {
   std::string name;
-  const StoredType* type = nullptr;
+  DType dtype = DType::f32;
   Shape shape;
   int64_t begin = 0;  // within the bytes that follow the header
   int64_t end = 0;
@@ -91,8 +58,7 @@ std::vector<int64_t> size_list(const json& entry, const char* key, const std::st
   const auto is_size = [](const json& item) {
     return item.is_number_unsigned() && item.get<int64_t>() >= 0;
   };
-  if (list == entry.end() || !list->is_array() ||
-      !std::all_of(list->begin(), list->end(), is_size)) {
+  if (list == entry.end() || !list->is_array() || !std::ranges::all_of(*list, is_size)) {
     refuse("{} has no valid '{}'", place, key);
   }
   return list->get<std::vector<int64_t>>();
@@ -105,14 +71,13 @@ Entry parse_entry(const std::string& name, const json& fields, const std::string
     refuse("{} has no valid 'dtype'", place);
   }
   const auto& type_name = dtype->get_ref<const std::string&>();
-  const StoredType* type = std::find_if(std::begin(stored_types), std::end(stored_types),
-                                        [&](const auto& known) { return known.name == type_name; });
-  if (type == std::end(stored_types)) {
+  const TypeName* type = std::ranges::find(type_names, type_name, &TypeName::name);
+  if (type == std::end(type_names)) {
     refuse("{} has the type {}; save it as F32, F16 or BF16", place, excerpt(type_name));
   }
   const Shape shape = size_list(fields, "shape", place);
   const std::vector<int64_t> offsets = size_list(fields, "data_offsets", place);
-  int64_t bytes = type->bytes;
+  int64_t bytes = byte_size(type->dtype);
   bool overflows = false;
   for (const int64_t extent : shape) {
     overflows = __builtin_mul_overflow(bytes, extent, &bytes) || overflows;
@@ -120,7 +85,7 @@ Entry parse_entry(const std::string& name, const json& fields, const std::string
   if (overflows || offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
     refuse("{} has offsets that do not fit its shape", place);
   }
-  return {name, type, shape, offsets[0], offsets[1]};
+  return {name, type->dtype, shape, offsets[0], offsets[1]};
 }
 
 json read_json_header(const InputFile& file, const std::string& path) {
@@ -154,11 +119,10 @@ std::vector<Entry> parse_entries(const json& header, const std::string& path) {
   return entries;
 }
 
-// Without overlaps, what is allocated stays in proportion to the file.
+// Refusing overlaps keeps the memory that is allocated in proportion to the file's size.
 void check_offsets(std::vector<Entry> entries, int64_t data_bytes, const std::string& path) {
-  std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
-    return std::pair(a.begin, a.end) < std::pair(b.begin, b.end);
-  });
+  std::ranges::sort(entries, {},
+                    [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
   int64_t used = 0;
   for (const Entry& entry : entries) {
     if (entry.end > data_bytes) {
@@ -189,8 +153,13 @@ std::vector<NamedTensor> read_safetensors(const std::string& path) {
   for (const Entry& entry : entries) {
     stored.resize(entry.end - entry.begin);
     file.read(data_start + entry.begin, stored);
-    tensors.push_back({entry.name, Tensor::zeros(entry.type->result, entry.shape)});
-    entry.type->convert(stored, tensors.back().tensor);
+    Tensor tensor = Tensor::zeros(is_float(entry.dtype) ? DType::f32 : DType::i64, entry.shape);
+    if (is_float(entry.dtype)) {
+      decode(entry.dtype, stored.data(), tensor.as<float>());
+    } else {
+      decode(entry.dtype, stored.data(), tensor.as<int64_t>());
+    }
+    tensors.push_back({entry.name, std::move(tensor)});
   }
   return tensors;
 }
@@ -214,20 +183,17 @@ void write_safetensors(const std::string& path, const std::vector<TensorView>& t
                        const std::map<std::string, std::string>& metadata) {
   // Wide types go first, so that a reader which maps the file finds every tensor aligned.
   std::vector<TensorView> ordered = tensors;
-  std::sort(ordered.begin(), ordered.end(), [](const TensorView& a, const TensorView& b) {
-    return byte_size(a.dtype) == byte_size(b.dtype) ? a.name < b.name
-                                                    : byte_size(a.dtype) > byte_size(b.dtype);
+  std::ranges::sort(ordered, {}, [](const TensorView& tensor) {
+    return std::pair(-byte_size(tensor.dtype), std::string_view(tensor.name));
   });
-  // In the order of DType.
-  constexpr const char* type_names[] = {"BOOL", "U8",  "U16", "U32",  "U64", "I8", "I16",
-                                        "I32",  "I64", "F16", "BF16", "F32", "F64"};
   json header = json::object();
   if (!metadata.empty()) {
     header[std::string(metadata_key)] = metadata;
   }
   size_t offset = 0;
   for (const TensorView& tensor : ordered) {
-    header[tensor.name] = {{"dtype", type_names[static_cast<int>(tensor.dtype)]},
+    const TypeName* type = std::ranges::find(type_names, tensor.dtype, &TypeName::dtype);
+    header[tensor.name] = {{"dtype", type->name},
                            {"shape", tensor.shape},
                            {"data_offsets", {offset, offset + tensor.bytes.size()}}};
     offset += tensor.bytes.size();

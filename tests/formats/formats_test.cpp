@@ -5,6 +5,7 @@
 
 #include "lockstep/core/random.hpp"
 #include "lockstep/formats/archive.hpp"
+#include "lockstep/formats/decode.hpp"
 #include "lockstep/formats/encoding.hpp"
 #include "lockstep/formats/hdf5.hpp"
 #include "lockstep/formats/ini.hpp"
@@ -224,6 +225,36 @@ BOOST_AUTO_TEST_CASE(text_from_spreadsheets_becomes_utf8) {
   BOOST_CHECK_EQUAL(valid_utf8("caf\u00E9"), "caf\u00E9");
   BOOST_CHECK_EQUAL(valid_utf8("caf\xE9 \x80\x81"), "caf\u00E9 \u20AC\xC2\x81");
   BOOST_CHECK_EQUAL(excerpt("a\nb"), "'a?b'");
+}
+
+BOOST_AUTO_TEST_CASE(only_well_formed_utf8_is_taken_for_it) {
+  // Overlong, a surrogate, beyond U+10FFFF, cut short, and a stray continuation byte.
+  for (std::string_view bad :
+       {"\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80", "\xE2\x82", "\x80"}) {
+    BOOST_CHECK(!is_utf8(bad));
+    CHECK_CONTAINS(error_of([&] { take_character(bad); }), "not valid UTF-8");
+  }
+  std::string_view text = "a\u00E9\uFFFF\U0010FFFF";
+  BOOST_CHECK(is_utf8(text));
+  for (const char32_t expected : std::u32string_view(U"a\u00E9\uFFFF\U0010FFFF")) {
+    BOOST_CHECK(take_character(text) == expected);
+  }
+}
+
+// HDF5's own conversion is the reference.
+BOOST_AUTO_TEST_CASE(every_dtype_decodes_as_hdf5_encodes_it) {
+  const hdf5::Lock lock;
+  for (int code = 0; code <= static_cast<int>(DType::f64); ++code) {
+    const auto dtype = static_cast<DType>(code);
+    const double third = is_float(dtype) ? -0.375 : (dtype >= DType::i8 ? -128 : 255);
+    const std::vector<double> expected = {0, 1, third};
+    std::vector<double> stored = expected;
+    hdf5::check(H5Tconvert(H5T_NATIVE_DOUBLE, hdf5::native_type(dtype), 3, stored.data(), nullptr,
+                           H5P_DEFAULT));
+    std::vector<double> decoded(3);
+    decode(dtype, std::as_bytes(std::span(stored)).data(), std::span(decoded));
+    BOOST_CHECK_MESSAGE(decoded == expected, dtype_name(dtype));
+  }
 }
 
 BOOST_AUTO_TEST_CASE(class_names_stay_text_in_csv_predictions) {

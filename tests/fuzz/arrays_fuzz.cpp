@@ -20,5 +20,6 @@ void lockstep::test::fuzz_arrays(std::string_view input) {
   request.recipe.reading.label_offset = (choice & 8) != 0 ? 1 : 0;
   request.recipe.augmentation.crop =
       (choice & 16) != 0 ? Augmentation::Crop::resized : Augmentation::Crop::centre;
+  request.input_dtype = (choice & 32) != 0 ? DType::i32 : DType::f32;
   open_and_read(request, choice);
 }

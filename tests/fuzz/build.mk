@@ -9,7 +9,8 @@ FUZZ_BUILD := $(BUILD)/fuzz
 .PHONY: fuzz fuzzer
 fuzzer:
 	@$(call need,build test fuzz)
-	@$(MAKE) BUILD=$(FUZZ_BUILD) CXX='$(FUZZ_CXX)' CXXFLAGS='-O1 -gline-tables-only' \
+	@$(MAKE) BUILD=$(FUZZ_BUILD) CXX='$(FUZZ_CXX)' \
+		CXXFLAGS='-O1 -gline-tables-only -Wno-unknown-warning-option' \
 		SANITIZE=fuzzer-no-link,address,undefined $(FUZZ_BUILD)/fuzzer
 
 # No input is larger than 16 KiB, so an allocation of 256 MiB is one that a header only promised.
@@ -21,6 +22,9 @@ fuzz: fuzzer
 			$(FUZZ_BUILD)/corpus/$$target; \
 	done
 
-$(BUILD)/fuzzer: $(call objects,$(wildcard tests/fuzz/*.cpp) $(DATA_SOURCES))
+# The onnx target builds a model's graphs, but runs none.
+FUZZED_SOURCES := $(DATA_SOURCES) $(call find,src/graph src/nn src/import src/models,*.cpp)
+
+$(BUILD)/fuzzer: $(call objects,$(wildcard tests/fuzz/*.cpp)) $(call units,$(FUZZED_SOURCES))
 	@echo "link $@"
 	@$(LINK) -fsanitize=fuzzer -o $@ $^ $(LIBRARY_LIBS) $(LDLIBS)

@@ -18,7 +18,9 @@ namespace lockstep::test {
 void fuzz_arrays(std::string_view input);
 void fuzz_csv(std::string_view input);
 void fuzz_image(std::string_view input);
+void fuzz_onnx(std::string_view input);
 void fuzz_recipe(std::string_view input);
+void fuzz_tokenizer(std::string_view input);
 void fuzz_weights(std::string_view input);
 
 inline void require(bool holds, const char* property) {

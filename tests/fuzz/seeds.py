@@ -4,6 +4,7 @@ import gzip
 import io
 import struct
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(0, 256, (4, 5, 6, 3), dtype=np.uint8)
 LABELS = np.array([0, 1, 2, 1])
 DIVIDER = b"|TARGETS|"
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
 
 def saved(save, *arguments, **keywords):
@@ -33,6 +35,7 @@ def arrays():
     yield b"\2" + saved(np.save, PIXELS[:, 0, 0].astype(">f2")) + DIVIDER + labels
     yield b"\0" + saved(np.savez, x=PIXELS[:, 0], y=np.eye(3, dtype=bool)[LABELS])
     yield b"\0" + saved(np.savez_compressed, X_train=PIXELS, Y_train=LABELS[None])
+    yield b"\x20" + saved(np.savez, x=PIXELS[:, 0].astype("<i8") << 20, y=LABELS)
     yield b"\0\3" + bytes(3072)
     yield b"\0\23\143" + bytes(3072)
 
@@ -54,6 +57,16 @@ def image():
         yield b"\x47" + saved(picture.crop((0, 0, 6, 5)).convert(mode).save, "PNG")
 
 
+def onnx():
+    """The small models that scripts/reference/ exported. The first byte picks loss and --context."""
+    choices = {"focal": 3, "signal": 1, "unet": 1, "tagger": 4}
+    with tarfile.open(FIXTURES / "onnx.tar.xz") as archive:
+        for member in archive:
+            if member.name.endswith(".onnx") and member.size < 16_000:
+                choice = choices.get(member.name.split("-")[0], 0)
+                yield bytes([choice]) + archive.extractfile(member).read()
+
+
 def recipe():
     yield b'[data]\r\ndata = "a\\x20b" # c\r\nMean: [0.5, 1e-1]\r\n--shuffle\r\nlr = 0.1\r\n'
     yield b"augment = flip,pad-crop:2\ncrop-size = 2x3\ndata-layout = nhwc\nchannels = 3\n"
@@ -61,6 +74,36 @@ def recipe():
     yield "time-limit = 1:30:00\nhidden = (5,6)\nsample-shape = 1x2x3\n".encode("utf-16")
     yield b"data = Make*:x, Makefile+b ,src\n"
     yield b"time-limit = 10m\nsynthetic-samples = 1e5\nhidden = 3,4\n"
+
+
+def protobuf_field(number, content):
+    """Of the length-delimited kind, and shorter than 128 bytes."""
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def sentencepiece_model(model_type):
+    """A ModelProto. Its type is 1 for unigram and 2 for BPE."""
+    normal, unknown, control = 1, 2, 3
+    pieces = [("<unk>", unknown), ("</s>", control)]
+    pieces += [(text, normal) for text in ("\u2581", "a", "b", "ab", "\u2581ab")]
+    model = b""
+    for rank, (text, kind) in enumerate(pieces):
+        score_and_kind = struct.pack("<BfBB", 0x15, -rank, 0x18, kind)
+        model += protobuf_field(1, protobuf_field(1, text.encode()) + score_and_kind)
+    trainer = protobuf_field(2, bytes([0x18, model_type]))
+    return model + trainer + protobuf_field(3, protobuf_field(1, b"identity"))
+
+
+def tokenizer():
+    text = "|TEXT|ab  a's\n\u00e9\U0001f642 12<|endoftext|>".encode()
+    merges = "#version: 0.2\na b\n\u0120 a\n\u0120a b\n' s\n1 2\n".encode()
+    yield b"\0" + "".join(sorted(set(text.decode()))).encode() + text
+    yield b"\1" + b"256" + text
+    yield b"\2" + b"300|TEXT|[1, 2]\n299 0"
+    for choice in (b"\3", b"\5"):
+        yield choice + merges + text
+    yield b"\4" + sentencepiece_model(1) + text
+    yield b"\5" + sentencepiece_model(2) + text
 
 
 def weights():
@@ -73,7 +116,7 @@ def weights():
 
 
 if __name__ == "__main__":
-    for target in (arrays, csv, image, recipe, weights):
+    for target in (arrays, csv, image, onnx, recipe, tokenizer, weights):
         folder = Path(sys.argv[1]) / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// How a recipe cuts its samples into steps and grains. Nothing here knows the layout.
+// How a recipe divides its samples into steps and grains. It is independent of the layout.
 class Batches {
  public:
   Batches(const Recipe& recipe, int64_t samples);
@@ -34,7 +34,7 @@ class Batches {
   int64_t total_steps_;
 };
 
-// The whole part of a count that was computed from decimal options: 2.3 * 10 gives 23, not 22.
+// Rounds down a count that was computed from decimal options: 2.3 * 10 gives 23, not 22.
 int64_t whole_part(double count);
 
 }  // namespace lockstep

@@ -5,11 +5,12 @@
 #include <vector>
 
 #include "lockstep/config/settings.hpp"
+#include "lockstep/core/dtype.hpp"
 #include "lockstep/core/shape.hpp"
 
 namespace lockstep {
 
-// What is done to a training image.
+// Random changes to a training image.
 struct Augmentation {
   enum class Crop { centre, random, resized };
 
@@ -17,6 +18,8 @@ struct Augmentation {
   int64_t padding = 0;     // black pixels around the image, for a random crop
   double min_area = 0.08;  // the smallest share of the image that a resized crop covers
   bool flip = false;
+
+  bool any() const { return flip || crop != Crop::centre; }
 };
 
 enum class DecimalMark { automatic, point, comma };
@@ -37,15 +40,19 @@ struct ReadingOptions {
 
 // The part of a recipe that says which samples a step sees.
 struct DataRecipe {
-  std::string path;          // or "synthetic"
-  std::vector<double> mean;  // one value, or one per channel; empty for none
-  std::vector<double> deviation;
+  std::string path;               // or "synthetic"
+  std::vector<double> mean;       // one value, or one per channel; empty for none
+  std::vector<double> deviation;  // --std
   bool shuffle = true;
   Augmentation augmentation;
   Shape crop_size;  // {height, width}; empty for the whole image
   ReadingOptions reading;
   int64_t synthetic_samples = 4096;
   Shape synthetic_shape = {1, 28, 28};
+
+  bool is_synthetic() const { return path == "synthetic"; }
+  bool normalizes() const { return !mean.empty() || !deviation.empty(); }
+  bool transforms() const { return normalizes() || augmentation.any() || !crop_size.empty(); }
 };
 
 enum class SampleKind {
@@ -57,12 +64,13 @@ enum class SampleKind {
 
 enum class TargetKind { classes, values };
 
-// What a model asks of its data. 0 or empty leaves it to the data.
+// What a model requires of its data. A field that is 0 or empty is taken from the data.
 struct DataNeeds {
   SampleKind samples = SampleKind::arrays;
   TargetKind targets = TargetKind::classes;
   Shape input_shape;
   int64_t classes = 0;
+  DType input_dtype = DType::f32;  // or i32; see DataRequest
 };
 
 std::vector<Setting> data_settings(DataRecipe& recipe);

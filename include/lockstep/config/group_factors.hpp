@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-// Multiplies the gradient or the rate of the parameters that match, once `from` updates are done.
+// Multiplies the gradient or the learning rate of the parameters whose names match `pattern`, after
+// `from` updates.
 struct GroupFactor {
   std::string pattern;
   double factor = 1;
@@ -19,10 +20,10 @@ struct GroupFactor {
 Setting group_factors_setting(const std::string& name, std::vector<GroupFactor>& field,
                               std::string help);
 
-// Those that match a parameter, by their step. Each replaces the one before it.
+// The factors that match a parameter, sorted by step. Each replaces the one before it.
 std::vector<GroupFactor> factors_of(const std::string& parameter, std::vector<GroupFactor> factors);
 
-// For the update that follows `step` finished ones, from a parameter's own factors.
+// The factor for the update that follows `step` finished ones. `own` is from factors_of().
 double factor_at(const std::vector<GroupFactor>& own, int64_t step);
 
 }  // namespace lockstep

@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-// The rate as a pure function of the step. Epochs become steps by way of the global batch, so the
-// number of ranks never enters.
+// The learning rate as a pure function of the step. Epochs are converted to steps with the global
+// batch size, so the number of ranks has no effect.
 class LearningRate {
  public:
   LearningRate(const LrRecipe& recipe, const Batches& batches);
@@ -16,7 +16,7 @@ class LearningRate {
   // For the update that follows `step` finished ones.
   double at(int64_t step) const;
 
-  double scale() const { return scale_; }  // for the batch, against --lr-base-batch
+  double scale() const { return scale_; }  // from batch / --lr-base-batch
   double base() const { return recipe_.lr * scale_; }
   int64_t decay_steps() const { return decay_steps_; }
   int64_t warmup_steps() const { return warmup_steps_; }

@@ -12,8 +12,8 @@
 #include "lockstep/config/text_recipe.hpp"
 #include "lockstep/config/vision_recipe.hpp"
 
-// The recipe is all that decides the result. A field that starts outside its option's range is
-// unset until resolve() gives it a default.
+// The recipe is everything that determines the result. A field whose initial value is outside its
+// option's bounds is unset until resolve() gives it a default.
 
 namespace lockstep {
 
@@ -28,7 +28,7 @@ struct ModelRecipe {
   Loss loss = Loss::cross_entropy;
   double label_smoothing = 0;
   std::string init_from;
-  std::string init_hash;  // pins what that file held
+  std::string init_hash;  // the hash that the weights in init_from must have
   bool replace_head = false;
   std::vector<std::string> freeze;
   VisionRecipe vision;
@@ -90,7 +90,7 @@ std::vector<Setting> architecture_settings(ModelRecipe& recipe);
 // Every option of a recipe, bound to `recipe`.
 std::vector<SettingGroup> recipe_settings(Recipe& recipe);
 
-// The option that says the same thing, as "steps" for "epochs"; empty if there is none.
+// The mutually exclusive alternative to an option, as "steps" for "epochs"; empty if there is none.
 // Setting one of such a pair unsets the other.
 std::string rival_option(const std::string& name);
 
@@ -98,7 +98,7 @@ std::string rival_option(const std::string& name);
 // other. The batch must be set.
 void resolve(Recipe& recipe);
 
-// Warnings about options that are set but change nothing.
+// Warnings about options that are set but have no effect.
 std::vector<std::string> idle_options(const Recipe& recipe);
 
 struct OptionValue {

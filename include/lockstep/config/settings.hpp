@@ -20,7 +20,7 @@ struct Setting {
   std::function<std::string()> print;             // empty while the option is unset
 };
 
-// The accepted values of a number. A field that starts outside its range counts as unset.
+// The accepted values of a number. A field whose value is outside its bounds counts as unset.
 struct Bounds {
   double low;
   double high;
@@ -36,8 +36,8 @@ inline constexpr Bounds not_negative = {0, no_limit};
 inline constexpr Bounds any_number = {-no_limit, no_limit};
 inline constexpr Bounds below_one = {0, 1, false, true};
 
-int64_t parse_integer(const std::string& option, const std::string& text, Bounds range);
-double parse_number(const std::string& option, const std::string& text, Bounds range);
+int64_t parse_integer(const std::string& option, const std::string& text, Bounds bounds);
+double parse_number(const std::string& option, const std::string& text, Bounds bounds);
 // Seconds from "90", "90s", "10m", "2h", "1d" or "1:30:00".
 double parse_duration(const std::string& option, const std::string& text);
 // The shortest text that reads back as the same number.
@@ -47,12 +47,12 @@ std::string number_text(double value);
 Setting text_setting(std::string name, std::string value_name, std::string& field,
                      std::string help);
 Setting flag_setting(std::string name, bool& field, std::string help);
-Setting integer_setting(std::string name, int64_t& field, Bounds range, std::string help);
-Setting number_setting(std::string name, double& field, Bounds range, std::string help);
+Setting integer_setting(std::string name, int64_t& field, Bounds bounds, std::string help);
+Setting number_setting(std::string name, double& field, Bounds bounds, std::string help);
 Setting duration_setting(std::string name, double& seconds, std::string help);
-Setting integer_list_setting(std::string name, std::vector<int64_t>& field, Bounds range,
+Setting integer_list_setting(std::string name, std::vector<int64_t>& field, Bounds bounds,
                              std::string help);
-Setting number_list_setting(std::string name, std::vector<double>& field, Bounds range,
+Setting number_list_setting(std::string name, std::vector<double>& field, Bounds bounds,
                             std::string help);
 Setting text_list_setting(std::string name, std::string value_name, std::vector<std::string>& field,
                           std::string help);
@@ -62,6 +62,10 @@ Setting shape_setting(std::string name, Shape& field, std::string help);  // "3x
 int parse_choice(const std::string& option, const std::string& text,
                  const std::vector<std::string>& choices);
 std::string choices_text(const std::vector<std::string>& choices);  // "a|b|c"
+
+// A choice that is stored as text, so that it can be unset (empty).
+Setting word_setting(const std::string& name, std::string& field,
+                     const std::vector<std::string>& choices, const std::string& help);
 
 // `choices` spells the enumerators, in their order.
 template <class Enum>

@@ -16,7 +16,7 @@ struct TextRecipe {
   int64_t feed_forward = 0;
   int64_t context = 0;    // the longest sequence, in tokens
   std::string bias;       // "true" or "false"
-  std::string tokens;     // how text is cut
+  std::string tokens;     // "characters", "bytes" or "ids"
   std::string tokenizer;  // a file that holds the vocabulary
   int64_t vocabulary = 0;
   double held_out = -1;  // the share at the end of a text that only validation sees

@@ -13,7 +13,7 @@ struct VisionRecipe {
   double norm_decay = -1;  // 1 - PyTorch's momentum
   double norm_epsilon = 0;
 
-  // The vector quantisation layer, which exists if it has codes.
+  // The vector quantisation layer, which exists if `codes` is above 0.
   int64_t codes = 0;
   int64_t splits = 0;
   std::string distance;  // "1", "2" or "inf"

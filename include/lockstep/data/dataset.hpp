@@ -10,6 +10,20 @@
 #include "lockstep/core/assets.hpp"
 #include "lockstep/core/grain.hpp"
 
+// How a sample of array or table data gets from its file into a Grain (paths are below src/data/):
+//
+//   readers/         Opening picks a reader by the file's content. The reader returns the file's
+//                    inputs and targets as Arrays. readers/readers.hpp says how to add a format.
+//   source.cpp       A Source joins the files into one sequence of rows, with the axes in the
+//                    model's order and the labels checked. Values keep their stored dtype.
+//   scan.cpp         One pass at start-up validates the values and computes the fingerprint.
+//   dataset.cpp      Dataset::read() maps the indices of a GrainSpan to rows (order.cpp) and reads
+//                    each row from the Source.
+//   transform.cpp    The row is cropped, flipped and normalized, and appended to Grain::inputs[0].
+//   loader.cpp       A Loader calls Dataset::read() ahead of the step, on background threads.
+//
+// Text (text/) and class sequences have their own Datasets, which the same Loader reads.
+
 namespace lockstep {
 
 enum class DataUse {
@@ -24,7 +38,7 @@ struct DataRequest {
   DataUse use = DataUse::training;
   TargetKind targets = TargetKind::classes;
   uint64_t seed = 0;
-  // What the model already fixes. Data that does not fit is refused; 0 or empty leaves it open.
+  // What the model requires. Data that does not fit is refused; 0 or empty accepts any.
   int64_t classes = 0;
   std::vector<std::string> class_names;
   Shape input_shape;
@@ -36,6 +50,12 @@ struct DataRequest {
   int64_t grain = 0;  // for parallel text, in tokens
   int64_t sequence_length = 0;
   bool takes_probabilities = false;  // the targets are values from 0 to 1
+  // Of Grain::inputs[0] for SampleKind::arrays: f32, or i32. With i32 the values must be whole
+  // numbers, and bytes are not divided by 255. The fingerprint is the same for both.
+  DType input_dtype = DType::f32;
+
+  bool shuffles() const { return use == DataUse::training && recipe.shuffle; }
+  bool wants_targets() const { return use != DataUse::prediction; }
 };
 
 struct DataInfo {
@@ -46,7 +66,7 @@ struct DataInfo {
   std::vector<std::string> class_names;    // empty where the labels are numbers
   std::vector<std::string> feature_names;  // empty but for a table with a header
   std::string summary;             // one line: format, count, shape, type, value range, classes
-  Assets assets;                   // what a model needs of the data later on
+  Assets assets;                   // to be stored with the model, such as the tokenizer
   std::string unit = "sample";     // what `samples`, the batch and the grain count
   int64_t targets_per_sample = 1;  // at most; the loss is a mean over the targets
   bool has_held_out_part = false;  // opened for DataUse::held_out, the same path gives that part
@@ -62,10 +82,10 @@ class Dataset {
   // A pure function of the request and the span.
   virtual Grain read(const GrainSpan& span) const = 0;
 
-  // Of the grain of so many samples that takes the most memory.
+  // Of all grains with this many samples, the shape that takes the most memory.
   virtual GrainShape largest_grain(int64_t samples) const { return {samples}; }
 
-  // Where a user finds each row of a grain, as "a.h5:/x, row 3".
+  // For error messages: the file and row of each row of a grain, as "a.h5:/x, row 3".
   virtual std::vector<std::string> places(const GrainSpan& span) const = 0;
 
   // Equal for the same samples, wherever and however they are stored. It covers their count and
@@ -76,11 +96,11 @@ class Dataset {
 // Refuses a bad file before it returns, and uses no collective.
 std::unique_ptr<Dataset> open_dataset(const DataRequest& request);
 
-// The text of --data may hold a list or a pattern. These are the files and folders that it names.
+// The files and folders that a value of --data names. It may hold a list or a glob pattern.
 std::vector<std::string> data_paths(const std::string& text);
 
-// The same text, made to mean the same from any folder.
-// A path that leads nowhere from the working folder is tried from `base`.
+// The same value of --data with absolute paths. A relative path that does not exist in the working
+// folder is tried from `base`.
 std::string with_absolute_paths(const std::string& text, const std::string& base = "");
 
 }  // namespace lockstep

@@ -8,10 +8,10 @@
 
 namespace lockstep {
 
-// Reads grains ahead of their use, on background threads, and hands them over in order.
+// Prefetches grains on background threads, and returns them in order.
 class Loader {
  public:
-  // Yields the spans to read and then nothing. It is called by one thread at a time.
+  // Returns the next span to read, or nullopt at the end. One thread calls it at a time.
   using Spans = std::function<std::optional<GrainSpan>()>;
 
   // At most `depth` grains are held or being read.

@@ -15,7 +15,7 @@ struct PackResult {
   std::string fingerprint;
 };
 
-// Called before the file is begun and after each few MiB. What it throws abandons the file.
+// Called before the file is created and after each few MiB. If it throws, the file is removed.
 using PackProgress = std::function<void(int64_t done, int64_t samples)>;
 
 // Streams the request's samples, unscaled and in their order, into contiguous /x and /y of an HDF5

@@ -19,15 +19,15 @@ class Tokenizer {
   virtual ~Tokenizer() = default;
 
   virtual int64_t size() const = 0;
-  // Refuses text that it has no token for, without saying where that text is from.
+  // Refuses text that has no token. The caller adds the file's name to the message.
   virtual Tokens encode(std::string_view text) const = 0;
-  // Of tokens below size(). The result need not be valid UTF-8.
+  // The tokens must be below size(). The result need not be valid UTF-8.
   virtual std::string decode(std::span<const int32_t> tokens) const = 0;
   // The token that ends a sentence or a document; -1 if there is none.
   virtual int32_t end_token() const { return -1; }
 };
 
-// A run's tokenizer is two assets: its kind, and what that kind needs to know.
+// A run stores its tokenizer as two assets: the kind, and the vocabulary or model.
 inline const std::string tokenizer_kind_asset = "tokenizer-kind";
 inline const std::string tokenizer_asset = "tokenizer";
 
@@ -43,16 +43,16 @@ struct TextLine {
 
 struct InputLines {
   std::vector<TextLine> lines;
-  int64_t legacy_lines = 0;  // those that were not valid UTF-8
+  int64_t legacy_lines = 0;  // lines that were not valid UTF-8, and were read as Windows-1252
 };
 
-// Every line of the files that the text of --data names; of SOURCE+TARGET, the source's.
+// Every line of the files that a value of --data names; for SOURCE+TARGET, of SOURCE only.
 InputLines read_input_lines(const std::string& data);
 
 // "read 3 lines of invalid UTF-8 as Windows-1252"
 std::string legacy_lines_text(int64_t count);
 
-// With a space for each control character, and no blanks at its ends.
+// Replaces control characters with spaces, and strips whitespace from both ends.
 std::string plain_sentence(std::string_view line);
 
 }  // namespace lockstep

@@ -28,7 +28,7 @@ struct Archive {
 void write_archive(const std::string& path, const ArchiveFields& fields,
                    const std::vector<TensorView>& tensors, const WriteProgress& progress = {});
 
-// By its first bytes, so a damaged archive counts.
+// Looks only at the first bytes, so it is also true for a damaged archive.
 bool is_archive(const std::string& path);
 
 // Refuses a file that is missing, truncated, changed, or no archive, and says which.

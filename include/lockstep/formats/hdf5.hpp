@@ -24,7 +24,7 @@ class Lock {
   std::lock_guard<std::recursive_mutex> guard_;
 };
 
-// What the library reports. It does not say which file is at fault.
+// An error from the library. Its message does not name the file.
 class Failure : public Error {
  public:
   explicit Failure(const std::string& reason) : Error(ExitCode::failure, reason) {}
@@ -33,7 +33,7 @@ class Failure : public Error {
 // Passes a status or size through, and throws a Failure for a negative one.
 int64_t check(int64_t status);
 
-// Both run `action` under the lock, and give a Failure its place.
+// Both run `action` under the lock, and add the file's name to the message of a Failure.
 template <class Action>
 auto reading(const std::string& place, const Action& action) {
   const Lock lock;
@@ -65,7 +65,7 @@ class Handle {
 
   operator hid_t() const { return id_; }
 
-  // For what was written: a full disk may show only here.
+  // Closes and checks the status. Writers need this, as a full disk may show only here.
   void close();
 
  private:
@@ -78,7 +78,10 @@ Handle create_file(const std::string& path, hid_t access = H5P_DEFAULT, int64_t 
 Handle create_group(hid_t parent, const std::string& name);
 // Contiguous, and never filled with zeros first.
 Handle create_dataset(hid_t parent, const std::string& name, hid_t type, const Shape& shape);
+void write_dataset(hid_t parent, const std::string& name, hid_t type, const Shape& shape,
+                   const void* values);
 
+// A Boolean is a uint8. The caller must not close the type.
 hid_t native_type(DType type);
 Shape shape_of(hid_t dataset);
 
@@ -86,7 +89,7 @@ Shape shape_of(hid_t dataset);
 std::vector<std::string> dataset_paths(hid_t group);
 std::vector<std::string> attribute_names(hid_t object);
 
-// Both move the indices [first, first + count) of one axis, with all of the other axes.
+// Both transfer a hyperslab: the indices [first, first + count) of one axis, and all of the others.
 void read_slice(hid_t dataset, hid_t type, int axis, int64_t first, int64_t count, void* out);
 void write_rows(hid_t dataset, hid_t type, int64_t first, int64_t count, const void* rows);
 

@@ -20,10 +20,10 @@ class Storage {
   // Fills all of `out`, or throws.
   virtual void read(int64_t offset, std::span<std::byte> out) const = 0;
   // A hint that these bytes will be read soon.
-  virtual void expect(int64_t /*offset*/, int64_t /*bytes*/) const {}
+  virtual void prefetch(int64_t /*offset*/, int64_t /*bytes*/) const {}
 
-  // Up to `most` bytes: fewer where the storage ends.
-  std::string text(int64_t offset, int64_t most) const;
+  // Up to `max_bytes`: fewer where the storage ends.
+  std::string text(int64_t offset, int64_t max_bytes) const;
 };
 
 // A regular file. Anything else is refused with its path and the reason.
@@ -36,7 +36,7 @@ class InputFile final : public Storage {
 
   int64_t size() const override { return size_; }
   void read(int64_t offset, std::span<std::byte> out) const override;
-  void expect(int64_t offset, int64_t bytes) const override;
+  void prefetch(int64_t offset, int64_t bytes) const override;
 
  private:
   std::string name_;
@@ -44,7 +44,8 @@ class InputFile final : public Storage {
   int64_t size_ = 0;
 };
 
-// From a file's first bytes. A clone without Git LFS holds these in place of its large files.
+// `start` is a file's first bytes. A clone without Git LFS has pointers in place of its large
+// files.
 bool is_git_lfs_pointer(std::string_view start);
 
 }  // namespace lockstep

@@ -17,7 +17,7 @@ std::vector<NamedTensor> read_safetensors(const std::string& path);
 // Entries that are not text are left out.
 std::map<std::string, std::string> read_safetensors_metadata(const std::string& path);
 
-// Atomic.
+// Atomic: the file appears only when it is complete.
 void write_safetensors(const std::string& path, const std::vector<TensorView>& tensors,
                        const std::map<std::string, std::string>& metadata);
 

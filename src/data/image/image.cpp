@@ -24,7 +24,7 @@ struct Bitmap {
   std::vector<uint8_t> pixels;  // {height, width, channels}
 };
 
-// Both libraries report an error by a long jump, which must pass no destructor.
+// libjpeg and libpng report errors with longjmp, which must not skip a destructor.
 class Decoder {
  public:
   explicit Decoder(const std::string& place) : place_(place) {}
@@ -32,7 +32,7 @@ class Decoder {
   Decoder& operator=(const Decoder&) = delete;
 
  protected:
-  // `calls` may call the library, and must own nothing.
+  // `calls` may call the library, and must have no local with a destructor.
   template <class Calls>
   void guarded(const Calls& calls) {
     if (setjmp(recovery_) != 0) {
@@ -118,7 +118,7 @@ class JpegDecoder : Decoder {
         ->give_up(jpeg->err->msg_code == JWRN_JPEG_EOF ? "truncated" : reason);
   }
 
-  // CMYK is stored inverted, as Photoshop began it: 255 is no ink.
+  // Converts CMYK to RGB. JPEG stores CMYK inverted, following Photoshop: 255 is no ink.
   void append_row(const std::vector<uint8_t>& row, Bitmap& bitmap) const {
     const int components = jpeg_.output_components;
     if (components == bitmap.shape[0]) {
@@ -222,8 +222,8 @@ void make_grey(Bitmap& bitmap) {
   bitmap.shape[0] = 1;
 }
 
-// At its own size, a bitmap has weights of 1 and 0 and comes through unchanged.
-void cover(const Bitmap& bitmap, const Shape& shape, std::byte* out) {
+// Resizes and centre-crops. At equal sizes all weights are 0 or 1, so the pixels stay unchanged.
+void resize_and_crop(const Bitmap& bitmap, const Shape& shape, std::byte* out) {
   const auto ratio = [&](int axis) {
     return static_cast<double>(bitmap.shape[axis]) / static_cast<double>(shape[axis]);
   };
@@ -237,7 +237,7 @@ void cover(const Bitmap& bitmap, const Shape& shape, std::byte* out) {
   const int64_t channels = bitmap.shape[0];
   const auto write_row = [&](std::span<float> row) {
     out = std::transform(row.begin(), row.end(), out, [](float value) {
-      return static_cast<std::byte>(static_cast<int>(2 * value + 1) / 2);
+      return static_cast<std::byte>(static_cast<int>(2 * value + 1) / 2);  // rounds half up
     });
   };
   const int64_t plane_bytes = shape[1] * shape[2];
@@ -251,7 +251,7 @@ void cover(const Bitmap& bitmap, const Shape& shape, std::byte* out) {
     if (channel < channels) {
       resample(read_row, rows, columns, write_row);
     } else {
-      out = std::copy_n(out - plane_bytes, plane_bytes, out);  // grey, for colour
+      out = std::copy_n(out - plane_bytes, plane_bytes, out);  // repeats a grey image's plane
     }
   }
 }
@@ -276,7 +276,7 @@ void decode_image(std::string_view file, const std::string& place, const Shape& 
   if (bitmap.shape[0] > shape[0]) {
     make_grey(bitmap);
   }
-  cover(bitmap, shape, out);
+  resize_and_crop(bitmap, shape, out);
 }
 
 }  // namespace lockstep::data

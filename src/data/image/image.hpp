@@ -15,7 +15,7 @@ bool is_image(std::string_view start);
 // {1 or 3, height, width}, from the header alone.
 Shape image_shape(std::string_view file, const std::string& place);
 
-// Scales the image to cover `shape`, {channels, height, width}, and puts its centre in `out`.
+// Resizes the image until it covers `shape`, {channels, height, width}, and writes the centre crop.
 void decode_image(std::string_view file, const std::string& place, const Shape& shape,
                   std::byte* out);
 

@@ -6,7 +6,7 @@
 namespace lockstep::data {
 namespace {
 
-// The usual numbers of taps are given to the compiler, which then unrolls the inner loop.
+// The common numbers of taps are template arguments, so that the inner loop is unrolled.
 template <int64_t known_taps>
 void filter_row(const float* row, const AxisFilter& columns, float* out) {
   const int64_t taps = known_taps > 0 ? known_taps : columns.taps;
@@ -49,7 +49,7 @@ AxisFilter::AxisFilter(int64_t extent, double start, double length, int64_t outp
   }
 }
 
-// Down the columns first, as that pass vectorises. Every sum runs in the order of its taps.
+// The vertical pass is first, because it vectorises. Every sum runs in the order of its taps.
 void resample(const RowReader& read_row, const AxisFilter& rows, const AxisFilter& columns,
               const RowWriter& write_row) {
   const int64_t left = columns.first.front();
@@ -62,7 +62,7 @@ void resample(const RowReader& read_row, const AxisFilter& rows, const AxisFilte
   std::vector<float> result(columns.first.size());
   int64_t unread = 0;
   for (size_t output = 0; output < rows.first.size(); ++output) {
-    std::fill(blended.begin(), blended.end(), 0.0F);
+    std::ranges::fill(blended, 0.0F);
     for (int64_t tap = 0; tap < rows.taps; ++tap) {
       const int64_t row = rows.first[output] + tap;
       const std::span<float> pixels(&recent[row % rows.taps * width], width);

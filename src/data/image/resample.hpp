@@ -5,14 +5,14 @@
 #include <span>
 #include <vector>
 
-// Bilinear scaling. When an image shrinks, the triangle widens to cover every pixel, as in Pillow
-// and in PyTorch with antialias.
+// Bilinear resizing. When an image shrinks, the triangle filter widens to cover every pixel, as in
+// Pillow and in PyTorch with antialias=True.
 
 namespace lockstep::data {
 
 // How the pixels along one axis make up each pixel of the result.
 struct AxisFilter {
-  // Scales the stretch [start, start + length) of an axis of `extent` pixels to `outputs` pixels.
+  // Resizes the range [start, start + length) of an axis of `extent` pixels to `outputs` pixels.
   AxisFilter(int64_t extent, double start, double length, int64_t outputs);
 
   int64_t taps;

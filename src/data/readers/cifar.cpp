@@ -1,9 +1,9 @@
 // CIFAR's binary files: records of one label (CIFAR-10) or a coarse and a fine one (CIFAR-100),
-// each followed by a 3x32x32 image. There is no header, so the size and the labels have to tell.
+// each followed by a 3x32x32 image. Having no header, they are detected by their size and labels.
 
 #include <algorithm>
 
-#include "data/part.hpp"
+#include "data/readers/readers.hpp"
 
 namespace lockstep::data {
 namespace {
@@ -15,11 +15,11 @@ bool has_records(const Storage& storage, const std::vector<int>& classes) {
   if (storage.size() == 0 || storage.size() % record_bytes != 0) {
     return false;
   }
-  for (int64_t record = 0; record < std::min<int64_t>(storage.size() / record_bytes, 32);
-       ++record) {
+  const int64_t records = std::min<int64_t>(storage.size() / record_bytes, 32);
+  for (int64_t record = 0; record < records; ++record) {
     const std::string labels = storage.text(record * record_bytes, std::ssize(classes));
-    if (!std::equal(labels.begin(), labels.end(), classes.begin(),
-                    [](unsigned char label, int count) { return label < count; })) {
+    if (!std::ranges::equal(labels, classes,
+                            [](unsigned char label, int count) { return label < count; })) {
       return false;
     }
   }
@@ -39,7 +39,7 @@ bool is_cifar(const Storage& storage) {
          !is_text(storage);
 }
 
-Part read_cifar(const StoragePointer& storage, const std::string& path) {
+FileContents read_cifar(const StoragePointer& storage, const std::string& path) {
   const int64_t label_bytes = is_cifar10(*storage) ? 1 : 2;
   const int64_t record_bytes = label_bytes + image_bytes;
   const int64_t samples = storage->size() / record_bytes;
@@ -48,7 +48,7 @@ Part read_cifar(const StoragePointer& storage, const std::string& path) {
               raw_array({path, DType::u8, {samples, 3, 32, 32}}, storage, label_bytes, label_bytes),
           .targets =
               raw_array({path, DType::u8, {samples}}, storage, label_bytes - 1, record_bytes - 1),
-          .axes = Axes::settled};
+          .axes = Axes::model_order};
 }
 
 }  // namespace lockstep::data

@@ -6,9 +6,9 @@
 #include <set>
 
 #include "data/limits.hpp"
-#include "data/part.hpp"
 #include "data/readers/csv_table.hpp"
-#include "data/spool.hpp"
+#include "data/readers/readers.hpp"
+#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -16,7 +16,7 @@
 namespace lockstep::data {
 namespace {
 
-// Reads the numbers of one file, and sees to it that they all use one decimal mark.
+// Parses the numbers of one file, and checks that they all use the same decimal mark.
 class NumberReader {
  public:
   NumberReader(const Table& table, const std::string& path, DecimalMark stated)
@@ -45,7 +45,7 @@ class NumberReader {
     }
     if (number->mark != '\0') {
       std::string& example = number->mark == '.'      ? point_
-                             : number->may_be_grouped ? doubtful_
+                             : number->may_be_grouped ? ambiguous_
                                                       : comma_;
       if (example.empty()) {
         example = fmt::format("{} on line {}", excerpt(cell), record.line);
@@ -54,9 +54,9 @@ class NumberReader {
     return number->value;
   }
 
-  // Whether the decimal mark was the comma.
+  // Refuses ambiguous commas. Returns whether the decimal mark was the comma.
   bool finish() const {
-    const std::string& comma = comma_.empty() ? doubtful_ : comma_;
+    const std::string& comma = comma_.empty() ? ambiguous_ : comma_;
     if (stated_ == DecimalMark::automatic && !comma.empty() &&
         (comma_.empty() || !point_.empty())) {
       refuse(
@@ -80,18 +80,19 @@ class NumberReader {
   const Table& table_;
   const std::string& path_;
   DecimalMark stated_;
-  // The first of each kind of number.
+  // For messages: the first number with a decimal point, with a decimal comma, and with a comma
+  // that could also separate thousands.
   std::string point_;
   std::string comma_;
-  std::string doubtful_;
+  std::string ambiguous_;
 };
 
-// A column of classes. Only its end shows whether they are numbers or names, so each row gets the
-// index of its spelling first.
+// A column of class labels. Whether they are numbers or names is known only at the end, so each row
+// first gets the index of its cell among the distinct spellings.
 class ClassColumn {
  public:
   explicit ClassColumn(const std::string& path)
-      : path_(path), indices_(std::make_shared<Spool>(path)) {}
+      : path_(path), indices_(std::make_shared<SpooledFile>(path)) {}
 
   void add(const std::string& cell, int64_t line) {
     if (std::ssize(cell) > max_class_name_bytes || std::ssize(spellings_) == max_classes) {
@@ -106,7 +107,7 @@ class ClassColumn {
     indices_->append(std::as_bytes(std::span(&entry->second, 1)));
   }
 
-  void finish(const DataRequest& request, Part& part) const {
+  void finish(const DataRequest& request, FileContents& contents) const {
     const int64_t rows = indices_->size() / 4;
     std::vector<double> numbers;
     size_t last_name = 0;
@@ -118,8 +119,8 @@ class ClassColumn {
       }
     }
     const std::set known(request.class_names.begin(), request.class_names.end());
-    const bool are_known = std::all_of(spellings_.begin(), spellings_.end(),
-                                       [&](const auto& name) { return known.contains(name); });
+    const bool are_known =
+        std::ranges::all_of(spellings_, [&](const auto& name) { return known.contains(name); });
     if (!are_known && numbers.size() >= 2 && numbers.size() + 1 == spellings_.size()) {
       refuse(
           "{}, line {}: the label {} is text, but all others are numbers; correct it or remove the "
@@ -127,26 +128,26 @@ class ClassColumn {
           path_, first_lines_[last_name], excerpt(spellings_[last_name]));
     }
     if (are_known || numbers.size() < spellings_.size()) {
-      check_for_slips();
-      part.class_names = spellings_;
-      part.targets = raw_array({path_, DType::i32, {rows}}, indices_, 0);
+      check_for_typos();
+      contents.class_names = spellings_;
+      contents.targets = raw_array({path_, DType::i32, {rows}}, indices_, 0);
       return;
     }
-    const auto labels = std::make_shared<Spool>(path_);
-    std::vector<int32_t> piece;
-    for (int64_t first = 0; first < rows; first += std::ssize(piece)) {
-      piece.resize(std::min<int64_t>(rows - first, 1 << 16));
-      indices_->read(4 * first, std::as_writable_bytes(std::span(piece)));
-      for (const int32_t index : piece) {
+    const auto labels = std::make_shared<SpooledFile>(path_);
+    std::vector<int32_t> chunk;
+    for (int64_t first = 0; first < rows; first += std::ssize(chunk)) {
+      chunk.resize(std::min<int64_t>(rows - first, 1 << 16));
+      indices_->read(4 * first, std::as_writable_bytes(std::span(chunk)));
+      for (const int32_t index : chunk) {
         labels->append(std::as_bytes(std::span(&numbers[index], 1)));
       }
     }
-    part.targets = raw_array({path_, DType::f64, {rows}}, labels, 0);
+    contents.targets = raw_array({path_, DType::f64, {rows}}, labels, 0);
   }
 
  private:
-  // "Setosa" beside "setosa." is a slip, but "A" beside "a" is a letter to tell apart.
-  void check_for_slips() const {
+  // "Setosa" and "setosa." are taken for a typo, but short names such as "A" and "a" may differ.
+  void check_for_typos() const {
     std::map<std::string, size_t> seen;
     for (size_t i = 0; i < spellings_.size(); ++i) {
       const std::string& name = spellings_[i];
@@ -161,10 +162,42 @@ class ClassColumn {
   }
 
   const std::string& path_;
-  std::shared_ptr<Spool> indices_;
+  std::shared_ptr<SpooledFile> indices_;
   std::map<std::string, int32_t> index_;
   std::vector<std::string> spellings_;
   std::vector<int64_t> first_lines_;
+};
+
+// Some columns of numbers, collected row by row into a {rows, columns} array of f32 or f64.
+class NumberColumns {
+ public:
+  NumberColumns(const std::string& path, const std::vector<int64_t>& columns, DType dtype)
+      : path_(path),
+        columns_(columns),
+        dtype_(dtype),
+        values_(std::make_shared<SpooledFile>(path)) {}
+
+  void add(const Record& record, NumberReader& numbers) {
+    wide_.clear();
+    for (const int64_t column : columns_) {
+      wide_.push_back(numbers.read(record, column));
+    }
+    narrow_.assign(wide_.begin(), wide_.end());
+    values_->append(dtype_ == DType::f64 ? std::as_bytes(std::span(wide_))
+                                         : std::as_bytes(std::span(narrow_)));
+  }
+
+  ArrayPointer array(int64_t rows) const {
+    return raw_array({path_, dtype_, {rows, std::ssize(columns_)}}, values_, 0);
+  }
+
+ private:
+  const std::string& path_;
+  const std::vector<int64_t>& columns_;
+  DType dtype_;
+  std::shared_ptr<SpooledFile> values_;
+  std::vector<double> wide_;  // one row
+  std::vector<float> narrow_;
 };
 
 // Calls visit(record) for each sample, until it returns false.
@@ -173,7 +206,7 @@ void for_each_sample(const Storage& text, const Table& table, const std::string&
                      const Visit& visit) {
   RecordReader reader(text, table.delimiter, path);
   for (Record record; reader.next(record);) {
-    if (record.line >= table.first_line && !table.is_comment(record) && !visit(record)) {
+    if (record.line >= table.first_line && !record.is_comment() && !visit(record)) {
       return;
     }
   }
@@ -190,7 +223,7 @@ void check_width(const Record& record, const Table& table, const std::string& pa
   }
 }
 
-// Only a message needs a sample's line, so it is found by reading the text again.
+// Only error messages need a sample's line number, so it is found by parsing the text again.
 std::function<std::string(int64_t)> line_finder(StoragePointer text, Table table,
                                                 std::string path) {
   return [text = std::move(text), table = std::move(table), path = std::move(path)](int64_t row) {
@@ -207,71 +240,66 @@ std::function<std::string(int64_t)> line_finder(StoragePointer text, Table table
 
 bool is_text(const Storage& storage) {
   const std::string start = storage.text(0, 4096);
-  const auto is_binary = [](unsigned char letter) { return letter < '\t'; };
+  const auto is_binary = [](unsigned char c) { return c < '\t'; };
   return !start.empty() &&
-         (utf16_encoding(start) != nullptr || std::none_of(start.begin(), start.end(), is_binary));
+         (utf16_encoding(start) != nullptr || std::ranges::none_of(start, is_binary));
 }
 
-Part read_csv(StoragePointer storage, const std::string& path, const DataRequest& request) {
+FileContents read_csv(StoragePointer storage, const std::string& path, const DataRequest& request) {
   storage = as_utf8(std::move(storage), path);
   Table table = find_table(*storage, path, request);
-  if (request.use == DataUse::prediction) {
+  if (!request.wants_targets()) {
     table.targets.clear();
   }
-  Part part = {.format = table.delimiter == '\t' ? "TSV" : "CSV",
-               .missing_targets = table.missing_targets,
-               .axes = Axes::settled,
-               .feature_names = table.feature_names(),
-               .remarks = table.remarks};
+  FileContents contents = {.format = table.delimiter == '\t' ? "TSV" : "CSV",
+                           .missing_targets = table.missing_targets,
+                           .axes = Axes::model_order,
+                           .feature_names = table.feature_names(),
+                           .notes = table.notes};
   const bool has_classes = request.targets == TargetKind::classes && table.targets.size() == 1;
 
   NumberReader numbers(table, path, request.recipe.reading.decimal_mark);
   ClassColumn classes(path);
-  const auto features = std::make_shared<Spool>(path);
-  const auto values = std::make_shared<Spool>(path);
-  std::vector<float> row;
-  const auto append = [&](const Record& record, const std::vector<int64_t>& columns, Spool& spool) {
-    row.clear();
-    for (const int64_t column : columns) {
-      row.push_back(static_cast<float>(numbers.read(record, column)));
-    }
-    spool.append(std::as_bytes(std::span(row)));
-  };
+  // float32 would round integers above 2^24.
+  NumberColumns features(path, table.features,
+                         request.input_dtype == DType::i32 ? DType::f64 : DType::f32);
+  NumberColumns values(path, table.targets, DType::f32);
   int64_t samples = 0;
   try {
     for_each_sample(*storage, table, path, [&](const Record& record) {
       check_width(record, table, path);
-      append(record, table.features, *features);
+      features.add(record, numbers);
       if (has_classes) {
         classes.add(numbers.filled_cell(record, table.targets[0]), record.line);
       } else {
-        append(record, table.targets, *values);
+        values.add(record, numbers);
       }
       ++samples;
       return true;
     });
   } catch (const Error&) {
-    // Class names in a column that was not recognised read as bad numbers.
-    if (samples > 0 || table.missing_targets.empty() || request.use == DataUse::prediction) {
+    // If the label column was not found, its class names fail as bad numbers in the first row. The
+    // missing label column is the better message then.
+    if (samples > 0 || table.missing_targets.empty() || !request.wants_targets()) {
       throw;
     }
     refuse("{}", table.missing_targets);
   }
   if (numbers.finish()) {
-    part.remarks.emplace_back("decimal commas");
+    contents.notes.emplace_back("decimal commas");
   }
 
-  part.inputs = raw_array({path, DType::f32, {samples, std::ssize(table.features)}}, features, 0);
+  contents.inputs = features.array(samples);
   if (has_classes) {
-    classes.finish(request, part);
+    classes.finish(request, contents);
   } else if (!table.targets.empty()) {
-    part.targets = raw_array({path, DType::f32, {samples, std::ssize(table.targets)}}, values, 0);
+    contents.targets = values.array(samples);
   }
   if (table.targets.size() == 1) {
-    part.remarks.push_back("targets in column " + table.column_text(table.targets[0]));
+    contents.notes.push_back("targets in column " + table.column_text(table.targets[0]));
   }
-  part.row_name = line_finder(std::move(storage), std::move(table), path);
-  return part;
+  contents.row_name = line_finder(std::move(storage), std::move(table), path);
+  return contents;
 }
 
 }  // namespace lockstep::data

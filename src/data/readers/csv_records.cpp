@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "data/limits.hpp"
-#include "data/spool.hpp"
+#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -53,6 +53,18 @@ int64_t Record::width() const {
   return count;
 }
 
+int64_t Record::count_numbers() const {
+  return std::ranges::count_if(cells, [](const std::string& cell) {
+    return parse_cell(cell, DecimalMark::point) || parse_cell(cell, DecimalMark::comma);
+  });
+}
+
+// "#N/A,1,2" and "#ff0000,1,2" are samples.
+bool Record::is_comment() const {
+  const std::string& start = cells[0];
+  return start.starts_with('#') && (start == "#" || start[1] == ' ' || count_numbers() == 0);
+}
+
 RecordReader::RecordReader(const Storage& text, char delimiter, std::string path)
     : text_(text), delimiter_(delimiter), path_(std::move(path)) {
   if (text.text(0, std::ssize(utf8_mark)) == utf8_mark) {
@@ -71,36 +83,36 @@ int RecordReader::peek() {
 
 // Every kind of line end comes out as one '\n'.
 int RecordReader::take() {
-  const int letter = peek();
-  if (letter == end_of_text) {
-    return letter;
+  const int c = peek();
+  if (c == end_of_text) {
+    return c;
   }
   ++at_;
   if (++record_bytes_ > max_line_bytes) {
     refuse("{}, line {}: the row is longer than the limit of {}; is a quote left open?", path_,
            line_, bytes_text(max_line_bytes));
   }
-  if (letter != '\r' && letter != '\n') {
-    return letter;
+  if (c != '\r' && c != '\n') {
+    return c;
   }
-  if (letter == '\r' && peek() == '\n') {
+  if (c == '\r' && peek() == '\n') {
     ++at_;
   }
   ++line_;
   return '\n';
 }
 
-// From after the opening quote to after the closing one. Two quotes stand for one.
+// Reads from after the opening quote to after the closing one. Two quotes stand for one.
 void RecordReader::read_quoted(std::string& cell, const Record& record) {
-  for (int letter = take(); letter != '"' || peek() == '"'; letter = take()) {
-    if (letter == end_of_text) {
+  for (int c = take(); c != '"' || peek() == '"'; c = take()) {
+    if (c == end_of_text) {
       refuse("{}, line {}: a quote is never closed", path_, record.line);
     }
-    cell += static_cast<char>(letter == '"' ? take() : letter);
+    cell += static_cast<char>(c == '"' ? take() : c);
   }
 }
 
-// Returns what ended the cell.
+// Returns the character that ended the cell: the delimiter, '\n' or end_of_text.
 int RecordReader::read_cell(std::string& cell, const Record& record) {
   cell.clear();
   while (peek() == ' ' || (peek() == '\t' && delimiter_ != '\t')) {
@@ -110,14 +122,14 @@ int RecordReader::read_cell(std::string& cell, const Record& record) {
     take();
     read_quoted(cell, record);
   }
-  int letter = take();
-  for (; letter != delimiter_ && letter != '\n' && letter != end_of_text; letter = take()) {
-    cell += static_cast<char>(letter);
+  int c = take();
+  for (; c != delimiter_ && c != '\n' && c != end_of_text; c = take()) {
+    cell += static_cast<char>(c);
   }
   if (const std::string_view bare = without_blanks(cell); bare.size() != cell.size()) {
     cell = std::string(bare);
   }
-  return letter;
+  return c;
 }
 
 bool RecordReader::next(Record& record) {
@@ -133,8 +145,12 @@ bool RecordReader::next(Record& record) {
       record.cells.resize(std::max(record.cells.size(), ++count));
     } while (read_cell(record.cells[count - 1], record) == delimiter_);
     record.cells.resize(count);
-    // Old Windows programs end a file with Ctrl-Z.
-    if (record.width() > 0 && record.cells[0] != "\x1A") {
+    if (const int64_t width = record.width(); width > 0) {
+      // Being invisible, this byte would make a class of its own, or a puzzling message.
+      if (record.cells[0].starts_with('\x1A') || record.cells[width - 1].ends_with('\x1A')) {
+        refuse("{}, line {} has the byte 0x1A (Ctrl-Z), an old end-of-file mark; remove it", path_,
+               record.line);
+      }
       return true;
     }
   }
@@ -146,16 +162,16 @@ StoragePointer as_utf8(StoragePointer text, const std::string& path) {
   if (encoding == nullptr) {
     return text;
   }
-  auto spool = std::make_shared<Spool>(path);
+  auto spool = std::make_shared<SpooledFile>(path);
   for (int64_t offset = 0; offset < text->size();) {
-    const std::string piece = text->text(offset, csv_buffer_bytes);
-    std::string_view rest = piece;
+    const std::string chunk = text->text(offset, csv_buffer_bytes);
+    std::string_view rest = chunk;
     const std::string converted = take_as_utf8(rest, encoding);
-    if (rest.size() == piece.size()) {
+    if (rest.size() == chunk.size()) {
       refuse("{} is not valid UTF-16 at byte {}; save it as UTF-8", path, offset);
     }
     spool->append(std::as_bytes(std::span(converted)));
-    offset += std::ssize(piece) - std::ssize(rest);
+    offset += std::ssize(chunk) - std::ssize(rest);
   }
   return spool;
 }
@@ -184,7 +200,7 @@ std::optional<Number> parse_cell(std::string_view cell, DecimalMark mark) {
     std::erase(text, grouping);
   }
   const bool may_be_grouped = is_grouped(text, ',');
-  std::replace(text.begin(), text.end(), ',', '.');
+  std::ranges::replace(text, ',', '.');
   const std::optional<double> value = plain_number(text);
   if (!value) {
     return std::nullopt;

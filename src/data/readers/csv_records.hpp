@@ -18,9 +18,12 @@ struct Record {
 
   // The number of cells, not counting empty ones at the end.
   int64_t width() const;
+  // The cells that are numbers with either decimal mark.
+  int64_t count_numbers() const;
+  bool is_comment() const;
 };
 
-// Reads UTF-8 text record by record. With a blank as the delimiter, runs of blanks count as one.
+// Reads UTF-8 text record by record. If the delimiter is a space, a run of spaces counts as one.
 class RecordReader {
  public:
   RecordReader(const Storage& text, char delimiter, std::string path);
@@ -46,16 +49,17 @@ class RecordReader {
   int64_t line_ = 1;
 };
 
-// The text as UTF-8, if it is UTF-16.
+// Converts text that starts with a UTF-16 byte-order mark to UTF-8, and returns other text as it
+// is.
 StoragePointer as_utf8(StoragePointer text, const std::string& path);
 
 struct Number {
   double value = 0;
   char mark = '\0';             // its decimal mark, if it has one
-  bool may_be_grouped = false;  // as "1,234", whose comma could also set off thousands
+  bool may_be_grouped = false;  // as "1,234", whose comma could also separate thousands
 };
 
-// With a stated decimal mark, the other one may group thousands.
+// If the decimal mark is given, the other mark may separate thousands.
 std::optional<Number> parse_cell(std::string_view cell, DecimalMark mark = DecimalMark::automatic);
 
 }  // namespace lockstep::data

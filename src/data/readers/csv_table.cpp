@@ -6,7 +6,7 @@
 #include <numeric>
 #include <set>
 
-#include "data/part.hpp"
+#include "data/names.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -16,14 +16,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-// In either convention, for the decimal mark is not known yet.
-int64_t count_numbers(const Record& record) {
-  return std::count_if(record.cells.begin(), record.cells.end(), [](const std::string& cell) {
-    return parse_cell(cell, DecimalMark::point) || parse_cell(cell, DecimalMark::comma);
-  });
-}
-
-// The first records, as one delimiter divides them.
+// The first records of the file, parsed with one candidate delimiter.
 struct Trial {
   char delimiter;
   std::vector<Record> records;
@@ -41,7 +34,7 @@ Trial try_delimiter(const Storage& text, char delimiter, const std::string& path
     int64_t cells = 0;
     for (int64_t rows = 0; (rows < 3 || (rows < 100 && cells < 10'000)) &&
                            trial.records.size() < 1000 && reader.next(record);) {
-      if (const int64_t numbers = count_numbers(record); numbers > 0) {
+      if (const int64_t numbers = record.count_numbers(); numbers > 0) {
         trial.numbers += numbers;
         ++rows_by_width[record.width()];
         ++rows;
@@ -50,7 +43,7 @@ Trial try_delimiter(const Storage& text, char delimiter, const std::string& path
       trial.records.push_back(record);
     }
   } catch (const Error& error) {
-    trial.error = error.what();  // it may be the delimiter's fault
+    trial.error = error.what();  // reported only if this delimiter is chosen
   }
   for (const auto& [width, rows] : rows_by_width) {
     trial.width = trial.width == 0 || rows >= rows_by_width[trial.width] ? width : trial.width;
@@ -58,18 +51,18 @@ Trial try_delimiter(const Storage& text, char delimiter, const std::string& path
   return trial;
 }
 
-// The delimiter is the one that sets free the most numbers.
+// The delimiter is the candidate that yields the most numeric cells.
 Trial best_trial(const Storage& text, const std::string& path) {
   Trial best = try_delimiter(text, ',', path);
   for (const char delimiter : {';', '\t', '|'}) {
     Trial trial = try_delimiter(text, delimiter, path);
-    // "1,5;2,5;a" may tie, as commas set free its first digits.
+    // "1,5;2,5;a" may tie, because splitting at commas also yields numbers.
     const bool wins_tie = trial.width > 1 && best.delimiter == ',';
     if (trial.numbers > best.numbers || (trial.numbers == best.numbers && wins_tie)) {
       best = std::move(trial);
     }
   }
-  // Blanks also pad the other delimiters, so they have to win by far.
+  // Spaces may just be padding around another delimiter, so they must yield twice as many.
   if (Trial trial = try_delimiter(text, ' ', path); trial.numbers > 2 * best.numbers) {
     best = std::move(trial);
   }
@@ -85,29 +78,27 @@ Trial best_trial(const Storage& text, const std::string& path) {
   return best;
 }
 
-// Letter case, and blanks against dashes and underscores, make no difference.
+// Column names match regardless of case, and of spaces, dashes or underscores between words.
 std::string plain_name(std::string_view name) {
   std::string plain = lower_case(valid_utf8(name));
-  std::replace_if(
-      plain.begin(), plain.end(), [](char letter) { return letter == '_' || letter == '-'; }, ' ');
+  std::ranges::replace_if(
+      plain, [](char c) { return c == '_' || c == '-'; }, ' ');
   return plain;
 }
 
 std::vector<int64_t> columns_named(const Names& names, const Names& wanted) {
   std::vector<int64_t> columns;
   for (int64_t column = 0; column < std::ssize(names); ++column) {
-    const std::string name = plain_name(names[column]);
-    if (std::any_of(wanted.begin(), wanted.end(),
-                    [&](const auto& other) { return plain_name(other) == name; })) {
+    if (std::ranges::count(wanted, plain_name(names[column]), plain_name) > 0) {
       columns.push_back(column);
     }
   }
   return columns;
 }
 
-const Names& usual_label_names() {
-  static const Names names = {"label", "class", "target", "labels", "targets"};
-  return names;
+// The names given with --label-column, or else the conventional ones.
+Names label_names(const Names& given) {
+  return given.empty() ? Names{"label", "class", "target", "labels", "targets"} : given;
 }
 
 // numpy.savetxt puts "# " before its header.
@@ -121,7 +112,7 @@ Names as_names(const Record& record, char delimiter) {
   return names;
 }
 
-// pandas heads the columns that have no name with 0, 1, 2, ...
+// pandas writes the header 0,1,2,... for columns that have no names.
 bool only_counts_columns(const Record& record) {
   for (int64_t column = 0; column < record.width(); ++column) {
     if (record.cells[column] != std::to_string(column)) {
@@ -131,40 +122,58 @@ bool only_counts_columns(const Record& record) {
   return record.width() > 3;
 }
 
-// Titles and comments may come first. The header is the row that names the label column, or else
-// the last full row of text above the numbers.
+enum class RowKind {
+  label_header,   // it names the label column, so it is the header
+  text_header,    // text in every column: the header, unless a later row is
+  title,          // other text, or a comment
+  numeric_title,  // "Date,2024" or "0,1,2,3": a title above a header, but a sample below one
+  sample,
+};
+
+RowKind classify_row(const Record& record, const Trial& trial, const Names& labels) {
+  const Names names = as_names(record, trial.delimiter);
+  const int64_t filled = std::ssize(names) - std::ranges::count(names, "");
+  if (filled >= std::min<int64_t>(trial.width, 2) && !columns_named(names, labels).empty()) {
+    return RowKind::label_header;
+  }
+  const int64_t numbers = record.count_numbers();
+  if (numbers == 0 && std::ssize(names) == trial.width && filled >= trial.width - 1) {
+    return RowKind::text_header;
+  }
+  if (numbers == 0 || record.is_comment()) {
+    return RowKind::title;
+  }
+  const bool is_dated_title = filled == 2 && numbers == 1 && trial.width > 3;
+  return is_dated_title || only_counts_columns(record) ? RowKind::numeric_title : RowKind::sample;
+}
+
+// Sets the table's names, width and first line. Titles and comments may precede the header.
 void find_header(const Trial& trial, const Names& label_columns, Table& table) {
-  Names label_names = label_columns.empty() ? usual_label_names() : label_columns;
-  std::erase_if(label_names, [](const std::string& name) { return parse_cell(name).has_value(); });
-  bool is_settled = false;
-  int64_t titles = 0;
-  for (const Record& record : trial.records) {
-    const Names names = as_names(record, trial.delimiter);
-    const int64_t numbers = count_numbers(record);
-    const int64_t filled = std::ssize(names) - std::count(names.begin(), names.end(), "");
-    const bool names_label = !is_settled && filled >= std::min<int64_t>(trial.width, 2) &&
-                             !columns_named(names, label_names).empty();
-    const bool is_dated_title = filled == 2 && numbers == 1 && trial.width > 3;
-    const bool is_title = table.names.empty() && (is_dated_title || only_counts_columns(record));
-    if (!names_label && !table.is_comment(record) && (is_settled || (numbers > 0 && !is_title))) {
-      table.first_line = record.line;
+  Names labels = label_names(label_columns);
+  std::erase_if(labels, [](const std::string& name) { return parse_cell(name).has_value(); });
+  auto row = trial.records.begin();
+  for (; row != trial.records.end(); ++row) {
+    const RowKind kind = classify_row(*row, trial, labels);
+    if (kind == RowKind::sample || (kind == RowKind::numeric_title && !table.names.empty())) {
       break;
     }
-    const bool is_full = std::ssize(names) == trial.width && filled >= trial.width - 1;
-    if (names_label || (is_full && numbers == 0 && !is_settled)) {
-      table.names = names;
-      is_settled = names_label;
+    if (kind == RowKind::label_header || kind == RowKind::text_header) {
+      table.names = as_names(*row, trial.delimiter);
     }
-    ++titles;
+    if (kind == RowKind::label_header) {
+      row = std::ranges::find_if_not(row + 1, trial.records.end(), &Record::is_comment);
+      break;
+    }
   }
+  table.first_line = row == trial.records.end() ? 0 : row->line;
   table.width = table.names.empty() ? trial.width : std::ssize(table.names);
-  titles -= table.names.empty() ? 0 : 1;
-  if (titles > 0) {
-    table.remarks.push_back(counted(titles, "title line") + " skipped");
+  if (const int64_t titles = row - trial.records.begin() - (table.names.empty() ? 0 : 1);
+      titles > 0) {
+    table.notes.push_back(counted(titles, "title line") + " skipped");
   }
 }
 
-// -1 if there is none.
+// By name, by number from 1, or as "first" or "last". -1 if there is no single such column.
 int64_t find_column(const Table& table, const std::string& wanted) {
   if (const std::vector<int64_t> named = columns_named(table.names, {wanted}); !named.empty()) {
     return named.size() == 1 ? named[0] : -1;
@@ -185,7 +194,7 @@ std::string columns_text(const Table& table) {
 
 void find_targets(const Names& wanted, const std::string& path, Table& table) {
   if (wanted.empty()) {
-    table.targets = columns_named(table.names, usual_label_names());
+    table.targets = columns_named(table.names, label_names({}));
     if (table.targets.size() != 1) {
       table.targets.clear();
       table.missing_targets = fmt::format(
@@ -205,7 +214,7 @@ void find_targets(const Names& wanted, const std::string& path, Table& table) {
   }
 }
 
-// All columns but those that are ignored, and an index.
+// All columns except those of --ignore-columns, and pandas' row index.
 std::vector<int64_t> used_columns(const std::string& path, const DataRequest& request,
                                   Table& table) {
   std::set<int64_t> ignored;
@@ -219,7 +228,7 @@ std::vector<int64_t> used_columns(const std::string& path, const DataRequest& re
   }
   if (!table.names.empty() && (table.names[0].empty() || table.names[0] == "Unnamed: 0")) {
     ignored.insert(0);
-    table.remarks.emplace_back("unnamed first column skipped as a row index");
+    table.notes.emplace_back("unnamed first column skipped as a row index");
   }
   std::vector<int64_t> columns(table.width);
   std::iota(columns.begin(), columns.end(), 0);
@@ -246,12 +255,10 @@ void match_features(const Names& wanted, const std::string& path, Table& table) 
 void assign_columns(const std::string& path, const DataRequest& request, Table& table) {
   table.features = used_columns(path, request, table);
   const Names& label_columns = request.recipe.reading.label_columns;
-  // A file for prediction that is as wide as the model has left its labels out.
-  const bool lacks_labels =
-      request.use == DataUse::prediction && !request.input_shape.empty() &&
-      std::ssize(table.features) == element_count(request.input_shape) &&
-      columns_named(table.names, label_columns.empty() ? usual_label_names() : label_columns)
-          .empty();
+  // A file for prediction that has exactly the model's number of features has no label column.
+  const bool lacks_labels = request.use == DataUse::prediction && !request.input_shape.empty() &&
+                            std::ssize(table.features) == element_count(request.input_shape) &&
+                            columns_named(table.names, label_names(label_columns)).empty();
   const bool goes_by_name = !table.names.empty() && !request.feature_names.empty();
   if (request.use != DataUse::prediction || !(lacks_labels || goes_by_name)) {
     find_targets(label_columns, path, table);
@@ -278,12 +285,6 @@ Names Table::feature_names() const {
     plain.push_back(plain_name(names[features[i]]));
   }
   return std::set(plain.begin(), plain.end()).size() == plain.size() ? plain : Names();
-}
-
-// "#N/A,1,2" and "#ff0000,1,2" are samples.
-bool Table::is_comment(const Record& record) const {
-  const std::string& start = record.cells[0];
-  return start.starts_with('#') && (start == "#" || start[1] == ' ' || count_numbers(record) == 0);
 }
 
 Table find_table(const Storage& text, const std::string& path, const DataRequest& request) {

@@ -16,17 +16,16 @@ struct Table {
   std::vector<std::string> names;  // empty without a header
   std::vector<int64_t> features;
   std::vector<int64_t> targets;
-  std::string missing_targets;  // the message for when there are none
-  std::vector<std::string> remarks;
+  std::string missing_targets;  // the error to report if there are none
+  std::vector<std::string> notes;
 
   // "3 ('petal')", counting from 1 as people do.
   std::string column_text(int64_t column) const;
-  // In lower case; none unless the header tells every feature apart.
+  // In lower case; empty unless the header gives every feature a distinct name.
   std::vector<std::string> feature_names() const;
-  bool is_comment(const Record& record) const;
 };
 
-// From the first rows.
+// Infers the delimiter, the header and the columns' roles from the first rows.
 Table find_table(const Storage& text, const std::string& path, const DataRequest& request);
 
 }  // namespace lockstep::data

@@ -3,20 +3,20 @@
 
 #include <optional>
 
-#include "data/part.hpp"
+#include "data/readers/readers.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep::data {
 namespace {
 
-std::optional<DType> element_of_code(char code) {
+std::optional<DType> dtype_of_code(char code) {
   constexpr std::pair<char, DType> codes[] = {{0x08, DType::u8},  {0x09, DType::i8},
                                               {0x0B, DType::i16}, {0x0C, DType::i32},
                                               {0x0D, DType::f32}, {0x0E, DType::f64}};
-  for (const auto& [known, element] : codes) {
+  for (const auto& [known, dtype] : codes) {
     if (known == code) {
-      return element;
+      return dtype;
     }
   }
   return std::nullopt;
@@ -26,7 +26,7 @@ std::optional<DType> element_of_code(char code) {
 
 bool is_idx(const Storage& storage) {
   const std::string start = storage.text(0, 4);
-  return start.size() == 4 && start[0] == 0 && start[1] == 0 && element_of_code(start[2]);
+  return start.size() == 4 && start[0] == 0 && start[1] == 0 && dtype_of_code(start[2]);
 }
 
 ArrayPointer read_idx(const StoragePointer& storage, const std::string& place) {
@@ -41,9 +41,9 @@ ArrayPointer read_idx(const StoragePointer& storage, const std::string& place) {
     shape[at / 4] = shape[at / 4] << 8 | static_cast<unsigned char>(extents[at]);
   }
   const int64_t offset = 4 + 4 * axes;
-  const DType element = element_of_code(start[2]).value_or(DType::u8);
+  const DType dtype = dtype_of_code(start[2]).value_or(DType::u8);
   ArrayPointer array = raw_array(
-      {.place = place, .element = element, .shape = shape, .big_endian = true}, storage, offset);
+      {.place = place, .dtype = dtype, .shape = shape, .big_endian = true}, storage, offset);
   if (const int64_t extra = storage->size() - offset - array->bytes(); extra > 0) {
     refuse("{} is damaged: it has {} more than the {} values of its IDX header", place,
            counted(extra, "byte"), shape_text(shape));

@@ -1,4 +1,4 @@
-// Images in folders, one folder a class.
+// Images in folders, one folder for each class, as torchvision's ImageFolder reads them.
 
 #include <algorithm>
 #include <filesystem>
@@ -6,8 +6,9 @@
 
 #include "data/image/image.hpp"
 #include "data/limits.hpp"
-#include "data/part.hpp"
-#include "data/spool.hpp"
+#include "data/names.hpp"
+#include "data/readers/readers.hpp"
+#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -29,8 +30,7 @@ bool counts_as_image(const fs::path& path) {
   constexpr std::string_view endings[] = {".jpg",  ".jpeg", ".png",  ".bmp",  ".gif", ".tif",
                                           ".tiff", ".webp", ".heic", ".avif", ".ppm", ".pgm"};
   std::error_code unreadable;
-  return std::count(std::begin(endings), std::end(endings), lower_case(path.extension().string())) >
-             0 ||
+  return std::ranges::count(endings, lower_case(path.extension().string())) > 0 ||
          (fs::is_regular_file(path, unreadable) && is_image(InputFile(path).text(0, 8)));
 }
 
@@ -54,9 +54,9 @@ Listing list(const std::string& folder) {
   if (error) {
     refuse("cannot list {}: {}", folder, error.message());
   }
-  std::sort(listing.images.begin(), listing.images.end());
-  std::sort(listing.folders.begin(), listing.folders.end());
-  std::sort(listing.others.begin(), listing.others.end());
+  std::ranges::sort(listing.images);
+  std::ranges::sort(listing.folders);
+  std::ranges::sort(listing.others);
   return listing;
 }
 
@@ -80,14 +80,15 @@ std::string read_image_file(const std::string& path) {
   return file.text(0, file.size());
 }
 
-// What the options or the model leave open is taken from the images, and then binds them all.
-struct Fit {
+// The shape that every image is decoded to. It comes from the options, else from the model, else
+// from the images themselves.
+struct ImageFormat {
   Shape shape;  // {channels, height, width}
   bool scales;
   bool makes_grey;
 };
 
-Fit choose_fit(const Paths& images, const DataRequest& request) {
+ImageFormat choose_format(const Paths& images, const DataRequest& request) {
   const ReadingOptions& options = request.recipe.reading;
   const Shape& model = request.input_shape;
   Shape size = options.image_size;
@@ -98,33 +99,35 @@ Fit choose_fit(const Paths& images, const DataRequest& request) {
       size = {model[1], model[2]};
     }
   }
-  Fit fit = {image_shape(read_image_file(images[0]), images[0]), !size.empty(), channels == 1};
+  ImageFormat format = {image_shape(read_image_file(images[0]), images[0]), !size.empty(),
+                        channels == 1};
+  // The set is in colour if any of up to 1024 evenly spaced images is.
   const size_t stride = ceil_div(std::ssize(images), 1024);
-  for (size_t i = stride; channels == 0 && fit.shape[0] == 1 && i < images.size(); i += stride) {
-    fit.shape[0] = image_shape(read_image_file(images[i]), images[i])[0];
+  for (size_t i = stride; channels == 0 && format.shape[0] == 1 && i < images.size(); i += stride) {
+    format.shape[0] = image_shape(read_image_file(images[i]), images[i])[0];
   }
-  fit.shape = batched(channels == 0 ? fit.shape[0] : channels,
-                      fit.scales ? size : Shape{fit.shape[1], fit.shape[2]});
-  return fit;
+  format.shape = batched(channels == 0 ? format.shape[0] : channels,
+                         format.scales ? size : Shape{format.shape[1], format.shape[2]});
+  return format;
 }
 
 class ImageArray final : public Array {
  public:
-  ImageArray(const std::string& place, Paths images, Fit fit)
-      : Array({place, DType::u8, batched(std::ssize(images), fit.shape)}),
+  ImageArray(const std::string& place, Paths images, ImageFormat format)
+      : Array({place, DType::u8, batched(std::ssize(images), format.shape)}),
         images_(std::move(images)),
-        fit_(std::move(fit)) {}
+        format_(std::move(format)) {}
 
   void read(int /*axis*/, int64_t first, int64_t count, std::byte* out) const override {
-    const Shape& shape = fit_.shape;
+    const Shape& shape = format_.shape;
     for (const std::string& path : std::span(images_).subspan(first, count)) {
       const std::string file = read_image_file(path);
       const Shape found = image_shape(file, path);
-      if (!fit_.scales && (found[1] != shape[1] || found[2] != shape[2])) {
+      if (!format_.scales && (found[1] != shape[1] || found[2] != shape[2])) {
         refuse("{} is {}x{}, but {} is {}x{}; give --image-size to scale them all", path, found[1],
                found[2], images_[0], shape[1], shape[2]);
       }
-      if (!fit_.makes_grey && found[0] > shape[0]) {
+      if (!format_.makes_grey && found[0] > shape[0]) {
         refuse("{} is in colour, among grey images; give --channels 1 or --channels 3", path);
       }
       decode_image(file, path, shape, out);
@@ -134,7 +137,7 @@ class ImageArray final : public Array {
 
  private:
   Paths images_;
-  Fit fit_;
+  ImageFormat format_;
 };
 
 std::string name_of(const std::string& path) {
@@ -156,37 +159,38 @@ void check_not_splits(const std::string& path, const Paths& folders) {
 }
 
 // Fills in the class names and the labels, and adds the classes' files to `all`.
-void collect_classes(const Paths& folders, const std::string& path, Part& part, Listing& all) {
+void collect_classes(const Paths& folders, const std::string& path, FileContents& contents,
+                     Listing& all) {
   std::map<std::string, std::string> folder_of;
   for (const std::string& folder : folders) {
-    part.class_names.push_back(name_of(folder));
-    folder_of[part.class_names.back()] = folder;
+    contents.class_names.push_back(name_of(folder));
+    folder_of[contents.class_names.back()] = folder;
   }
-  sort_class_names(part.class_names);
-  const auto labels = std::make_shared<Spool>(path);
+  sort_class_names(contents.class_names);
+  const auto labels = std::make_shared<SpooledFile>(path);
   for (int32_t label = 0; label < std::ssize(folders); ++label) {
     const size_t before = all.images.size();
-    collect(folder_of[part.class_names[label]], 1, all);
+    collect(folder_of[contents.class_names[label]], 1, all);
     const std::vector<int32_t> run(all.images.size() - before, label);
     labels->append(std::as_bytes(std::span(run)));
   }
   if (!all.images.empty()) {
-    part.targets = raw_array({path, DType::i32, {std::ssize(all.images)}}, labels, 0);
+    contents.targets = raw_array({path, DType::i32, {std::ssize(all.images)}}, labels, 0);
   }
 }
 
 }  // namespace
 
-Part read_image_folder(const std::string& path, const DataRequest& request) {
-  Part part = {.format = "images", .axes = Axes::settled};
+FileContents read_image_folder(const std::string& path, const DataRequest& request) {
+  FileContents contents = {.format = "images", .axes = Axes::model_order};
   std::error_code unreadable;
   const Listing top = fs::is_directory(path, unreadable) ? list(path) : Listing{{path}};
   Listing all = {top.images, {}, top.others};
   if (top.images.empty()) {
     check_not_splits(path, top.folders);
-    collect_classes(top.folders, path, part, all);
+    collect_classes(top.folders, path, contents, all);
   } else {
-    part.missing_targets = fmt::format(
+    contents.missing_targets = fmt::format(
         "{} has no class; put every image into a folder named for its class", top.images[0]);
     for (const std::string& folder : top.folders) {
       collect(folder, 1, all);
@@ -200,13 +204,13 @@ Part read_image_folder(const std::string& path, const DataRequest& request) {
                              all.others[0]));
   }
   if (!all.others.empty()) {
-    part.remarks.push_back(fmt::format("{} skipped, such as {}",
-                                       counted(std::ssize(all.others), "other file"),
-                                       excerpt(name_of(all.others[0]))));
+    contents.notes.push_back(fmt::format("{} skipped, such as {}",
+                                         counted(std::ssize(all.others), "other file"),
+                                         excerpt(name_of(all.others[0]))));
   }
-  Fit fit = choose_fit(all.images, request);
-  part.inputs = std::make_shared<ImageArray>(path, std::move(all.images), std::move(fit));
-  return part;
+  ImageFormat format = choose_format(all.images, request);
+  contents.inputs = std::make_shared<ImageArray>(path, std::move(all.images), std::move(format));
+  return contents;
 }
 
 }  // namespace lockstep::data

@@ -7,8 +7,9 @@
 #include <mutex>
 
 #include "data/limits.hpp"
-#include "data/part.hpp"
-#include "data/spool.hpp"
+#include "data/names.hpp"
+#include "data/readers/readers.hpp"
+#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -54,12 +55,12 @@ ArrayHeader parse_header(std::string_view text, const std::string& place) {
   }
   ArrayHeader header = {
       .place = place,
-      .element = element_of(is_simple ? type[2] : '?', is_simple ? type[3] - '0' : 0, place),
+      .dtype = numpy_dtype(is_simple ? type[2] : '?', is_simple ? type[3] - '0' : 0, place),
       .shape = parse_shape(value_of(text, "shape", place), place),
       .reversed = order.starts_with("True"),
       .big_endian = type[1] == '>'};
   if (header.reversed) {
-    std::reverse(header.shape.begin(), header.shape.end());
+    std::ranges::reverse(header.shape);
   }
   return header;
 }
@@ -121,10 +122,10 @@ StoragePointer open_entry(const std::shared_ptr<ZipArchive>& archive, const std:
   if (is_stored) {
     return entry;
   }
-  auto spool = std::make_shared<Spool>(place);
-  std::vector<std::byte> piece(1 << 17);
-  while (const int64_t count = entry->read_next(piece)) {
-    spool->append(std::span(piece).first(count));
+  auto spool = std::make_shared<SpooledFile>(place);
+  std::vector<std::byte> chunk(1 << 17);
+  while (const int64_t count = entry->read_next(chunk)) {
+    spool->append(std::span(chunk).first(count));
   }
   return spool;
 }
@@ -161,7 +162,7 @@ bool is_zip(const Storage& storage) {
   return storage.text(0, 4) == "PK\x03\x04";
 }
 
-Part read_npz(const std::string& path, const ArrayChoice& choice) {
+FileContents read_npz(const std::string& path, const ArrayChoice& choice) {
   const auto archive = std::make_shared<ZipArchive>();
   archive->zip.reset(zip_open(path.c_str(), ZIP_RDONLY, nullptr));
   if (!archive->zip) {
@@ -177,12 +178,12 @@ Part read_npz(const std::string& path, const ArrayChoice& choice) {
   if (names.empty()) {
     refuse("{} is a zip archive without NumPy arrays; unpack it, or save a workbook as CSV", path);
   }
-  Part part = choose_arrays(path, names, choice, [&](const std::string& name) {
+  FileContents contents = choose_arrays(path, names, choice, [&](const std::string& name) {
     const std::string place = path + ":" + name;
     return read_npy(open_entry(archive, name, path, place), place);
   });
-  part.format = "NumPy";
-  return part;
+  contents.format = "NumPy";
+  return contents;
 }
 
 }  // namespace lockstep::data

@@ -1,11 +1,11 @@
-// Learnable samples without a file: a class's fixed pattern under noise.
+// Learnable samples without a file: a fixed pattern for each class, plus noise.
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <vector>
 
-#include "data/part.hpp"
+#include "data/readers/readers.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 
@@ -22,35 +22,35 @@ struct Generator {
   int64_t label(int64_t row) const { return RandomSequence(label_key, row).below(classes); }
 };
 
-// Rows of random bytes. The first are kept, since for a small model drawing a sample again costs a
-// tenth of training on it.
+// Rows of random bytes. The first 4 MiB are cached, because for a small model generating a sample
+// costs a tenth as much as training on it.
 class RandomRows {
  public:
   RandomRows(uint64_t key, int64_t rows, int64_t width)
       : key_(key),
         stride_(round_up(width, block_bytes)),
-        kept_(std::min(rows, max_kept_bytes / stride_) * stride_) {
-    for (int64_t row = 0; row * stride_ < std::ssize(kept_); ++row) {
-      draw(row, &kept_[row * stride_]);
+        cached_(std::min(rows, max_cached_bytes / stride_) * stride_) {
+    for (int64_t row = 0; row * stride_ < std::ssize(cached_); ++row) {
+      draw(row, &cached_[row * stride_]);
     }
   }
 
   // The result may lie in `room`.
-  const uint8_t* row(int64_t row, std::vector<uint8_t>& room) const {
-    if (row < std::ssize(kept_) / stride_) {
-      return &kept_[row * stride_];
+  const uint8_t* row(int64_t row, std::vector<uint8_t>& buffer) const {
+    if (row < std::ssize(cached_) / stride_) {
+      return &cached_[row * stride_];
     }
-    room.resize(stride_);
-    draw(row, room.data());
-    return room.data();
+    buffer.resize(stride_);
+    draw(row, buffer.data());
+    return buffer.data();
   }
 
  private:
   static constexpr int64_t block_bytes = sizeof(RandomWords);
-  static constexpr int64_t max_kept_bytes = 4 << 20;
+  static constexpr int64_t max_cached_bytes = 4 << 20;
 
   void draw(int64_t row, uint8_t* bytes) const {
-    const uint64_t key = key_;  // a member might change with each store of bytes
+    const uint64_t key = key_;  // a local copy, since the byte stores could alias the member
     for (int64_t block = 0, blocks = stride_ / block_bytes; block < blocks; ++block) {
       const RandomWords words = random_words(key, row, 0, static_cast<uint32_t>(block));
       std::memcpy(bytes + block * block_bytes, &words, block_bytes);
@@ -59,7 +59,7 @@ class RandomRows {
 
   uint64_t key_;
   int64_t stride_;
-  std::vector<uint8_t> kept_;
+  std::vector<uint8_t> cached_;
 };
 
 // In (-1, 1).
@@ -77,11 +77,11 @@ class Inputs final : public Array {
         noise_(generator.noise_key, shape[0], width_) {}
 
   void read(int /*axis*/, int64_t first, int64_t count, std::byte* out) const override {
-    std::vector<uint8_t> pattern_room;
-    std::vector<uint8_t> noise_room;
+    std::vector<uint8_t> pattern_buffer;
+    std::vector<uint8_t> noise_buffer;
     for (int64_t row = first; row < first + count; ++row) {
-      const uint8_t* pattern = patterns_.row(generator_.label(row), pattern_room);
-      const uint8_t* noise = noise_.row(row, noise_room);
+      const uint8_t* pattern = patterns_.row(generator_.label(row), pattern_buffer);
+      const uint8_t* noise = noise_.row(row, noise_buffer);
       for (int64_t i = 0, width = width_; i < width; ++i, out += sizeof(float)) {
         const float value = signed_fraction(noise[i]) + 0.5F * signed_fraction(pattern[i]);
         std::memcpy(out, &value, sizeof(value));
@@ -96,7 +96,7 @@ class Inputs final : public Array {
   RandomRows noise_;
 };
 
-// The label; for regression the label spread over (-1, 1), and as a probability its parity.
+// The class label. For regression it is scaled to (-1, 1); for binary targets it is its parity.
 class Targets final : public Array {
  public:
   Targets(int64_t samples, const Generator& generator, const DataRequest& request)
@@ -129,7 +129,7 @@ int64_t synthetic_classes(const DataRequest& request) {
   return request.classes > 0 && request.targets == TargetKind::classes ? request.classes : 10;
 }
 
-Part synthetic_part(const DataRequest& request) {
+FileContents synthetic_contents(const DataRequest& request) {
   const std::string split = request.use == DataUse::training ? "training" : "held-out";
   const Generator generator = {random_key(request.seed, "synthetic.patterns"),
                                random_key(request.seed, "synthetic.noise." + split),
@@ -142,10 +142,10 @@ Part synthetic_part(const DataRequest& request) {
   return {.format = "synthetic",
           .inputs = std::make_shared<Inputs>(shape, generator),
           .targets = std::make_shared<Targets>(samples, generator, request),
-          .axes = Axes::settled,
+          .axes = Axes::model_order,
           .is_offset_applied = true,
-          .formula = fmt::format("{} {} {} {} {}", split, request.seed, shape_text(shape),
-                                 generator.classes, static_cast<int>(request.targets))};
+          .synthetic_key = fmt::format("{} {} {} {} {}", split, request.seed, shape_text(shape),
+                                       generator.classes, static_cast<int>(request.targets))};
 }
 
 }  // namespace lockstep::data

@@ -19,7 +19,7 @@ struct ParallelLines {
   int64_t legacy_lines = 0;
 };
 
-// Returns the count of legacy lines.
+// Returns the number of lines that were read as Windows-1252.
 int64_t read_sentences(const std::string& path, std::vector<std::string>& lines) {
   return read_each_line(path,
                         [&](std::string_view line) { lines.push_back(plain_sentence(line)); });
@@ -34,7 +34,7 @@ ParallelLines read_parallel_lines(const Location& location) {
   ParallelLines lines = {location.path + "+" + location.targets_path};
   lines.legacy_lines += read_sentences(location.path, lines.sources);
   lines.legacy_lines += read_sentences(location.targets_path, lines.targets);
-  // Blank lines at the end of one file are an editor's, and shift no pair.
+  // One file may end in extra blank lines, which misalign no pair.
   const size_t common = std::min(lines.sources.size(), lines.targets.size());
   for (const std::vector<std::string>* side : {&lines.sources, &lines.targets}) {
     if (!std::ranges::all_of(std::span(*side).subspan(common), &std::string::empty)) {
@@ -72,7 +72,7 @@ ParallelLines synthetic_parallel_lines(const DataRequest& request) {
   return lines;
 }
 
-// From both sides of the whole pairs, or of 2^19 of them at even distances.
+// Trains one vocabulary on both sides of the complete pairs, or of 2^19 evenly spaced ones.
 Assets joint_tokenizer(const std::vector<ParallelLines>& files, const DataRequest& request) {
   constexpr int64_t default_vocabulary = 8000;
   int64_t lines = 0;
@@ -99,13 +99,14 @@ Assets joint_tokenizer(const std::vector<ParallelLines>& files, const DataReques
 }
 
 std::vector<ParallelLines> read_parallel_files(const DataRequest& request) {
-  if (request.recipe.path == "synthetic") {
+  if (request.recipe.is_synthetic()) {
     return {synthetic_parallel_lines(request)};
   }
   std::vector<ParallelLines> files;
   Location previous;
   for (const Location& location : locate(request.recipe.path)) {
-    // A pattern gives all its files one translation. The same pair twice only weighs it more.
+    // With a glob pattern, all its files would share one translation. Listing the same pair twice
+    // is allowed, as a way to weight it.
     if (!files.empty() && location.targets_path == previous.targets_path &&
         location.path != previous.path) {
       refuse("{} is the translation of two files; list the pairs, as in a.en+a.de,b.en+b.de",
@@ -124,16 +125,16 @@ ParallelCorpus::ParallelCorpus(const DataRequest& request) : tokenizer(given_tok
   if (tokenizer.empty()) {
     tokenizer = joint_tokenizer(texts, request);
   }
-  const std::unique_ptr<Tokenizer> cutter = open_tokenizer(tokenizer);
-  if (tokenizer.at(tokenizer_kind_asset) != "sentencepiece" || cutter->end_token() < 0) {
+  const std::unique_ptr<Tokenizer> encoder = open_tokenizer(tokenizer);
+  if (tokenizer.at(tokenizer_kind_asset) != "sentencepiece" || encoder->end_token() < 0) {
     refuse("transformer needs a SentencePiece model with an end token (</s>) as its --tokenizer");
   }
-  vocabulary = table_rows(request.text, *cutter);
+  vocabulary = embedding_rows(request.text, *encoder);
 
   for (const ParallelLines& text : texts) {
     for (int64_t i = 0; i < std::ssize(text.sources); ++i) {
-      const Tokens source = cutter->encode(text.sources[i]);
-      const Tokens target = cutter->encode(text.targets[i]);
+      const Tokens source = encoder->encode(text.sources[i]);
+      const Tokens target = encoder->encode(text.targets[i]);
       if (source.empty() || target.empty()) {
         ++blank_pairs;
       } else if (std::max(std::ssize(source), std::ssize(target)) >= request.text.context) {
@@ -143,7 +144,7 @@ ParallelCorpus::ParallelCorpus(const DataRequest& request) : tokenizer(given_tok
                          std::ssize(files), i + 1});
         for (const Tokens* side : {&source, &target}) {
           tokens.insert(tokens.end(), side->begin(), side->end());
-          tokens.push_back(cutter->end_token());
+          tokens.push_back(encoder->end_token());
         }
       }
     }

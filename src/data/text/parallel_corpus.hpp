@@ -26,7 +26,7 @@ struct ParallelCorpus {
   std::vector<SentencePair> pairs;
   int64_t blank_pairs = 0;  // these two are left out
   int64_t long_pairs = 0;
-  int64_t legacy_lines = 0;  // those that were not valid UTF-8
+  int64_t legacy_lines = 0;  // not valid UTF-8, and read as Windows-1252
 };
 
 }  // namespace lockstep::data

@@ -1,12 +1,12 @@
-// transformer's data. The batch and the grain count tokens: each piece of sentence pairs stands for
-// a whole grain of them, so the trainer cuts batches as it does for any samples.
+// transformer's data. The batch and the grain count tokens: each bucket of sentence pairs counts as
+// one full grain of tokens, so the trainer divides batches as it does for any samples.
 
 #include <algorithm>
 
-#include "data/kinds.hpp"
+#include "data/dataset_kinds.hpp"
+#include "data/text/length_buckets.hpp"
 #include "data/text/parallel_corpus.hpp"
-#include "data/text/parallel_pieces.hpp"
-#include "data/text/text_stream.hpp"
+#include "data/text/token_stream.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/text.hpp"
@@ -15,11 +15,10 @@ namespace lockstep::data {
 namespace {
 
 std::vector<PairLengths> lengths_of_pairs(const ParallelCorpus& corpus) {
-  std::vector<PairLengths> lengths;
-  lengths.reserve(corpus.pairs.size());
-  for (const SentencePair& pair : corpus.pairs) {
-    lengths.push_back({pair.target_length, pair.source_length});
-  }
+  std::vector<PairLengths> lengths(corpus.pairs.size());
+  std::ranges::transform(corpus.pairs, lengths.begin(), [](const SentencePair& pair) {
+    return PairLengths{pair.target_length, pair.source_length};
+  });
   return lengths;
 }
 
@@ -27,14 +26,14 @@ class ParallelText final : public Dataset {
  public:
   explicit ParallelText(const DataRequest& request)
       : corpus_(request),
-        pieces_(lengths_of_pairs(corpus_), request.grain),
+        buckets_(lengths_of_pairs(corpus_), request.grain),
         grain_(request.grain),
-        shuffles_(request.use == DataUse::training && request.recipe.shuffle),
+        shuffles_(request.shuffles()),
         seed_(request.seed) {
     if (request.use == DataUse::training) {
       check_longest_fits();
     }
-    info_.samples = pieces_.size() * grain_;
+    info_.samples = buckets_.size() * grain_;
     info_.input_shape = {1};
     info_.classes = corpus_.vocabulary;
     info_.assets = corpus_.tokenizer;
@@ -43,7 +42,7 @@ class ParallelText final : public Dataset {
   }
 
   const DataInfo& info() const override { return info_; }
-  GrainShape largest_grain(int64_t /*samples*/) const override { return pieces_.largest_shape(); }
+  GrainShape largest_grain(int64_t /*samples*/) const override { return buckets_.largest_shape(); }
 
   std::string fingerprint() const override {
     Hasher hasher;
@@ -51,34 +50,34 @@ class ParallelText final : public Dataset {
     return hasher.hex();
   }
 
-  // The source and its padding (0 or 1), {rows, S}; the decoder's input, which is the end token and
-  // then the target, and the labels, {rows, T}.
+  // Four inputs: the source tokens and their padding mask, {rows, S}; the decoder's input (the end
+  // token, then the target) and the labels, {rows, T}.
   Grain read(const GrainSpan& span) const override {
-    const auto [shape, pairs] = piece_at(span);
-    const int64_t source_room = shape.lengths[0];
-    const int64_t target_room = shape.lengths[1];
-    Tensor sources = Tensor::zeros(DType::i32, {shape.rows, source_room});
+    const auto [shape, pairs] = bucket_at(span);
+    const int64_t source_width = shape.lengths[0];
+    const int64_t target_width = shape.lengths[1];
+    Tensor sources = Tensor::zeros(DType::i32, {shape.rows, source_width});
     Tensor padding = sources;
-    Tensor previous = Tensor::zeros(DType::i32, {shape.rows, target_room});
+    Tensor previous = Tensor::zeros(DType::i32, {shape.rows, target_width});
     Tensor labels = previous;
     std::ranges::fill(labels.as<int32_t>(), -1);
-    // Rows of padding keep all their keys, since attention needs one. They have no label.
+    // Padding rows have no labels, and stay unmasked because attention needs at least one key.
     for (int64_t row = 0; row < std::ssize(pairs); ++row) {
       const SentencePair& pair = corpus_.pairs[pairs[row]];
       const int32_t* source = &corpus_.tokens[pair.first];
       const int32_t* target = source + pair.source_length;
-      std::copy_n(source, pair.source_length, &sources.as<int32_t>()[row * source_room]);
-      std::ranges::fill(padding.as<int32_t>().subspan(row * source_room + pair.source_length,
-                                                      source_room - pair.source_length),
+      std::copy_n(source, pair.source_length, &sources.as<int32_t>()[row * source_width]);
+      std::ranges::fill(padding.as<int32_t>().subspan(row * source_width + pair.source_length,
+                                                      source_width - pair.source_length),
                         1);
-      std::copy_n(target - 1, pair.target_length, &previous.as<int32_t>()[row * target_room]);
-      std::copy_n(target, pair.target_length, &labels.as<int32_t>()[row * target_room]);
+      std::copy_n(target - 1, pair.target_length, &previous.as<int32_t>()[row * target_width]);
+      std::copy_n(target, pair.target_length, &labels.as<int32_t>()[row * target_width]);
     }
     return {span, {sources, padding, previous, labels}, shape.lengths};
   }
 
   std::vector<std::string> places(const GrainSpan& span) const override {
-    const auto [shape, pairs] = piece_at(span);
+    const auto [shape, pairs] = bucket_at(span);
     std::vector<std::string> found(shape.rows, "a row of padding");
     std::ranges::transform(pairs, found.begin(),
                            [&](int64_t pair) { return corpus_.place(corpus_.pairs[pair]); });
@@ -86,12 +85,12 @@ class ParallelText final : public Dataset {
   }
 
  private:
-  TokenPieces::Range piece_at(const GrainSpan& span) const {
+  LengthBuckets::Bucket bucket_at(const GrainSpan& span) const {
     if (span.first % grain_ != 0 || span.samples != grain_) {
       fail("{} tokens from place {} are no whole piece of {}", span.samples, span.first, grain_);
     }
     const int64_t index = span.first / grain_;
-    return shuffles_ ? pieces_.shuffled(index, seed_, span.epoch) : pieces_.sorted(index);
+    return shuffles_ ? buckets_.shuffled(index, seed_, span.epoch) : buckets_.sorted(index);
   }
 
   void check_longest_fits() const {
@@ -109,11 +108,11 @@ class ParallelText final : public Dataset {
 
   std::string summary(int64_t context) const {
     const double padding = 1 - static_cast<double>(corpus_.tokens.size()) /
-                                   static_cast<double>(pieces_.padded_tokens());
+                                   static_cast<double>(buckets_.padded_tokens());
     std::string text = fmt::format(
         "{}, {}, vocabulary {}, in {} with {:.0f}% padding",
         counted(std::ssize(corpus_.pairs), "pair"), counted(std::ssize(corpus_.tokens), "token"),
-        count_text(corpus_.vocabulary), counted(pieces_.size(), "grain"), 100 * padding);
+        count_text(corpus_.vocabulary), counted(buckets_.size(), "grain"), 100 * padding);
     if (corpus_.blank_pairs > 0) {
       text += fmt::format("; left out {} with a blank side", counted(corpus_.blank_pairs, "pair"));
     }
@@ -128,7 +127,7 @@ class ParallelText final : public Dataset {
   }
 
   ParallelCorpus corpus_;
-  TokenPieces pieces_;
+  LengthBuckets buckets_;
   int64_t grain_;
   bool shuffles_;
   uint64_t seed_;
@@ -138,7 +137,6 @@ class ParallelText final : public Dataset {
 }  // namespace
 
 std::unique_ptr<Dataset> open_parallel_text(const DataRequest& request) {
-  refuse_image_options(request.recipe);
   return std::make_unique<ParallelText>(request);
 }
 

@@ -5,7 +5,7 @@
 
 #include "data/limits.hpp"
 #include "data/locations.hpp"
-#include "data/spool.hpp"
+#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/data/tokenizer.hpp"
@@ -15,25 +15,24 @@ namespace lockstep {
 namespace data {
 namespace {
 
-constexpr int64_t text_piece_bytes = 1 << 20;
+constexpr int64_t text_chunk_bytes = 1 << 20;
 
-// Line by line, so that one stray byte does not garble the rest.
+// Falls back to Windows-1252 line by line, so that one stray byte does not garble other lines.
 class Utf8Repair {
  public:
   int64_t legacy_lines() const { return legacy_lines_; }
 
   std::string operator()(std::string_view text) {
-    std::string repaired = valid_utf8(text);
-    if (repaired == text && !line_is_counted_) {
-      return repaired;
+    if (is_utf8(text) && !line_is_counted_) {
+      return std::string(text);
     }
-    repaired.clear();
+    std::string repaired;
     while (!text.empty()) {
       const std::string_view line = text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
-      const std::string valid = valid_utf8(line);
-      legacy_lines_ += valid != line && !line_is_counted_ ? 1 : 0;
-      line_is_counted_ = (valid != line || line_is_counted_) && !line.ends_with('\n');
-      repaired += valid;
+      const bool is_legacy = !is_utf8(line);
+      legacy_lines_ += is_legacy && !line_is_counted_ ? 1 : 0;
+      line_is_counted_ = (is_legacy || line_is_counted_) && !line.ends_with('\n');
+      repaired += valid_utf8(line);
       text.remove_prefix(line.size());
     }
     return repaired;
@@ -41,7 +40,7 @@ class Utf8Repair {
 
  private:
   int64_t legacy_lines_ = 0;
-  bool line_is_counted_ = false;  // a line may go on in the next piece
+  bool line_is_counted_ = false;  // a line may continue in the next chunk
 };
 
 // A lone CR ends a line only in a file without LF. Corpora hold stray ones within sentences.
@@ -56,15 +55,17 @@ std::string with_line_feeds(std::string text, bool lone_returns_end_lines) {
   return text;
 }
 
-// Up to the end of the last whole word; else before the last character, which may be cut short.
-size_t piece_length(std::string_view text) {
+// A chunk ends after its last whole word, or else before its last character, which may be
+// incomplete.
+size_t chunk_length(std::string_view text) {
   constexpr std::string_view blanks = " \t\r\n";
   const size_t word_end = text.substr(0, text.find_last_of(blanks) + 1).find_last_not_of(blanks);
   if (word_end != std::string_view::npos) {
     return word_end + 1;
   }
   size_t length = text.size() - 1;
-  while (length + 4 > text.size() && ((text[length] & 0xC0) == 0x80 || text[length - 1] == '\r')) {
+  while (length + 4 > text.size() &&
+         (is_continuation_byte(text[length]) || text[length - 1] == '\r')) {
     --length;
   }
   return length;
@@ -72,9 +73,9 @@ size_t piece_length(std::string_view text) {
 
 }  // namespace
 
-int64_t read_text_pieces(const std::string& path, const TextSink& sink) {
+int64_t read_text_chunks(const std::string& path, const TextSink& sink) {
   const StoragePointer file = open_storage(path);
-  const std::string start = file->text(0, text_piece_bytes);
+  const std::string start = file->text(0, text_chunk_bytes);
   const char* wide_encoding = utf16_encoding(start);
   const bool lone_returns_end_lines = start.find('\n') == std::string::npos;
   int64_t offset = wide_encoding != nullptr ? 2 : 0;
@@ -85,7 +86,7 @@ int64_t read_text_pieces(const std::string& path, const TextSink& sink) {
   Utf8Repair repair;
   std::string pending;
   while (offset < file->size()) {
-    const std::string bytes = file->text(offset, text_piece_bytes);
+    const std::string bytes = file->text(offset, text_chunk_bytes);
     std::string_view unread = bytes;
     if (wide_encoding != nullptr) {
       pending += take_as_utf8(unread, wide_encoding);
@@ -102,8 +103,8 @@ int64_t read_text_pieces(const std::string& path, const TextSink& sink) {
           "*.bin, and gpt reads raw bytes with --tokens bytes",
           path);
     }
-    if (offset == file->size() || std::ssize(pending) > text_piece_bytes / 4) {
-      const size_t length = offset == file->size() ? pending.size() : piece_length(pending);
+    if (offset == file->size() || std::ssize(pending) > text_chunk_bytes / 4) {
+      const size_t length = offset == file->size() ? pending.size() : chunk_length(pending);
       sink(repair(with_line_feeds(pending.substr(0, length), lone_returns_end_lines)));
       pending.erase(0, length);
     }
@@ -114,14 +115,14 @@ int64_t read_text_pieces(const std::string& path, const TextSink& sink) {
 int64_t read_each_line(const std::string& path, const TextSink& sink) {
   std::string line;
   int64_t number = 1;
-  const int64_t legacy_lines = read_text_pieces(path, [&](std::string_view piece) {
-    for (size_t end = piece.find('\n'); end != std::string_view::npos; end = piece.find('\n')) {
-      sink(line.append(piece.substr(0, end)));
+  const int64_t legacy_lines = read_text_chunks(path, [&](std::string_view chunk) {
+    for (size_t end = chunk.find('\n'); end != std::string_view::npos; end = chunk.find('\n')) {
+      sink(line.append(chunk.substr(0, end)));
       line.clear();
       ++number;
-      piece.remove_prefix(end + 1);
+      chunk.remove_prefix(end + 1);
     }
-    line += piece;
+    line += chunk;
     if (std::ssize(line) > max_line_bytes) {
       refuse("{}, line {} is longer than {}", path, number, bytes_text(max_line_bytes));
     }
@@ -156,7 +157,7 @@ std::string legacy_lines_text(int64_t count) {
 std::string plain_sentence(std::string_view line) {
   std::string sentence(line);
   std::ranges::replace_if(
-      sentence, [](unsigned char letter) { return letter < ' '; }, ' ');
+      sentence, [](unsigned char c) { return c < ' '; }, ' ');
   return std::string(without_blanks(sentence));
 }
 

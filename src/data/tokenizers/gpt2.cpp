@@ -28,7 +28,7 @@ CharacterClass class_of(char32_t character) {
   if (unicode == nullptr) {
     refuse("GPT-2's tokenizer needs the locale C.UTF-8, which this system lacks; use .bin files");
   }
-  // The C library files these under punctuation.
+  // The C library classifies these as punctuation.
   constexpr std::u32string_view other_numbers = U"²³¹¼½¾";
   constexpr std::u32string_view other_blanks = U"\x85\u00A0\u2007\u202F";
   if (iswdigit_l(character, unicode) != 0 || other_numbers.find(character) != other_numbers.npos) {
@@ -40,8 +40,8 @@ CharacterClass class_of(char32_t character) {
   return iswalpha_l(character, unicode) != 0 ? CharacterClass::letter : CharacterClass::other;
 }
 
-// Merges stay within a word: a contraction, or a run of one class with the space before it. A run
-// of blanks leaves its last one to the next word.
+// GPT-2's pre-tokenizer. Merges stay within a word: a contraction, or a run of one character class
+// with the space before it. A run of whitespace leaves its last character to the next word.
 size_t word_length(std::string_view text) {
   for (const std::string_view ending : {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"}) {
     if (text.starts_with(ending)) {
@@ -119,7 +119,8 @@ class Gpt2Tokenizer final : public Tokenizer {
  private:
   static int64_t pair_key(int64_t left, int64_t right) { return left << 32 | right; }
 
-  // The visible bytes come first and spell themselves. The others are spelled from U+0100 on.
+  // GPT-2's bytes_to_unicode: printable bytes come first and are spelled as themselves, and the
+  // others as the code points from U+0100 on.
   std::unordered_map<std::string, int32_t> add_bytes() {
     std::unordered_map<std::string, int32_t> by_spelling;
     char32_t stand_in = 0x100;
@@ -138,7 +139,8 @@ class Gpt2Tokenizer final : public Tokenizer {
     return by_spelling;
   }
 
-  // The earliest merge goes first, and of equal ones the leftmost. A queue keeps long words fast.
+  // Applies the lowest-ranked merge first, and of equal ones the leftmost. The priority queue keeps
+  // long words fast.
   void append_word(std::string_view word, Tokens& tokens) const {
     struct Symbol {
       int32_t token;  // -1 once it is merged away
@@ -157,7 +159,7 @@ class Gpt2Tokenizer final : public Tokenizer {
       const auto found = merged_.find(pair_key(symbols[i].token, symbols[symbols[i].next].token));
       return found == merged_.end() ? -1 : found->second;
     };
-    using Merge = std::pair<int32_t, int64_t>;  // the new token, and its place
+    using Merge = std::pair<int32_t, int64_t>;  // the new token, and its index in `symbols`
     std::priority_queue<Merge, std::vector<Merge>, std::greater<>> queue;
     const auto offer = [&](int64_t i) {
       if (const int32_t token = merge_at(i); token >= 0) {

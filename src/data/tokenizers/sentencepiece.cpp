@@ -6,6 +6,7 @@
 
 #include "data/tokenizers/tokenizers.hpp"
 #include "lockstep/core/error.hpp"
+#include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
 namespace {
@@ -41,7 +42,7 @@ class SentencePieceTokenizer final : public Tokenizer {
   sentencepiece::SentencePieceProcessor processor_;
 };
 
-// The trainer skips a sentence of more than 4,192 bytes, so such a one is handed over in parts.
+// The trainer skips a sentence of more than 4,192 bytes, so longer ones are split.
 size_t trainable_length(std::string_view text) {
   constexpr size_t max_bytes = 4192;
   if (text.size() <= max_bytes) {
@@ -51,7 +52,7 @@ size_t trainable_length(std::string_view text) {
     return blank;
   }
   size_t length = max_bytes;
-  while ((text[length] & 0xC0) == 0x80) {
+  while (is_continuation_byte(text[length])) {
     --length;
   }
   return length;
@@ -82,7 +83,7 @@ class SentenceList final : public sentencepiece::SentenceIterator {
   std::string part_;
 };
 
-// Each character, with the space, and the unknown and the end token.
+// One token for each character and the space, plus the unknown token and the end token.
 int64_t min_vocabulary(const std::vector<std::string>& sentences) {
   std::set<char32_t> characters = {U' '};
   for (std::string_view sentence : sentences) {
@@ -103,7 +104,7 @@ std::unique_ptr<Tokenizer> sentencepiece_tokenizer(const std::string& model) {
   return std::make_unique<SentencePieceTokenizer>(model);
 }
 
-// Byte pairs are counted in integers, on one thread, and no sentence is drawn at random.
+// Deterministic: BPE counts in integers, there is one thread, and no sentences are sampled.
 std::string train_sentencepiece(const std::vector<std::string>& sentences, int64_t vocabulary) {
   const std::unordered_map<std::string, std::string> options = {
       {"model_type", "bpe"},

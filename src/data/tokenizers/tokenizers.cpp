@@ -1,7 +1,6 @@
 #include "data/tokenizers/tokenizers.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <charconv>
 #include <filesystem>
 #include <utility>
@@ -70,7 +69,7 @@ class ByteTokenizer final : public Tokenizer {
   }
 };
 
-// The text is the tokens' numbers, between blanks or commas.
+// The text is the token ids themselves, separated by whitespace or commas.
 class IdTokenizer final : public Tokenizer {
  public:
   explicit IdTokenizer(int64_t count) : count_(count) {}
@@ -107,34 +106,11 @@ class IdTokenizer final : public Tokenizer {
 
 }  // namespace
 
-char32_t take_character(std::string_view& text) {
-  const auto first = static_cast<unsigned char>(text[0]);
-  const size_t length = std::clamp<size_t>(std::countl_one(first), 1, text.size());
-  char32_t character = length == 1 ? first : first & (0x7F >> length);
-  for (size_t i = 1; i < length; ++i) {
-    character = character << 6 | (text[i] & 0x3F);
-  }
-  text.remove_prefix(length);
-  return character;
-}
-
-void append_character(std::string& text, char32_t character) {
-  if (character < 0x80) {
-    text += static_cast<char>(character);
-    return;
-  }
-  const int following = character < 0x800 ? 1 : (character < 0x10000 ? 2 : 3);
-  text += static_cast<char>(0xFF80 >> following | character >> 6 * following);
-  for (int i = following - 1; i >= 0; --i) {
-    text += static_cast<char>(0x80 | (character >> 6 * i & 0x3F));
-  }
-}
-
 Assets tokenizer_assets(std::string kind, std::string content) {
   return {{tokenizer_kind_asset, std::move(kind)}, {tokenizer_asset, std::move(content)}};
 }
 
-int64_t table_rows(const TextRecipe& text, const Tokenizer& tokenizer) {
+int64_t embedding_rows(const TextRecipe& text, const Tokenizer& tokenizer) {
   if (text.vocabulary > 0 && text.vocabulary < tokenizer.size()) {
     refuse("--vocabulary is {}, but there are {} tokens; raise it or leave it out", text.vocabulary,
            tokenizer.size());
@@ -153,8 +129,8 @@ Assets given_tokenizer(const DataRequest& request) {
     return stored;
   }
   const std::string& kind = stored.at(tokenizer_kind_asset);
-  const bool cuts_text = request.recipe.path != "synthetic";
-  if (cuts_text && !request.text.tokens.empty() && request.text.tokens != kind) {
+  const bool reads_text = !request.recipe.is_synthetic();
+  if (reads_text && !request.text.tokens.empty() && request.text.tokens != kind) {
     refuse("--tokens is {}, but the weights were trained on {}; leave it out", request.text.tokens,
            kind);
   }

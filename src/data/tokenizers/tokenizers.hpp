@@ -16,19 +16,15 @@ Assets tokenizer_assets(std::string kind, std::string content);
 // The tokenizer that the run began with, or else that of --tokenizer; empty if there is neither.
 Assets given_tokenizer(const DataRequest& request);
 
-// The tokenizer's size, or a larger --vocabulary.
-int64_t table_rows(const TextRecipe& text, const Tokenizer& tokenizer);
+// The rows of the embedding table: the tokenizer's size, or a larger --vocabulary.
+int64_t embedding_rows(const TextRecipe& text, const Tokenizer& tokenizer);
 
-// Takes the first character off valid UTF-8.
-char32_t take_character(std::string_view& text);
-void append_character(std::string& text, char32_t character);
-
-// text_gpt2.cpp
+// gpt2.cpp
 std::unique_ptr<Tokenizer> gpt2_tokenizer(const std::string& merges);
 // Refuses a vocab.json that numbers the tokens of `merges` by another rule.
 void check_gpt2_vocabulary(const std::string& merges, const std::string& vocabulary_path);
 
-// text_sentencepiece.cpp
+// sentencepiece.cpp
 bool is_sentencepiece_model(const std::string& bytes);
 std::unique_ptr<Tokenizer> sentencepiece_tokenizer(const std::string& model);
 // A byte-pair model of at most `vocabulary` pieces: a pure function of the arguments.

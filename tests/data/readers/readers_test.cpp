@@ -1,11 +1,12 @@
 // Files written by other libraries are tested in tests/e2e/test_data_formats.py.
 
 #include <boost/test/unit_test.hpp>
+#include <cmath>
 #include <filesystem>
 
 #include "data/rows.hpp"
 #include "data/samples.hpp"
-#include "data/spool.hpp"
+#include "data/spooled_file.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/data/pack.hpp"
 #include "support/files.hpp"
@@ -15,6 +16,7 @@ using namespace lockstep;
 using namespace lockstep::test;
 using namespace std::string_literals;
 using Floats = std::vector<float>;
+using Integers = std::vector<int32_t>;
 using Labels = std::vector<int32_t>;
 using Names = std::vector<std::string>;
 using Options = std::vector<std::pair<std::string, std::string>>;
@@ -46,6 +48,22 @@ std::string npy_bytes(const std::string& type, const std::string& shape,
       "{'descr': " + type + ", 'fortran_order': False, 'shape': " + shape + ", }\n";
   return "\x93NUMPY\x01\x00"s + static_cast<char>(header.size()) + '\0' + header + values;
 }
+
+// An array of shape {1, values}.
+template <class Value>
+std::string npy_row(const std::string& type, const std::vector<Value>& values) {
+  return npy_bytes("'" + type + "'", fmt::format("(1, {})", values.size()),
+                   {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Value)});
+}
+
+struct IntegerFiles : Files {
+  std::unique_ptr<Dataset> open_integers(const std::string& bytes,
+                                         const Options& options = {}) const {
+    DataRequest integers = request(bytes, options, DataUse::prediction);
+    integers.input_dtype = DType::i32;
+    return open_dataset(integers);
+  }
+};
 
 // The table {{1.5, -2, cat}, {0.25, 400, dog}, {7, 8, cat}}, with each choice made at random.
 std::string table_as_people_save_it(RandomSequence& random) {
@@ -99,9 +117,21 @@ BOOST_AUTO_TEST_CASE(the_habits_of_numpy_pandas_and_excel_are_understood) {
   BOOST_CHECK(inputs(",0,1,label\n7,1,2,0\n8,3,4,1\n") == expected);
   BOOST_CHECK(inputs("0,1,2,3\n9,1,2,0\n9,3,4,1\n",
                      {{"label-column", "4"}, {"ignore-columns", "first"}}) == expected);
-  BOOST_CHECK(inputs("sep=;\nlabel;a;b\n#f00;1;2\n#0f0;3;4\n\x1A") == expected);
+  BOOST_CHECK(inputs("sep=;\nlabel;a;b\n#f00;1;2\n#0f0;3;4\n") == expected);
   BOOST_CHECK(inputs("ID,a,b,Pet_Kind\nx,1,2,0\ny,3,4,1\n",
                      {{"label-column", "pet kind"}, {"ignore-columns", "id"}}) == expected);
+}
+
+BOOST_AUTO_TEST_CASE(a_final_ctrl_z_is_named_and_never_becomes_a_class_or_a_row) {
+  for (const char* end : {"\x1A", "\x1A\r\n", "\x1A\x1A\x1A", "\x1A,,\n", "\x1A,5,6\n"}) {
+    CHECK_CONTAINS(error("label,a,b\ncat,1,2\ndog,3,4\n"s + end), "line 4 has the byte 0x1A");
+  }
+  CHECK_CONTAINS(error("a,label\n1,cat\n2,dog\n3,dog\x1A"), "line 4 has the byte 0x1A");
+  std::string long_table = "a;label\n";  // beyond the rows that choose the delimiter
+  for (int row = 0; row < 2000; ++row) {
+    long_table += "1;cat\n";
+  }
+  CHECK_CONTAINS(error(long_table + "2;dog\x1A"), "line 2002 has the byte 0x1A");
 }
 
 BOOST_AUTO_TEST_CASE(a_bad_cell_is_named_by_line_and_column) {
@@ -168,6 +198,76 @@ BOOST_AUTO_TEST_CASE(regression_takes_several_target_columns) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
+BOOST_FIXTURE_TEST_SUITE(data_integer_inputs, IntegerFiles)
+
+BOOST_AUTO_TEST_CASE(whole_numbers_arrive_exactly_with_the_fingerprint_of_floats) {
+  const std::pair<std::string, Integers> cases[] = {
+      {npy_row<int64_t>("<i8", {16'777'217, INT32_MAX, INT32_MIN}),
+       {16'777'217, INT32_MAX, INT32_MIN}},
+      {npy_row<double>("<f8", {16'777'217, -3, 3.0000000001}), {16'777'217, -3, 3}},
+      {npy_row<float>("<f4", {0, -7, 0x1p30F}), {0, -7, 1 << 30}},
+      {npy_row<uint16_t>("<f2", {0x3C00, 0xC000}), {1, -2}},
+      {npy_row<uint16_t>(">u2", {0x0100}), {1}},
+      {npy_row<uint8_t>("|b1", {0, 1}), {0, 1}},
+      {npy_row<uint8_t>("|u1", {0, 7, 255}), {0, 7, 255}},
+      {"a,b,c\n16777217,-0,1e3\n", {16'777'217, 0, 1000}}};
+  for (const auto& [bytes, expected] : cases) {
+    const auto dataset = open_integers(bytes);
+    const Tensor found = read_all(*dataset).inputs[0];
+    BOOST_CHECK(found.dtype == DType::i32 && (found.shape == Shape{1, std::ssize(expected)}));
+    BOOST_CHECK(values_of<int32_t>(found) == expected);
+    BOOST_CHECK_EQUAL(dataset->fingerprint(),
+                      open_dataset(request(bytes, {}, DataUse::prediction))->fingerprint());
+  }
+}
+
+BOOST_AUTO_TEST_CASE(shuffled_and_cropped_grains_hold_what_the_float_ones_do) {
+  std::string table = "a,b,c,d,e,f,g,h,i,j,k,l,label\n";
+  for (int cell = 0; cell < 13 * 20; ++cell) {
+    table += std::to_string(cell) + (cell % 13 == 12 ? "\n" : ",");
+  }
+  DataRequest cropped = request(table, {{"sample-shape", "2x3x2"}, {"crop-size", "1x2"}});
+  cropped.recipe.shuffle = true;
+  const Grain floats = read_all(*open_dataset(cropped));
+  cropped.input_dtype = DType::i32;
+  const Grain integers = read_all(*open_dataset(cropped));
+  BOOST_CHECK(integers.inputs[0].shape == floats.inputs[0].shape);
+  BOOST_CHECK(std::ranges::equal(integers.inputs[0].as<int32_t>(), floats.inputs[0].as<float>()));
+  BOOST_CHECK(integers.inputs[1].bytes == floats.inputs[1].bytes);
+}
+
+BOOST_AUTO_TEST_CASE(other_values_are_refused_on_opening_with_their_place) {
+  const std::pair<std::string, const char*> cases[] = {
+      {"a,b\n1,2\n\n3,4.5\n", "t, line 4: value 1 is 4.5, but the model takes whole numbers"},
+      {npy_row<int64_t>("<i8", {1, int64_t{1} << 31}), "t, row 0: value 1 is 2147483648"},
+      {npy_row<int64_t>("<i8", {INT32_MIN - int64_t{1}}), "value 0 is -2147483649"},
+      {npy_row<uint32_t>("<u4", {UINT32_MAX}), "fit int32"},
+      {npy_row<double>("<f8", {16'777'216.5}), "value 0 is 16777216.5"},
+      {npy_row<float>("<f4", {1, NAN}), "t, row 0: value 1 is nan"}};
+  for (const auto& refused : cases) {
+    CHECK_CONTAINS(error_of([&] { open_integers(refused.first); }), refused.second);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_value_that_the_scan_did_not_see_is_refused_when_it_is_read) {
+  const auto dataset = open_integers(npy_row<float>("<f4", {1, 2}));
+  for (const float value : {2.5F, NAN, INFINITY}) {
+    write_file(scratch.path("t"), npy_row<float>("<f4", {1, value}));
+    CHECK_CONTAINS(error_of([&] { read_all(*dataset); }), "t, row 0: value 1 is");
+  }
+}
+
+BOOST_AUTO_TEST_CASE(options_that_would_change_the_values_are_refused) {
+  for (const Options& options : {Options{{"mean", "1"}}, {{"std", "2"}}, {{"augment", "flip"}}}) {
+    CHECK_CONTAINS(error_of([&] { open_integers("a,b\n1,2\n", options); }), "input is integers");
+  }
+  DataRequest synthetic = request_for({{"data", "synthetic"}});
+  synthetic.input_dtype = DType::i32;
+  CHECK_CONTAINS(error_of([&] { open_dataset(synthetic); }), "synthetic has fractions");
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
 BOOST_FIXTURE_TEST_SUITE(data_limits, Files)
 
 BOOST_AUTO_TEST_CASE(a_header_cannot_promise_more_than_its_file_holds) {
@@ -206,7 +306,7 @@ BOOST_AUTO_TEST_CASE(the_slab_cache_drops_the_least_recently_used) {
 }
 
 BOOST_AUTO_TEST_CASE(a_spool_continues_on_disk_once_its_memory_is_used_up) {
-  data::Spool spool("test");
+  data::SpooledFile spool("test");
   std::vector<int64_t> piece(100'003);
   constexpr int64_t pieces = 680;  // 519 MiB
   for (int64_t index = 0; index < pieces; ++index) {

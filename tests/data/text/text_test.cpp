@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "data/text/parallel_pieces.hpp"
+#include "data/text/length_buckets.hpp"
 #include "data/tokenizers/tokenizers.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
@@ -142,11 +142,11 @@ BOOST_AUTO_TEST_CASE(any_bytes_but_zero_are_read_as_valid_text) {
   }
 }
 
-BOOST_AUTO_TEST_CASE(lines_and_characters_survive_the_edges_of_pieces) {
+BOOST_AUTO_TEST_CASE(lines_and_characters_survive_the_edges_of_chunks) {
   const std::vector<std::string> parts = {"a", "é", "東", "🙂", " ", "\rx"};
   for (int64_t trial = 0; trial < 6; ++trial) {
     RandomSequence random(trial);
-    // Odd trials have a line without a blank that is longer than a piece.
+    // Odd trials have a line without a blank that is longer than a chunk.
     std::vector<std::string> lines(trial % 2 == 0 ? 4000 : 2);
     for (size_t i = 1; i < lines.size(); ++i) {
       while (lines[i].size() < 1'200'000 / (lines.size() - 1)) {
@@ -173,13 +173,13 @@ BOOST_AUTO_TEST_CASE(gpt2_merges_by_rank_within_words) {
   RandomSequence random(0);
   std::string words;
   for (int i = 0; i < 5000; ++i) {
-    data::append_character(
-        words, i % 5 == 0 ? 1 + random.below(0xD000) : U"abc 's\n🙂"[random.below(8)]);
+    append_character(words,
+                     i % 5 == 0 ? 1 + random.below(0xD000) : U"abc 's\n🙂"[random.below(8)]);
   }
   BOOST_CHECK(tokenizer->decode(tokenizer->encode(words)) == words);
 }
 
-BOOST_AUTO_TEST_CASE(pieces_keep_the_budget_and_hold_each_pair_once_an_epoch) {
+BOOST_AUTO_TEST_CASE(buckets_keep_the_budget_and_hold_each_pair_once_an_epoch) {
   for (const int64_t budget : {61, 256, 1000}) {
     RandomSequence random(budget);
     std::vector<data::PairLengths> lengths(3000);
@@ -187,13 +187,13 @@ BOOST_AUTO_TEST_CASE(pieces_keep_the_budget_and_hold_each_pair_once_an_epoch) {
       pair.target = 2 + random.below(50);
       pair.source = pair.target + random.below(11);
     }
-    const data::TokenPieces pieces(lengths, budget);
+    const data::LengthBuckets buckets(lengths, budget);
     std::set<std::vector<int64_t>> shapes;
     std::set<std::vector<int64_t>> contents;
     for (const int64_t epoch : {0, 1}) {
       std::vector<int> uses(lengths.size());
-      for (int64_t i = 0; i < pieces.size(); ++i) {
-        const auto [shape, pairs] = pieces.shuffled(i, 0, epoch);
+      for (int64_t i = 0; i < buckets.size(); ++i) {
+        const auto [shape, pairs] = buckets.shuffled(i, 0, epoch);
         BOOST_REQUIRE(std::ssize(pairs) <= shape.rows);
         BOOST_REQUIRE(shape.rows * std::ranges::max(shape.lengths) <= budget);
         for (const int64_t pair : pairs) {
@@ -207,16 +207,16 @@ BOOST_AUTO_TEST_CASE(pieces_keep_the_budget_and_hold_each_pair_once_an_epoch) {
       BOOST_CHECK_EQUAL(std::ranges::count(uses, 1), std::ssize(uses));
     }
     BOOST_CHECK_LT(shapes.size(), 100);
-    BOOST_CHECK_GT(std::ssize(contents), pieces.size());
+    BOOST_CHECK_GT(std::ssize(contents), buckets.size());
   }
 }
 
-BOOST_AUTO_TEST_CASE(a_piece_is_filled_while_count_times_longest_fits) {
-  const data::TokenPieces pieces({{6, 2}, {2, 4}, {2, 2}, {6, 6}, {2, 2}, {4, 2}, {20, 2}}, 12);
+BOOST_AUTO_TEST_CASE(a_bucket_is_filled_while_count_times_longest_fits) {
+  const data::LengthBuckets buckets({{6, 2}, {2, 4}, {2, 2}, {6, 6}, {2, 2}, {4, 2}, {20, 2}}, 12);
   const std::vector<std::vector<int64_t>> expected = {{2, 4, 1}, {5, 0}, {3}, {6}};
-  BOOST_REQUIRE_EQUAL(pieces.size(), std::ssize(expected));
-  for (int64_t i = 0; i < pieces.size(); ++i) {
-    BOOST_CHECK(pieces.sorted(i).pairs == expected[i]);
+  BOOST_REQUIRE_EQUAL(buckets.size(), std::ssize(expected));
+  for (int64_t i = 0; i < buckets.size(); ++i) {
+    BOOST_CHECK(buckets.sorted(i).pairs == expected[i]);
   }
 }
 

@@ -14,31 +14,31 @@ struct PairLengths {
   auto operator<=>(const PairLengths&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
-// 2, 4, ... 16, 20, 24, 28, 32, 40, ...: four lengths to an octave, so that grains have few shapes.
+// 2, 4, ... 16, 20, 24, 28, 32, 40, ...: four lengths for each doubling, so grains have few shapes.
 int64_t padded_length(int64_t tokens);
 
-// Sentence pairs sorted by their padded lengths, and cut into pieces while count x longest stays
-// within a budget. Each epoch shuffles the pairs of equal lengths, and then the pieces, so all
-// epochs have the same shapes.
-class TokenPieces {
+// Length bucketing. Sentence pairs are sorted by padded length and grouped into buckets, one for
+// each grain, in which rows x longest length stays within a budget of tokens. Each epoch shuffles
+// the pairs of equal length, and then the buckets, so all epochs have the same shapes.
+class LengthBuckets {
  public:
-  struct Range {
+  struct Bucket {
     GrainShape shape;  // its lengths are the source's and the target's
     std::vector<int64_t> pairs;
   };
 
-  // A pair above the budget gets a piece of its own.
-  TokenPieces(const std::vector<PairLengths>& lengths, int64_t budget);
+  // A pair above the budget gets a bucket of its own.
+  LengthBuckets(const std::vector<PairLengths>& lengths, int64_t budget);
 
-  int64_t size() const { return std::ssize(cuts_); }
-  Range sorted(int64_t index) const;
-  Range shuffled(int64_t index, uint64_t seed, int64_t epoch) const;
+  int64_t size() const { return std::ssize(extents_); }
+  Bucket sorted(int64_t index) const;
+  Bucket shuffled(int64_t index, uint64_t seed, int64_t epoch) const;
 
   GrainShape largest_shape() const;
   int64_t padded_tokens() const;  // of sources and targets
 
  private:
-  struct Cut {
+  struct Extent {
     int64_t first = 0;  // in order_
     int64_t count = 0;
     GrainShape shape;
@@ -46,7 +46,7 @@ class TokenPieces {
 
   std::vector<int64_t> order_;
   std::vector<int64_t> tie_starts_;  // of each run of equal lengths in order_, and then its end
-  std::vector<Cut> cuts_;
+  std::vector<Extent> extents_;
 };
 
 }  // namespace lockstep::data

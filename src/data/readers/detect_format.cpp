@@ -5,8 +5,9 @@
 
 #include "data/image/image.hpp"
 #include "data/locations.hpp"
-#include "data/part.hpp"
-#include "data/spool.hpp"
+#include "data/names.hpp"
+#include "data/readers/readers.hpp"
+#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -15,7 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The file beside `path` that has a name for its targets, compressed or not; or nothing.
+// The file in the same folder whose name, with or without .gz, marks it as the targets of `path`.
+// Empty unless there is exactly one such name.
 std::string targets_beside(const fs::path& path) {
   const auto plain_name = [](const fs::path& file) -> std::string {
     return file.extension() == ".gz" ? file.stem() : file.filename();
@@ -24,11 +26,11 @@ std::string targets_beside(const fs::path& path) {
   std::vector<fs::path> found;
   std::error_code unreadable;
   for (const auto& entry : fs::directory_iterator(path.parent_path() / ".", unreadable)) {
-    if (std::count(wanted.begin(), wanted.end(), lower_case(plain_name(entry.path()))) > 0) {
+    if (std::ranges::count(wanted, lower_case(plain_name(entry.path()))) > 0) {
       found.push_back(path.parent_path() / entry.path().filename());
     }
   }
-  std::sort(found.begin(), found.end());
+  std::ranges::sort(found);
   const bool is_unique = !found.empty() && plain_name(found.front()) == plain_name(found.back());
   return is_unique ? found.front().string() : "";
 }
@@ -41,36 +43,37 @@ ArrayPointer single_array(const StoragePointer& storage, const std::string& path
   return is_idx(*storage) ? read_idx(storage, path) : nullptr;
 }
 
-Part array_pair(const StoragePointer& storage, const std::string& path, std::string targets_path,
-                DataUse use) {
-  Part part = {.format = is_npy(*storage) ? "NumPy" : "IDX", .inputs = single_array(storage, path)};
+FileContents array_pair(const StoragePointer& storage, const std::string& path,
+                        std::string targets_path, DataUse use) {
+  FileContents contents = {.format = is_npy(*storage) ? "NumPy" : "IDX",
+                           .inputs = single_array(storage, path)};
   if (targets_path.empty() && use != DataUse::prediction) {
     targets_path = targets_beside(path);
   }
   if (targets_path.empty()) {
-    part.missing_targets = fmt::format(
+    contents.missing_targets = fmt::format(
         "found no one file of labels beside {0}; name it as in train-images and train-labels, or "
         "x.npy and y.npy, or give both as {0}+LABELS",
         path);
-    return part;
+    return contents;
   }
-  part.targets = single_array(open_storage(targets_path), targets_path);
-  if (!part.targets) {
+  contents.targets = single_array(open_storage(targets_path), targets_path);
+  if (!contents.targets) {
     refuse("{} should hold the targets for {}, but is neither IDX nor .npy", targets_path, path);
   }
-  part.remarks.push_back("targets from " + fs::path(targets_path).filename().string());
-  return part;
+  contents.notes.push_back("targets from " + fs::path(targets_path).filename().string());
+  return contents;
 }
 
-Part read_named_arrays(const Storage& storage, const Location& location,
-                       const DataRequest& request) {
-  // Their libraries open these files by name.
-  if (dynamic_cast<const Spool*>(&storage) != nullptr) {
+FileContents read_named_arrays(const Storage& storage, const Location& location,
+                               const DataRequest& request) {
+  // libhdf5 and libzip open a file by its name, so they cannot read the decompressed copy.
+  if (dynamic_cast<const SpooledFile*>(&storage) != nullptr) {
     refuse("{} is an HDF5 or zip file within gzip; unpack it with gunzip", location.path);
   }
   const ReadingOptions& options = request.recipe.reading;
   const ArrayChoice choice = {location.array.empty() ? options.x_name : location.array,
-                              options.y_name, request.use != DataUse::prediction};
+                              options.y_name, request.wants_targets()};
   return is_zip(storage) ? read_npz(location.path, choice) : read_hdf5(location.path, choice);
 }
 
@@ -102,7 +105,7 @@ Part read_named_arrays(const Storage& storage, const Location& location,
       path, start.empty() ? "empty" : "truncated or in an unknown format");
 }
 
-Part open_part(const Location& location, const DataRequest& request) {
+FileContents open_file(const Location& location, const DataRequest& request) {
   const std::string& path = location.path;
   std::error_code unreadable;
   if (fs::is_directory(path, unreadable)) {
@@ -137,18 +140,18 @@ Part open_part(const Location& location, const DataRequest& request) {
 
 }  // namespace
 
-std::vector<Part> open_parts(DataRequest request) {
-  if (request.recipe.path == "synthetic") {
-    return {synthetic_part(request)};
+std::vector<FileContents> open_files(DataRequest request) {
+  if (request.recipe.is_synthetic()) {
+    return {synthetic_contents(request)};
   }
-  std::vector<Part> parts;
+  std::vector<FileContents> files;
   for (const Location& location : locate(request.recipe.path)) {
-    parts.push_back(open_part(location, request));
+    files.push_back(open_file(location, request));
     if (request.feature_names.empty()) {
-      request.feature_names = parts.back().feature_names;
+      request.feature_names = files.back().feature_names;
     }
   }
-  return parts;
+  return files;
 }
 
 }  // namespace lockstep::data

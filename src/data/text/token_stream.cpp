@@ -1,4 +1,4 @@
-#include "data/text/text_stream.hpp"
+#include "data/text/token_stream.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -6,18 +6,20 @@
 
 #include "data/limits.hpp"
 #include "data/locations.hpp"
-#include "data/spool.hpp"
+#include "data/spooled_file.hpp"
 #include "data/text/text_file.hpp"
 #include "data/tokenizers/tokenizers.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/formats/decode.hpp"
+#include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
 namespace {
 
-constexpr int64_t surveyed_run = 1 << 18;
-constexpr int64_t max_surveyed_runs = 256;
+constexpr int64_t scanned_run = 1 << 18;
+constexpr int64_t max_scanned_runs = 256;
 
 // Learnable tokens without a file: pairs whose second follows from its random first.
 class SyntheticTokens final : public Storage {
@@ -46,7 +48,7 @@ class SyntheticTokens final : public Storage {
 TokenFile synthetic_token_file(const DataRequest& request, int64_t vocabulary) {
   const int64_t context = request.text.context;
   const bool is_training = request.use == DataUse::training;
-  const int64_t spare = is_training && request.recipe.shuffle ? context : 1;
+  const int64_t spare = request.shuffles() ? context : 1;
   if (request.recipe.synthetic_samples > max_samples) {
     refuse("--synthetic-samples is above 2^40, the most that a set may have");
   }
@@ -55,16 +57,17 @@ TokenFile synthetic_token_file(const DataRequest& request, int64_t vocabulary) {
   return {"synthetic",
           std::make_shared<SyntheticTokens>(request.recipe.synthetic_samples * context + spare,
                                             vocabulary, key),
-          4};
+          DType::u32};
 }
 
 bool is_token_file(const std::string& path) {
   return lower_case(path).ends_with(".bin") || lower_case(path).ends_with(".bin.gz");
 }
 
-// llm.c's header is 256 int32: a mark, a version and the count. nanoGPT's files are bare uint16.
+// llm.c's header is 256 int32: a magic number, a version and the count. nanoGPT's files are bare
+// uint16.
 TokenFile binary_token_file(const std::string& path) {
-  TokenFile file = {path, open_storage(path), 2};
+  TokenFile file = {path, open_storage(path), DType::u16};
   const std::string start = file.bytes->text(0, 12);
   int32_t header[3] = {};
   std::memcpy(header, start.data(), start.size());
@@ -81,10 +84,11 @@ TokenFile binary_token_file(const std::string& path) {
   if (header[1] != (is_gpt2 ? 1 : 7)) {
     refuse("{} is an llm.c token file of version {}, but only 1 and 7 are known", path, header[1]);
   }
-  file.token_bytes = is_gpt2 ? 2 : 4;
+  file.dtype = is_gpt2 ? DType::u16 : DType::u32;
   file.header_bytes = 1024;
   file.stated_vocabulary = is_gpt2 ? 50257 : 128256;
-  if (file.bytes->size() != file.header_bytes + header[2] * file.token_bytes || header[2] < 0) {
+  if (file.bytes->size() != file.header_bytes + header[2] * byte_size(file.dtype) ||
+      header[2] < 0) {
     refuse("{} has {} bytes, but its header lists {}; write or fetch it again", path,
            count_text(file.bytes->size()), counted(header[2], "token"));
   }
@@ -97,7 +101,7 @@ bool loses_line_breaks(const std::string& kind, const Tokenizer& tokenizer) {
          tokenizer.decode(tokenizer.encode("a\nb")).find('\n') == std::string::npos;
 }
 
-// `by_line` puts the end token in the place of each line break.
+// Tokenizes a text file. `by_line` replaces each line break with the end token.
 TokenFile encoded_token_file(const std::string& path, const Tokenizer& tokenizer, bool by_line) {
   if (by_line && tokenizer.end_token() < 0) {
     refuse(
@@ -105,13 +109,15 @@ TokenFile encoded_token_file(const std::string& path, const Tokenizer& tokenizer
         "run together; name a --tokenizer that has one",
         path);
   }
-  const auto spool = std::make_shared<Spool>(path);
-  const int64_t token_bytes =
-      tokenizer.size() <= 1 << 8 ? 1 : (tokenizer.size() <= 1 << 16 ? 2 : 4);
-  const auto append = [&](std::string_view piece) {
+  const auto spool = std::make_shared<SpooledFile>(path);
+  const DType dtype = tokenizer.size() <= 1 << 8
+                          ? DType::u8
+                          : (tokenizer.size() <= 1 << 16 ? DType::u16 : DType::u32);
+  const int64_t token_bytes = byte_size(dtype);
+  const auto append = [&](std::string_view chunk) {
     Tokens tokens;
     try {
-      tokens = tokenizer.encode(piece);
+      tokens = tokenizer.encode(chunk);
     } catch (const Error& error) {
       refuse("{}: {}", path, error.what());
     }
@@ -124,17 +130,17 @@ TokenFile encoded_token_file(const std::string& path, const Tokenizer& tokenizer
     }
     spool->append(bytes);
   };
-  TokenFile file = {path, spool, token_bytes};
-  file.legacy_lines = by_line ? read_each_line(path, append) : read_text_pieces(path, append);
+  TokenFile file = {path, spool, dtype};
+  file.legacy_lines = by_line ? read_each_line(path, append) : read_text_chunks(path, append);
   return file;
 }
 
 std::string characters_in(const std::vector<std::string>& paths) {
   std::vector<bool> occurs(0x110000);
   for (const std::string& path : paths) {
-    read_text_pieces(path, [&](std::string_view piece) {
-      while (!piece.empty()) {
-        occurs.at(take_character(piece)) = true;
+    read_text_chunks(path, [&](std::string_view chunk) {
+      while (!chunk.empty()) {
+        occurs.at(take_character(chunk)) = true;
       }
     });
   }
@@ -158,7 +164,8 @@ std::vector<std::string> token_paths(const std::string& text) {
   return paths;
 }
 
-// Empty for token numbers, whose count is known only once the files are open.
+// The tokenizer for --tokens. Empty for token ids, whose count is known only once the files are
+// open.
 Assets chosen_tokenizer(const std::string& kind, const std::vector<std::string>& paths) {
   const auto binary = std::ranges::find_if(paths, is_token_file);
   if (kind == "bytes") {
@@ -173,21 +180,12 @@ Assets chosen_tokenizer(const std::string& kind, const std::vector<std::string>&
   return tokenizer_assets("characters", characters_in(paths));
 }
 
-template <class Number>
-void widen_tokens(const std::string& bytes, std::span<int32_t> tokens) {
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    Number token = 0;
-    std::memcpy(&token, &bytes[i * sizeof token], sizeof token);
-    tokens[i] = token;
-  }
-}
-
 }  // namespace
 
 TokenStream::TokenStream(const DataRequest& request)
     : tokenizer_(given_tokenizer(request)), vocabulary_(max_classes) {
   const int64_t stated = request.text.vocabulary;
-  const bool is_synthetic = request.recipe.path == "synthetic";
+  const bool is_synthetic = request.recipe.is_synthetic();
   if (!is_synthetic) {
     open_files(request);
   }
@@ -196,7 +194,7 @@ TokenStream::TokenStream(const DataRequest& request)
     tokenizer_ = tokenizer_assets("ids", std::to_string(ids));
   }
   const std::unique_ptr<Tokenizer> tokenizer = open_tokenizer(tokenizer_);
-  vocabulary_ = table_rows(request.text, *tokenizer);
+  vocabulary_ = embedding_rows(request.text, *tokenizer);
   if (is_synthetic) {
     add(synthetic_token_file(request, tokenizer->size()));
   }
@@ -208,12 +206,12 @@ void TokenStream::open_files(const DataRequest& request) {
     tokenizer_ = chosen_tokenizer(request.text.tokens, paths);
   }
   const Assets any_ids = tokenizer_assets("ids", std::to_string(max_classes));
-  const Assets& cutting = tokenizer_.empty() ? any_ids : tokenizer_;
-  const std::unique_ptr<Tokenizer> tokenizer = open_tokenizer(cutting);
-  const std::string& kind = cutting.at(tokenizer_kind_asset);
+  const Assets& assets = tokenizer_.empty() ? any_ids : tokenizer_;
+  const std::unique_ptr<Tokenizer> tokenizer = open_tokenizer(assets);
+  const std::string& kind = assets.at(tokenizer_kind_asset);
   for (const std::string& path : paths) {
     if (kind == "bytes") {
-      add({path, open_storage(path), 1});
+      add({path, open_storage(path), DType::u8});
     } else if (is_token_file(path)) {
       add(binary_token_file(path));
     } else {
@@ -241,12 +239,12 @@ int64_t TokenStream::count_ids() const {
   if (stated > 0) {
     return stated;
   }
-  if (size() > surveyed_run * max_surveyed_runs) {
+  if (size() > scanned_run * max_scanned_runs) {
     refuse("{} is too long to search for its largest token; give --vocabulary (GPT-2: 50257)",
            files_[0].path);
   }
   int32_t largest = 1;
-  survey(0, size(), [&](std::span<const int32_t> tokens) {
+  scan(0, size(), [&](std::span<const int32_t> tokens) {
     largest = std::max(largest, std::ranges::max(tokens));
   });
   return largest + 1;
@@ -267,16 +265,10 @@ void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
     const TokenFile& file = files_.at(index);
     const std::span<int32_t> own =
         tokens.first(std::min(std::ssize(tokens), starts_[index + 1] - first));
-    const std::string bytes =
-        file.bytes->text(file.header_bytes + (first - starts_[index]) * file.token_bytes,
-                         std::ssize(own) * file.token_bytes);
-    if (file.token_bytes == 1) {
-      widen_tokens<uint8_t>(bytes, own);
-    } else if (file.token_bytes == 2) {
-      widen_tokens<uint16_t>(bytes, own);
-    } else {
-      widen_tokens<int32_t>(bytes, own);
-    }
+    const int64_t token_bytes = byte_size(file.dtype);
+    std::vector<std::byte> stored(own.size() * token_bytes);
+    file.bytes->read(file.header_bytes + (first - starts_[index]) * token_bytes, stored);
+    decode(file.dtype, stored.data(), own);
     const auto bad =
         std::ranges::find_if(own, [&](uint32_t token) { return token >= vocabulary_; });
     if (bad != own.end()) {
@@ -289,11 +281,11 @@ void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
   }
 }
 
-void TokenStream::survey(int64_t first, int64_t count,
-                         const std::function<void(std::span<const int32_t>)>& sink) const {
-  const int64_t stride = std::max(surveyed_run, ceil_div(count, max_surveyed_runs));
+void TokenStream::scan(int64_t first, int64_t count,
+                       const std::function<void(std::span<const int32_t>)>& sink) const {
+  const int64_t stride = std::max(scanned_run, ceil_div(count, max_scanned_runs));
   for (int64_t at = 0; at < count; at += stride) {
-    Tokens tokens(std::min(surveyed_run, count - at));
+    Tokens tokens(std::min(scanned_run, count - at));
     read(first + at, tokens);
     sink(tokens);
   }

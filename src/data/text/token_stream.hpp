@@ -8,19 +8,19 @@
 
 namespace lockstep::data {
 
-// One file's tokens, as unsigned little-endian numbers.
+// One file's tokens, as little-endian integers.
 struct TokenFile {
   std::string path;
   StoragePointer bytes;
-  int64_t token_bytes = 0;  // 1, 2 or 4
+  DType dtype = DType::u8;  // u8, u16 or u32
   int64_t header_bytes = 0;
   int64_t stated_vocabulary = 0;  // 0 if the format names none
   int64_t legacy_lines = 0;
 
-  int64_t tokens() const { return (bytes->size() - header_bytes) / token_bytes; }
+  int64_t tokens() const { return (bytes->size() - header_bytes) / byte_size(dtype); }
 };
 
-// The tokens of all files of --data, end to end. They stay on the disk or in a Spool.
+// The tokens of all files of --data, end to end. They stay on the disk or in a SpooledFile.
 class TokenStream {
  public:
   explicit TokenStream(const DataRequest& request);
@@ -28,15 +28,15 @@ class TokenStream {
   int64_t size() const { return starts_.back(); }
   int64_t vocabulary() const { return vocabulary_; }
   const Assets& tokenizer() const { return tokenizer_; }
-  int64_t legacy_lines() const;  // those that were not valid UTF-8
+  int64_t legacy_lines() const;  // not valid UTF-8, and read as Windows-1252
 
   // Refuses a token outside the vocabulary.
   void read(int64_t first, std::span<int32_t> tokens) const;
   std::string place(int64_t token) const;  // "a.bin, token 3"
 
-  // Hands over all of [first, first + count), or 2^26 tokens spread over it.
-  void survey(int64_t first, int64_t count,
-              const std::function<void(std::span<const int32_t>)>& sink) const;
+  // Passes the tokens [first, first + count) to `sink` in runs; of more than 2^26, an even sample.
+  void scan(int64_t first, int64_t count,
+            const std::function<void(std::span<const int32_t>)>& sink) const;
 
  private:
   void open_files(const DataRequest& request);
@@ -49,7 +49,5 @@ class TokenStream {
   Assets tokenizer_;
   int64_t vocabulary_;
 };
-
-void refuse_image_options(const DataRecipe& recipe);
 
 }  // namespace lockstep::data

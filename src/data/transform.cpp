@@ -1,4 +1,4 @@
-#include "data/image/transform.hpp"
+#include "data/transform.hpp"
 
 #include <algorithm>
 #include <array>
@@ -23,7 +23,22 @@ Scaler scaler_for(const SourceInfo& source, const DataRecipe& recipe) {
   };
   check("mean", recipe.mean);
   check("std", recipe.deviation);
-  return Scaler(source.element, recipe.mean, recipe.deviation);
+  return Scaler(source.dtype, recipe.mean, recipe.deviation);
+}
+
+void check_integer_input(const DataRecipe& recipe) {
+  if (recipe.normalizes() || recipe.augmentation.any()) {
+    refuse(
+        "the model's input is integers, such as ids, which --mean, --std and --augment would turn "
+        "into other values; leave them out, or export the model with a float input");
+  }
+  if (recipe.is_synthetic()) {
+    refuse("--data synthetic has fractions, but the model's input is integers; name a data file");
+  }
+}
+
+void append_bytes(std::span<const std::byte> bytes, std::vector<std::byte>& out) {
+  out.insert(out.end(), bytes.begin(), bytes.end());
 }
 
 }  // namespace
@@ -31,13 +46,18 @@ Scaler scaler_for(const SourceInfo& source, const DataRecipe& recipe) {
 Transform::Transform(const SourceInfo& source, const DataRequest& request)
     : shape_(source.shape),
       output_shape_(shape_),
-      element_bytes_(byte_size(source.element)),
+      item_bytes_(byte_size(source.dtype)),
       scaler_(scaler_for(source, request.recipe)),
       augmentation_(request.use == DataUse::training ? request.recipe.augmentation
                                                      : Augmentation()),
       key_(random_key(request.seed, "augment")) {
+  if (request.input_dtype == DType::i32) {
+    check_integer_input(request.recipe);
+  } else if (request.input_dtype != DType::f32) {
+    fail("samples cannot be read as {}", dtype_name(request.input_dtype));
+  }
   const Shape& size = request.recipe.crop_size;
-  const bool augments = augmentation_.flip || augmentation_.crop != Crop::centre;
+  const bool augments = augmentation_.any();
   if ((augments || !size.empty()) && shape_.size() != 3) {
     refuse("--{} needs images, but the samples of {} have the shape {}; see --sample-shape",
            augments ? "augment" : "crop-size", request.recipe.path, shape_text(shape_));
@@ -63,10 +83,9 @@ void Transform::append(const std::byte* stored, int64_t step, int64_t position,
   const bool flips = augmentation_.flip && random.below(2) == 1;
   const RowWriter write = [&out, flips](std::span<float> row) {
     if (flips) {
-      std::reverse(row.begin(), row.end());
+      std::ranges::reverse(row);
     }
-    const std::span<const std::byte> bytes = std::as_bytes(row);
-    out.insert(out.end(), bytes.begin(), bytes.end());
+    append_bytes(std::as_bytes(row), out);
   };
   if (augmentation_.crop == Crop::resized) {
     scale_box(stored, choose_resized_box(random), write);
@@ -74,6 +93,22 @@ void Transform::append(const std::byte* stored, int64_t step, int64_t position,
     copy_box(stored, choose_box(random), write);
   } else {
     convert_whole(stored, write);
+  }
+}
+
+void Transform::append_integers(std::span<const int32_t> sample,
+                                std::vector<std::byte>& out) const {
+  if (output_shape_ == shape_) {
+    append_bytes(std::as_bytes(sample), out);
+    return;
+  }
+  RandomSequence unused(key_);
+  const Box box = choose_box(unused);
+  for (int64_t channel = 0; channel < shape_[0]; ++channel) {
+    for (int64_t y = box.top; y < box.top + box.height; ++y) {
+      const int64_t start = (channel * shape_[1] + y) * shape_[2] + box.left;
+      append_bytes(std::as_bytes(sample.subspan(start, box.width)), out);
+    }
   }
 }
 
@@ -89,7 +124,8 @@ Transform::Box Transform::choose_box(RandomSequence& random) const {
   return {top, left, output_shape_[1], output_shape_[2]};
 }
 
-// Inception's crop: a uniform share of the area, and a log-uniform aspect from 3/4 to 4/3.
+// As torchvision's RandomResizedCrop: a uniform share of the area, and a log-uniform aspect ratio
+// from 3/4 to 4/3.
 Transform::Box Transform::choose_resized_box(RandomSequence& random) const {
   constexpr double widest = 4.0 / 3;
   const auto min_area = static_cast<float>(augmentation_.min_area);
@@ -111,7 +147,7 @@ Transform::Box Transform::choose_resized_box(RandomSequence& random) const {
 
 const std::byte* Transform::pixel(const std::byte* stored, int64_t channel, int64_t y,
                                   int64_t x) const {
-  return stored + ((channel * shape_[1] + y) * shape_[2] + x) * element_bytes_;
+  return stored + ((channel * shape_[1] + y) * shape_[2] + x) * item_bytes_;
 }
 
 void Transform::convert_whole(const std::byte* stored, const RowWriter& write) const {
@@ -121,9 +157,9 @@ void Transform::convert_whole(const std::byte* stored, const RowWriter& write) c
   const int64_t length = element_count(shape_) / channels;
   for (int64_t channel = 0; channel < channels; ++channel) {
     for (int64_t at = 0; at < length; at += run) {
-      const std::span<float> piece(values.data(), std::min(run, length - at));
-      scaler_.convert(channel, stored + (channel * length + at) * element_bytes_, piece);
-      write(piece);
+      const std::span<float> chunk(values.data(), std::min(run, length - at));
+      scaler_.convert(channel, stored + (channel * length + at) * item_bytes_, chunk);
+      write(chunk);
     }
   }
 }
@@ -137,7 +173,7 @@ void Transform::copy_box(const std::byte* stored, const Box& box, const RowWrite
     for (int64_t y = box.top; y < box.top + box.height; ++y) {
       const bool meets_image = y >= 0 && y < shape_[1] && begin < end;
       if (!meets_image || end - begin < box.width) {
-        std::fill(row.begin(), row.end(), scaler_.black(channel));
+        std::ranges::fill(row, scaler_.padding_value(channel));
       }
       if (meets_image) {
         scaler_.convert(channel, pixel(stored, channel, y, box.left + begin),

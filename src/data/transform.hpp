@@ -7,7 +7,7 @@
 
 namespace lockstep::data {
 
-// All that happens to a sample between its file and the model: crop, flip and scaling.
+// Turns a stored sample into the model's input: crop, flip, resize and normalization.
 class Transform {
  public:
   // Refuses options that do not fit the samples.
@@ -15,10 +15,12 @@ class Transform {
 
   const Shape& output_shape() const { return output_shape_; }
 
-  // Appends one sample's floats to `out`. The random choices depend on the seed, the step and the
-  // place in the global batch alone.
+  // Appends one sample's floats to `out`. The random choices depend only on the seed, the step and
+  // the sample's position in the global batch.
   void append(const std::byte* stored, int64_t step, int64_t position,
               std::vector<std::byte>& out) const;
+  // For an integer input, which can only be centre-cropped.
+  void append_integers(std::span<const int32_t> sample, std::vector<std::byte>& out) const;
 
  private:
   // In the stored image's pixels. It may reach into the padding.
@@ -38,7 +40,7 @@ class Transform {
 
   Shape shape_;
   Shape output_shape_;
-  int64_t element_bytes_;
+  int64_t item_bytes_;
   Scaler scaler_;
   Augmentation augmentation_;
   uint64_t key_;

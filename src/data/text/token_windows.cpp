@@ -1,10 +1,10 @@
-// gpt's samples: windows of --context tokens, whose targets are the tokens one place later.
+// gpt's samples: windows of --context tokens, whose targets are the same tokens shifted by one.
 
 #include <algorithm>
 
-#include "data/kinds.hpp"
+#include "data/dataset_kinds.hpp"
 #include "data/order.hpp"
-#include "data/text/text_stream.hpp"
+#include "data/text/token_stream.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/random.hpp"
@@ -13,15 +13,15 @@
 namespace lockstep::data {
 namespace {
 
-class TextWindows final : public Dataset {
+class TokenWindows final : public Dataset {
  public:
-  explicit TextWindows(const DataRequest& request)
+  explicit TokenWindows(const DataRequest& request)
       : stream_(request),
         context_(request.text.context),
-        shuffles_(request.use == DataUse::training && request.recipe.shuffle),
-        has_targets_(request.use != DataUse::prediction),
+        shuffles_(request.shuffles()),
+        has_targets_(request.wants_targets()),
         seed_(request.seed) {
-    choose_part(request);
+    choose_split(request);
     // Shuffled windows leave about one window spare, so that each epoch can start at another token.
     info_.samples =
         shuffles_ ? std::max<int64_t>(tokens_ / context_ - 1, 1) : ceil_div(inputs(), context_);
@@ -44,8 +44,8 @@ class TextWindows final : public Dataset {
 
     Hasher hasher;
     hasher.add_number(tokens_);
-    stream_.survey(first_, tokens_,
-                   [&](std::span<const int32_t> run) { hasher.add_bytes(std::as_bytes(run)); });
+    stream_.scan(first_, tokens_,
+                 [&](std::span<const int32_t> run) { hasher.add_bytes(std::as_bytes(run)); });
     fingerprint_ = hasher.hex();
   }
 
@@ -82,9 +82,10 @@ class TextWindows final : public Dataset {
   }
 
  private:
+  // The last token is only ever a target.
   int64_t inputs() const { return has_targets_ ? tokens_ - 1 : tokens_; }
 
-  void choose_part(const DataRequest& request) {
+  void choose_split(const DataRequest& request) {
     const double share = std::max(request.text.held_out, 0.0);
     const int64_t all = stream_.size();
     const auto kept = static_cast<int64_t>(static_cast<double>(all) * (1 - share));
@@ -107,8 +108,8 @@ class TextWindows final : public Dataset {
     const int64_t offset =
         RandomSequence(random_key(seed_, "text.offset"), span.epoch).below(spare + 1);
     std::vector<int64_t> starts;
-    for (int64_t place = span.first; place < span.first + span.samples; ++place) {
-      starts.push_back(shuffles_ ? offset + order.row(place) * context_ : place * context_);
+    for (int64_t i = span.first; i < span.first + span.samples; ++i) {
+      starts.push_back(shuffles_ ? offset + order.row(i) * context_ : i * context_);
     }
     return starts;
   }
@@ -118,7 +119,7 @@ class TextWindows final : public Dataset {
   bool shuffles_;
   bool has_targets_;
   uint64_t seed_;
-  int64_t first_ = 0;  // these two are this set's part of the stream
+  int64_t first_ = 0;  // this split is the tokens [first_, first_ + tokens_) of the stream
   int64_t tokens_ = 0;
   DataInfo info_;
   std::string fingerprint_;
@@ -126,17 +127,8 @@ class TextWindows final : public Dataset {
 
 }  // namespace
 
-void refuse_image_options(const DataRecipe& recipe) {
-  const bool augments =
-      recipe.augmentation.flip || recipe.augmentation.crop != Augmentation::Crop::centre;
-  if (augments || !recipe.mean.empty() || !recipe.deviation.empty() || !recipe.crop_size.empty()) {
-    refuse("--mean, --std, --augment and --crop-size have no meaning for text; leave them out");
-  }
-}
-
-std::unique_ptr<Dataset> open_text(const DataRequest& request) {
-  refuse_image_options(request.recipe);
-  return std::make_unique<TextWindows>(request);
+std::unique_ptr<Dataset> open_token_windows(const DataRequest& request) {
+  return std::make_unique<TokenWindows>(request);
 }
 
 }  // namespace lockstep::data

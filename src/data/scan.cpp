@@ -1,8 +1,9 @@
-#include "data/survey.hpp"
+#include "data/scan.hpp"
 
 #include <algorithm>
 #include <cmath>
 
+#include "data/names.hpp"
 #include "data/scaler.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
@@ -11,10 +12,10 @@
 namespace lockstep::data {
 namespace {
 
-// Fingerprints in checkpoints rely on the first two.
+// The fingerprints stored in checkpoints depend on the first two constants.
 constexpr int64_t covered_values = 1 << 26;
 constexpr int64_t covered_runs = 64;
-constexpr int64_t piece_values = 1 << 16;
+constexpr int64_t chunk_values = 1 << 16;
 
 template <class Number>
 struct Extremes {
@@ -22,7 +23,7 @@ struct Extremes {
   Number high = std::numeric_limits<Number>::lowest();
 
   void add(std::span<const Number> values) {
-    Number least = low;
+    Number least = low;  // locals, so that the loop vectorises
     Number greatest = high;
     for (const Number value : values) {
       least = std::min(least, value);
@@ -33,10 +34,10 @@ struct Extremes {
   }
 };
 
-// Calls visit(first, count) for pieces of the rows [first, end) that fit a processor's cache.
+// Calls visit(first, count) for chunks of the rows [first, end) that fit the CPU's cache.
 template <class Visit>
-void for_each_piece(int64_t first, int64_t end, int64_t row_values, const Visit& visit) {
-  const int64_t rows = ceil_div(piece_values, row_values);
+void for_each_chunk(int64_t first, int64_t end, int64_t row_values, const Visit& visit) {
+  const int64_t rows = ceil_div(chunk_values, row_values);
   for (; first < end; first += rows) {
     visit(first, std::min(rows, end - first));
   }
@@ -44,42 +45,46 @@ void for_each_piece(int64_t first, int64_t end, int64_t row_values, const Visit&
 
 void check_finite(const Source& source, int64_t first, std::span<const float> values) {
   const auto is_bad = [](float value) { return !std::isfinite(value); };
-  if (std::count_if(values.begin(), values.end(), is_bad) > 0) {
-    const int64_t at = std::find_if(values.begin(), values.end(), is_bad) - values.begin();
+  // Counting vectorises, and finding does not.
+  if (std::ranges::count_if(values, is_bad) > 0) {
+    const int64_t at = std::ranges::find_if(values, is_bad) - values.begin();
     const int64_t width = source.info().sample_values();
     refuse("{}: value {} is {} as float32; inputs must be finite, so replace it or drop the sample",
            source.input_place(first + at / width), at % width, values[at]);
   }
 }
 
-std::string survey_inputs(const Source& source, Hasher& hasher) {
+std::string scan_inputs(const Source& source, DType input_dtype, Hasher& hasher) {
   const SourceInfo& info = source.info();
   const int64_t width = info.sample_values();
   const int64_t covered_rows = std::min(info.samples, ceil_div(covered_values, width));
   const int64_t runs = covered_rows == info.samples ? 1 : std::min(covered_runs, covered_rows);
   const int64_t run_rows = covered_rows / runs;
-  const Scaler scaler(info.element);
+  const Scaler scaler(info.dtype);
   Extremes<float> floats;
   Extremes<uint8_t> bytes;
   std::vector<std::byte> stored;
   std::vector<float> values;
   for (int64_t run = 0; run < runs; ++run) {
     const int64_t start = (info.samples - run_rows) * run / std::max<int64_t>(runs - 1, 1);
-    for_each_piece(start, start + run_rows, width, [&](int64_t first, int64_t count) {
+    for_each_chunk(start, start + run_rows, width, [&](int64_t first, int64_t count) {
       stored.resize(count * info.sample_bytes());
       values.resize(count * width);
       source.read_inputs(first, count, stored.data());
       scaler.convert(0, stored.data(), values);
-      if (info.element == DType::u8) {
+      if (info.dtype == DType::u8) {
         bytes.add({reinterpret_cast<const uint8_t*>(stored.data()), stored.size()});
       } else {
         check_finite(source, first, values);
         floats.add(values);
+        if (input_dtype == DType::i32) {
+          source.read_integers(first, count);  // for its checks
+        }
       }
       hasher.add_bytes(std::as_bytes(std::span(values)));
     });
   }
-  std::string text = info.element == DType::u8
+  std::string text = info.dtype == DType::u8
                          ? fmt::format("values {} to {}", bytes.low, bytes.high)
                          : fmt::format("values {:.4g} to {:.4g}", floats.low, floats.high);
   if (covered_rows < info.samples) {
@@ -88,11 +93,11 @@ std::string survey_inputs(const Source& source, Hasher& hasher) {
   return text;
 }
 
-std::string survey_values(const Source& source, bool are_probabilities, Hasher& hasher) {
+std::string scan_values(const Source& source, bool are_probabilities, Hasher& hasher) {
   const SourceInfo& info = source.info();
   const int64_t width = element_count(info.target_shape);
   Extremes<float> extremes;
-  for_each_piece(0, info.samples, width, [&](int64_t first, int64_t count) {
+  for_each_chunk(0, info.samples, width, [&](int64_t first, int64_t count) {
     std::vector<float> values(count * width);
     source.read_values(first, count, values.data());
     for (int64_t at = 0; at < std::ssize(values); ++at) {
@@ -114,10 +119,10 @@ std::string survey_values(const Source& source, bool are_probabilities, Hasher& 
                      extremes.low, extremes.high);
 }
 
-Extremes<int32_t> survey_labels(const Source& source, Hasher& hasher) {
+Extremes<int32_t> scan_labels(const Source& source, Hasher& hasher) {
   const SourceInfo& info = source.info();
   Extremes<int32_t> extremes;
-  for_each_piece(0, info.samples, info.one_hot_width, [&](int64_t first, int64_t count) {
+  for_each_chunk(0, info.samples, info.one_hot_width, [&](int64_t first, int64_t count) {
     std::vector<int32_t> labels(count);
     source.read_labels(first, labels);
     extremes.add(labels);
@@ -137,28 +142,27 @@ std::string classes_text(const SourceInfo& info, int64_t classes, Extremes<int32
 
 }  // namespace
 
-Survey survey(const Source& source, const DataRequest& request) {
+Scan scan(const Source& source, const DataRequest& request) {
   const SourceInfo& info = source.info();
-  Survey result = {.classes = request.classes};
+  Scan result = {.classes = request.classes};
   Hasher hasher;
   hasher.add_number(info.samples);
   hasher.add_text(shape_text(info.shape));
   std::vector<std::string> findings = {fmt::format("{} of {} {}", counted(info.samples, "sample"),
-                                                   shape_text(info.shape),
-                                                   dtype_name(info.element))};
+                                                   shape_text(info.shape), dtype_name(info.dtype))};
 
-  if (!info.formula.empty()) {
-    hasher.add_text(info.formula);
+  if (!info.synthetic_key.empty()) {
+    hasher.add_text(info.synthetic_key);
     if (request.targets == TargetKind::classes) {
       result.classes = synthetic_classes(request);
       findings.push_back(counted(result.classes, "class"));
     }
   } else {
-    findings.push_back(survey_inputs(source, hasher));
+    findings.push_back(scan_inputs(source, request.input_dtype, hasher));
     if (info.has_targets && request.targets == TargetKind::values) {
-      findings.push_back(survey_values(source, request.takes_probabilities, hasher));
+      findings.push_back(scan_values(source, request.takes_probabilities, hasher));
     } else if (info.has_targets) {
-      const Extremes<int32_t> labels = survey_labels(source, hasher);
+      const Extremes<int32_t> labels = scan_labels(source, hasher);
       if (result.classes == 0) {
         result.classes =
             std::max<int64_t>({labels.high + 1, info.one_hot_width, std::ssize(info.class_names)});
@@ -166,7 +170,7 @@ Survey survey(const Source& source, const DataRequest& request) {
       findings.push_back(classes_text(info, result.classes, labels));
     }
   }
-  findings.insert(findings.end(), info.remarks.begin(), info.remarks.end());
+  findings.insert(findings.end(), info.notes.begin(), info.notes.end());
   result.summary = info.format + ": " + join(findings, ", ");
   result.fingerprint = hasher.hex();
   return result;

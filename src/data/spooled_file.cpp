@@ -1,4 +1,4 @@
-#include "data/spool.hpp"
+#include "data/spooled_file.hpp"
 
 #include <unistd.h>
 #include <zlib.h>
@@ -37,11 +37,11 @@ StoragePointer gunzip(const std::string& path) {
   if (!file) {
     refuse("cannot open {}: {}", path, std::generic_category().message(errno));
   }
-  auto spool = std::make_shared<Spool>(path);
-  std::vector<std::byte> piece(1 << 17);
+  auto spool = std::make_shared<SpooledFile>(path);
+  std::vector<std::byte> chunk(1 << 17);
   int count = 0;
-  while ((count = gzread(file.get(), piece.data(), piece.size())) > 0) {
-    spool->append(std::span(piece).first(count));
+  while ((count = gzread(file.get(), chunk.data(), chunk.size())) > 0) {
+    spool->append(std::span(chunk).first(count));
   }
   int status = Z_OK;
   gzerror(file.get(), &status);
@@ -54,16 +54,16 @@ StoragePointer gunzip(const std::string& path) {
 
 }  // namespace
 
-Spool::~Spool() {
+SpooledFile::~SpooledFile() {
   free_pages += std::ssize(pages_);
 }
 
-void Spool::append(std::span<const std::byte> bytes) {
+void SpooledFile::append(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const auto piece = bytes.first(std::min(bytes.size(), page_bytes - last_page_.size()));
-    last_page_.insert(last_page_.end(), piece.begin(), piece.end());
-    bytes = bytes.subspan(piece.size());
-    size_ += std::ssize(piece);
+    const auto chunk = bytes.first(std::min(bytes.size(), page_bytes - last_page_.size()));
+    last_page_.insert(last_page_.end(), chunk.begin(), chunk.end());
+    bytes = bytes.subspan(chunk.size());
+    size_ += std::ssize(chunk);
     if (std::ssize(last_page_) < page_bytes) {
       continue;
     }
@@ -77,16 +77,16 @@ void Spool::append(std::span<const std::byte> bytes) {
   }
 }
 
-void Spool::check_room(int64_t bytes) const {
+void SpooledFile::check_room(int64_t bytes) const {
   std::error_code unknown;
-  const auto room = std::filesystem::space(temporary_folder(), unknown).available;
+  const auto available = std::filesystem::space(temporary_folder(), unknown).available;
   const int64_t needed = bytes - free_pages * page_bytes;
-  if (needed > 0 && !unknown && static_cast<uintmax_t>(needed) > room) {
+  if (needed > 0 && !unknown && static_cast<uintmax_t>(needed) > available) {
     refuse_to_unpack(origin_, "it needs " + bytes_text(needed));
   }
 }
 
-void Spool::spill_last_page() {
+void SpooledFile::spill_last_page() {
   if (!file_) {
     std::string path = temporary_folder() + "/lockstep-XXXXXX";
     descriptor_ = mkstemp(path.data());
@@ -105,23 +105,23 @@ void Spool::spill_last_page() {
   }
 }
 
-void Spool::read(int64_t offset, std::span<std::byte> out) const {
+void SpooledFile::read(int64_t offset, std::span<std::byte> out) const {
   if (offset < 0 || std::ssize(out) > size_ - offset) {
     fail("a read passes the end of the unpacked copy of {}", origin_);
   }
   while (!out.empty()) {
     const int64_t page = offset / page_bytes;
     const int64_t within = offset % page_bytes;
-    const auto piece = out.first(std::min(std::ssize(out), page_bytes - within));
+    const auto chunk = out.first(std::min(std::ssize(out), page_bytes - within));
     if (page < std::ssize(pages_)) {
-      std::memcpy(piece.data(), &pages_[page][within], piece.size());
+      std::memcpy(chunk.data(), &pages_[page][within], chunk.size());
     } else if (page < size_ / page_bytes) {
-      file_->read(offset - std::ssize(pages_) * page_bytes, piece);
+      file_->read(offset - std::ssize(pages_) * page_bytes, chunk);
     } else {
-      std::memcpy(piece.data(), &last_page_[within], piece.size());
+      std::memcpy(chunk.data(), &last_page_[within], chunk.size());
     }
-    offset += std::ssize(piece);
-    out = out.subspan(piece.size());
+    offset += std::ssize(chunk);
+    out = out.subspan(chunk.size());
   }
 }
 

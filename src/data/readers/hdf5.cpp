@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <map>
 
-#include "data/part.hpp"
+#include "data/names.hpp"
+#include "data/readers/readers.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -75,7 +76,7 @@ ArrayHeader header_of(hid_t dataset, const std::string& place) {
     kind = 'f';
   }
   return {.place = place,
-          .element = element_of(is_boolean && bytes == 1 ? 'b' : kind, bytes, place),
+          .dtype = numpy_dtype(is_boolean && bytes == 1 ? 'b' : kind, bytes, place),
           .shape = hdf5::shape_of(dataset),
           .big_endian = H5Tget_order(type) == H5T_ORDER_BE};
 }
@@ -121,7 +122,7 @@ class LibraryArray final : public Array {
     check(H5Dget_num_chunks(dataset_, Handle(H5Dget_space(dataset_)), &written));
     if (static_cast<int64_t>(written) < needed) {
       refuse("{} has the shape {}, but only {} of its {} were ever written", header.place,
-             shape_text(authors_shape()), written, counted(needed, "chunk"));
+             shape_text(logical_shape()), written, counted(needed, "chunk"));
     }
 #endif
   }
@@ -132,7 +133,7 @@ class LibraryArray final : public Array {
   bool is_filtered_ = false;
 };
 
-// A link may lead into another file.
+// The dataset may be an external link into another file.
 std::string file_holding(hid_t dataset) {
   std::string path(check(H5Fget_name(dataset, nullptr, 0)), '\0');
   check(H5Fget_name(dataset, path.data(), path.size() + 1));
@@ -141,7 +142,7 @@ std::string file_holding(hid_t dataset) {
 
 ArrayPointer open_array(hid_t file, const std::string& name, const std::string& path,
                         bool reversed) {
-  // Without the library's small cache, a row is read alone rather than with its chunk.
+  // With the chunk cache off, HDF5 reads one row of an uncompressed chunk, not the whole chunk.
   const Handle access(H5Pcreate(H5P_DATASET_ACCESS));
   check(H5Pset_chunk_cache(access, 0, 0, 1));
   Handle dataset(H5Dopen2(file, name.c_str(), access));
@@ -151,8 +152,8 @@ ArrayPointer open_array(hid_t file, const std::string& name, const std::string& 
   if (H5Pget_layout(creation) != H5D_CONTIGUOUS || H5Pget_external_count(creation) > 0) {
     return std::make_shared<LibraryArray>(header, std::move(dataset), creation);
   }
-  // Contiguous values are read past the library, and so without its lock.
-  const bool is_empty = std::count(header.shape.begin(), header.shape.end(), 0) > 0;
+  // Contiguous values are read directly from the file, which avoids HDF5's global lock.
+  const bool is_empty = std::ranges::count(header.shape, 0) > 0;
   if (!is_empty && H5Dget_storage_size(dataset) == 0) {
     refuse("{} has the shape {}, but was never written", header.place, shape_text(header.shape));
   }
@@ -172,33 +173,33 @@ Handle open_data_file(const std::string& path) {
   }
 }
 
-Part read_part(const std::string& path, const ArrayChoice& choice) {
+FileContents read_contents(const std::string& path, const ArrayChoice& choice) {
   register_lzf();
   const Handle file = open_data_file(path);
   const bool is_matlab = InputFile(path).text(0, 6) == "MATLAB";
-  // What `pack` wrote is settled, whatever options the original needed.
+  // A packed file has fixed names and axes, whatever options the original needed.
   const bool is_packed = check(H5Aexists(file, "lockstep_packed")) > 0;
   std::vector<std::string> names = hdf5::dataset_paths(file);
   std::erase_if(names, [&](const std::string& name) { return is_matlab && name.starts_with('#'); });
 
-  Part part = choose_arrays(
+  FileContents contents = choose_arrays(
       path, names, is_packed ? ArrayChoice{.wants_targets = choice.wants_targets} : choice,
       [&](const auto& name) { return open_array(file, name, path, is_matlab); });
-  part.format = is_matlab ? "MATLAB 7.3" : "HDF5";
-  part.axes = is_matlab ? Axes::samples_first_or_last : Axes::samples_first;
+  contents.format = is_matlab ? "MATLAB 7.3" : "HDF5";
+  contents.axes = is_matlab ? Axes::samples_first_or_last : Axes::samples_first;
   if (is_packed) {
-    part.format = "packed HDF5";
-    part.axes = Axes::settled;
-    part.is_offset_applied = hdf5::number_attribute(file, "label_offset_applied") != 0;
+    contents.format = "packed HDF5";
+    contents.axes = Axes::model_order;
+    contents.is_offset_applied = hdf5::number_attribute(file, "label_offset_applied") != 0;
     const auto texts = [&](const char* name) {
-      const bool exists = std::count(names.begin(), names.end(), name) > 0;
+      const bool exists = std::ranges::count(names, name) > 0;
       return exists ? hdf5::read_text_list(Handle(H5Dopen2(file, name, H5P_DEFAULT)))
                     : std::vector<std::string>();
     };
-    part.class_names = texts("class_names");
-    part.feature_names = texts("feature_names");
+    contents.class_names = texts("class_names");
+    contents.feature_names = texts("feature_names");
   }
-  return part;
+  return contents;
 }
 
 }  // namespace
@@ -213,10 +214,10 @@ bool is_hdf5(const Storage& storage) {
   return false;
 }
 
-Part read_hdf5(const std::string& path, const ArrayChoice& choice) {
+FileContents read_hdf5(const std::string& path, const ArrayChoice& choice) {
   const hdf5::Lock lock;
   try {
-    return read_part(path, choice);
+    return read_contents(path, choice);
   } catch (const hdf5::Failure& failure) {
     refuse(
         "cannot read {} with HDF5 {}.{}: {}. The file is damaged, still open for writing, or from "

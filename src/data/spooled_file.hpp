@@ -8,14 +8,14 @@
 
 namespace lockstep::data {
 
-// Gives random access to what can only be decoded from start to end. All spools of a process share
-// 512 MiB of memory; past that they continue in a nameless file in TMPDIR.
-class Spool final : public Storage {
+// Random access to data that can only be decoded sequentially, like Python's SpooledTemporaryFile.
+// All instances in a process share 512 MiB of memory, and then spill to unlinked files in TMPDIR.
+class SpooledFile final : public Storage {
  public:
-  explicit Spool(std::string origin) : origin_(std::move(origin)) {}
-  ~Spool() override;
+  explicit SpooledFile(std::string origin) : origin_(std::move(origin)) {}
+  ~SpooledFile() override;
 
-  // Not while another thread reads.
+  // Must not be called while another thread reads.
   void append(std::span<const std::byte> bytes);
   // Refuses at once if TMPDIR is too small for this many bytes.
   void check_room(int64_t bytes) const;
@@ -28,7 +28,7 @@ class Spool final : public Storage {
 
   std::string origin_;
   int64_t size_ = 0;
-  // The bytes lie in order in full pages, then in the file, then in the page being filled.
+  // The content is pages_, then file_, then last_page_.
   std::vector<std::vector<std::byte>> pages_;
   std::unique_ptr<InputFile> file_;
   int descriptor_ = -1;  // owned by file_

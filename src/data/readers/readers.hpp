@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "data/array.hpp"
+#include "lockstep/data/dataset.hpp"
+
+// To add a file format: write a reader in this folder that returns a FileContents, declare it here,
+// and call it from open_file() in detect_format.cpp. raw_array() serves uncompressed values, and a
+// SpooledFile values that must be parsed first. Then add a seed to tests/fuzz/seeds.py.
+
+namespace lockstep::data {
+
+// What a format says about the axes of its inputs.
+enum class Axes {
+  model_order,            // the sample axis, then the model's order
+  samples_first,          // channels may be first or last
+  samples_first_or_last,  // MATLAB's users store samples either way
+};
+
+// What one file, or one folder of images, holds.
+struct FileContents {
+  std::string format;  // for the summary
+  ArrayPointer inputs;
+  ArrayPointer targets;         // null if there are none
+  std::string missing_targets;  // the error to report if they are needed, with the fix
+  Axes axes = Axes::samples_first;
+  bool is_offset_applied = false;                // --label-offset has already been subtracted
+  std::vector<std::string> class_names;          // by label, if the file names its classes
+  std::vector<std::string> feature_names;        // of a table with a header
+  std::vector<std::string> notes;                // for the summary: what was skipped or assumed
+  std::function<std::string(int64_t)> row_name;  // replaces "row N" in messages
+  std::string synthetic_key;                     // synthetic data: all that it depends on
+};
+
+// Which arrays of an HDF5 or .npz file to read. An empty name selects a conventional one.
+struct ArrayChoice {
+  std::string x_name;
+  std::string y_name;
+  bool wants_targets = true;
+};
+
+// Opens each file that the request's path names, with the reader that its content selects.
+std::vector<FileContents> open_files(DataRequest request);
+
+int64_t synthetic_classes(const DataRequest& request);
+FileContents synthetic_contents(const DataRequest& request);
+
+bool is_hdf5(const Storage& storage);
+FileContents read_hdf5(const std::string& path, const ArrayChoice& choice);
+
+bool is_idx(const Storage& storage);
+ArrayPointer read_idx(const StoragePointer& storage, const std::string& place);
+
+bool is_npy(const Storage& storage);
+ArrayPointer read_npy(const StoragePointer& storage, const std::string& place);
+bool is_zip(const Storage& storage);
+FileContents read_npz(const std::string& path, const ArrayChoice& choice);
+
+bool is_cifar(const Storage& storage);
+FileContents read_cifar(const StoragePointer& storage, const std::string& path);
+
+bool is_text(const Storage& storage);
+FileContents read_csv(StoragePointer storage, const std::string& path, const DataRequest& request);
+
+// A folder of class folders; or, without targets, a folder of images or one image.
+FileContents read_image_folder(const std::string& path, const DataRequest& request);
+
+}  // namespace lockstep::data

@@ -1,0 +1,88 @@
+#include "data/text/length_buckets.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "data/order.hpp"
+#include "lockstep/core/random.hpp"
+
+namespace lockstep::data {
+
+int64_t padded_length(int64_t tokens) {
+  const auto octave = static_cast<int64_t>(std::bit_floor<uint64_t>(tokens));
+  return round_up(tokens, std::max<int64_t>(octave / 4, 2));
+}
+
+LengthBuckets::LengthBuckets(const std::vector<PairLengths>& lengths, int64_t budget)
+    : order_(lengths.size()) {
+  const auto pad = [budget](int64_t tokens) {
+    return std::max(tokens, std::min(padded_length(tokens), budget));
+  };
+  std::vector<PairLengths> padded(lengths.size());
+  std::ranges::transform(lengths, padded.begin(), [&](const PairLengths& pair) {
+    return PairLengths{pad(pair.target), pad(pair.source)};
+  });
+  std::iota(order_.begin(), order_.end(), 0);
+  std::ranges::stable_sort(order_, {}, [&](int64_t pair) { return padded[pair]; });
+
+  PairLengths longest;
+  for (int64_t at = 0; at < std::ssize(order_); ++at) {
+    const PairLengths& pair = padded[order_[at]];
+    if (at == 0 || pair != padded[order_[at - 1]]) {
+      tie_starts_.push_back(at);
+    }
+    longest = {pair.target, std::max(longest.source, pair.source)};
+    if (at == 0 ||
+        (extents_.back().count + 1) * std::max(longest.source, longest.target) > budget) {
+      extents_.push_back({at});
+      longest = pair;
+    }
+    // The number of rows is padded too, to limit the number of distinct shapes.
+    Extent& extent = extents_.back();
+    const int64_t max_rows =
+        std::max<int64_t>(budget / std::max(longest.source, longest.target), 1);
+    const auto rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(++extent.count));
+    extent.shape = {std::min(rows, max_rows), {longest.source, longest.target}};
+  }
+  tie_starts_.push_back(std::ssize(order_));
+}
+
+LengthBuckets::Bucket LengthBuckets::sorted(int64_t index) const {
+  const Extent& extent = extents_.at(index);
+  return {extent.shape,
+          {order_.begin() + extent.first, order_.begin() + extent.first + extent.count}};
+}
+
+LengthBuckets::Bucket LengthBuckets::shuffled(int64_t index, uint64_t seed, int64_t epoch) const {
+  const Extent& extent =
+      extents_.at(Permutation(size(), random_key(seed, "order.pieces"), epoch, 0)(index));
+  const uint64_t tie_key = random_key(seed, "order.ties");
+  Bucket bucket = {extent.shape};
+  for (int64_t at = extent.first; at < extent.first + extent.count; ++at) {
+    const auto end = std::ranges::upper_bound(tie_starts_, at);
+    const int64_t start = *(end - 1);
+    const Permutation within(*end - start, tie_key, epoch,
+                             static_cast<uint32_t>(end - tie_starts_.begin()));
+    bucket.pairs.push_back(order_[start + within(at - start)]);
+  }
+  return bucket;
+}
+
+// Target tokens take the most memory, because each has a row of logits.
+GrainShape LengthBuckets::largest_shape() const {
+  const auto weight = [](const Extent& extent) {
+    return extent.shape.rows * (extent.shape.lengths[0] + 4 * extent.shape.lengths[1]);
+  };
+  return std::ranges::max(extents_, {}, weight).shape;
+}
+
+int64_t LengthBuckets::padded_tokens() const {
+  int64_t tokens = 0;
+  for (const Extent& extent : extents_) {
+    tokens += extent.shape.rows * (extent.shape.lengths[0] + extent.shape.lengths[1]);
+  }
+  return tokens;
+}
+
+}  // namespace lockstep::data
