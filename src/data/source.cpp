@@ -234,23 +234,21 @@ void Source::read_values(int64_t first, int64_t count, float* out) const {
 // `stored` is a row's target: one-hot, an index into the file's class names, or a plain label.
 int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double> stored) const {
   const auto place = [&] { return place_of(shard.contents, *shard.targets, row); };
-  double value = stored[0];
-  int64_t offset = shard.contents.is_offset_applied ? 0 : label_offset_;
-  int64_t classes = classes_ > 0 ? classes_ : max_classes;
-  if (stored.size() > 1) {
-    const auto one = std::ranges::find(stored, 1);
-    if (one == stored.end() || std::ranges::count(stored, 0) != std::ssize(stored) - 1) {
-      refuse(
-          "{}: the {} targets are not one-hot (a single 1 among zeros); for regression use --loss "
-          "mse",
-          place(), stored.size());
-    }
-    value = static_cast<double>(one - stored.begin());
-    offset = 0;
-  } else if (!shard.class_of_label.empty()) {
-    offset = 0;
-    classes = std::ssize(shard.class_of_label);
+  const bool is_one_hot = stored.size() > 1;
+  const bool is_named = !is_one_hot && !shard.class_of_label.empty();
+  const auto one = std::ranges::find(stored, 1);
+  if (is_one_hot &&
+      (one == stored.end() || std::ranges::count(stored, 0) != std::ssize(stored) - 1)) {
+    refuse(
+        "{}: the {} targets are not one-hot (a single 1 among zeros); for regression use --loss "
+        "mse",
+        place(), stored.size());
   }
+  const double value = is_one_hot ? static_cast<double>(one - stored.begin()) : stored[0];
+  const int64_t offset =
+      is_one_hot || is_named || shard.contents.is_offset_applied ? 0 : label_offset_;
+  const int64_t model_classes = classes_ > 0 ? classes_ : max_classes;
+  const int64_t classes = is_named ? std::ssize(shard.class_of_label) : model_classes;
   if (!std::isfinite(value) || value != std::trunc(value)) {
     refuse("{}: the label is {}, but must be a whole number{}", place(), value,
            std::isfinite(value) ? "; for regression use --loss mse" : "");
@@ -267,7 +265,7 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
                        : "check --label-offset and --classes");
   }
   const auto index = static_cast<int32_t>(label);
-  return shard.class_of_label.empty() || stored.size() > 1 ? index : shard.class_of_label[index];
+  return is_named ? shard.class_of_label[index] : index;
 }
 
 void Source::prefetch(int64_t row) const {

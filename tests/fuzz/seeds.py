@@ -58,7 +58,7 @@ def image():
 
 
 def onnx():
-    """The small models that scripts/reference/ exported. The first byte picks loss and --context."""
+    """The small models from make_onnx_fixture.py. The first byte picks --loss and --context."""
     choices = {"focal": 3, "signal": 1, "unet": 1, "tagger": 4}
     with tarfile.open(FIXTURES / "onnx.tar.xz") as archive:
         for member in archive:

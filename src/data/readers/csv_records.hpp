@@ -14,7 +14,7 @@ namespace lockstep::data {
 
 struct Record {
   int64_t line = 0;                // where it starts, from 1
-  std::vector<std::string> cells;  // without quotes, and without blanks at their ends
+  std::vector<std::string> cells;  // without quotes or surrounding whitespace
 
   // The number of cells, not counting empty ones at the end.
   int64_t width() const;

@@ -1,7 +1,7 @@
 // IDX, the format of MNIST: two zero bytes, a type, the number of axes, each extent, the values.
 // All of it is big-endian.
 
-#include <optional>
+#include <map>
 
 #include "data/readers/readers.hpp"
 #include "lockstep/core/error.hpp"
@@ -10,23 +10,15 @@
 namespace lockstep::data {
 namespace {
 
-std::optional<DType> dtype_of_code(char code) {
-  constexpr std::pair<char, DType> codes[] = {{0x08, DType::u8},  {0x09, DType::i8},
-                                              {0x0B, DType::i16}, {0x0C, DType::i32},
-                                              {0x0D, DType::f32}, {0x0E, DType::f64}};
-  for (const auto& [known, dtype] : codes) {
-    if (known == code) {
-      return dtype;
-    }
-  }
-  return std::nullopt;
-}
+const std::map<char, DType> idx_dtypes = {{0x08, DType::u8},  {0x09, DType::i8},
+                                          {0x0B, DType::i16}, {0x0C, DType::i32},
+                                          {0x0D, DType::f32}, {0x0E, DType::f64}};
 
 }  // namespace
 
 bool is_idx(const Storage& storage) {
   const std::string start = storage.text(0, 4);
-  return start.size() == 4 && start[0] == 0 && start[1] == 0 && dtype_of_code(start[2]);
+  return start.size() == 4 && start[0] == 0 && start[1] == 0 && idx_dtypes.contains(start[2]);
 }
 
 ArrayPointer read_idx(const StoragePointer& storage, const std::string& place) {
@@ -41,7 +33,7 @@ ArrayPointer read_idx(const StoragePointer& storage, const std::string& place) {
     shape[at / 4] = shape[at / 4] << 8 | static_cast<unsigned char>(extents[at]);
   }
   const int64_t offset = 4 + 4 * axes;
-  const DType dtype = dtype_of_code(start[2]).value_or(DType::u8);
+  const DType dtype = idx_dtypes.at(start[2]);
   ArrayPointer array = raw_array(
       {.place = place, .dtype = dtype, .shape = shape, .big_endian = true}, storage, offset);
   if (const int64_t extra = storage->size() - offset - array->bytes(); extra > 0) {

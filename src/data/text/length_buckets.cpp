@@ -33,33 +33,31 @@ LengthBuckets::LengthBuckets(const std::vector<PairLengths>& lengths, int64_t bu
       tie_starts_.push_back(at);
     }
     longest = {pair.target, std::max(longest.source, pair.source)};
-    if (at == 0 ||
-        (extents_.back().count + 1) * std::max(longest.source, longest.target) > budget) {
-      extents_.push_back({at});
+    if (at == 0 || (slices_.back().count + 1) * std::max(longest.source, longest.target) > budget) {
+      slices_.push_back({at});
       longest = pair;
     }
     // The number of rows is padded too, to limit the number of distinct shapes.
-    Extent& extent = extents_.back();
+    Slice& slice = slices_.back();
     const int64_t max_rows =
         std::max<int64_t>(budget / std::max(longest.source, longest.target), 1);
-    const auto rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(++extent.count));
-    extent.shape = {std::min(rows, max_rows), {longest.source, longest.target}};
+    const auto rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(++slice.count));
+    slice.shape = {std::min(rows, max_rows), {longest.source, longest.target}};
   }
   tie_starts_.push_back(std::ssize(order_));
 }
 
 LengthBuckets::Bucket LengthBuckets::sorted(int64_t index) const {
-  const Extent& extent = extents_.at(index);
-  return {extent.shape,
-          {order_.begin() + extent.first, order_.begin() + extent.first + extent.count}};
+  const Slice& slice = slices_.at(index);
+  return {slice.shape, {order_.begin() + slice.first, order_.begin() + slice.first + slice.count}};
 }
 
 LengthBuckets::Bucket LengthBuckets::shuffled(int64_t index, uint64_t seed, int64_t epoch) const {
-  const Extent& extent =
-      extents_.at(Permutation(size(), random_key(seed, "order.pieces"), epoch, 0)(index));
+  const Slice& slice =
+      slices_.at(Permutation(size(), random_key(seed, "order.pieces"), epoch, 0)(index));
   const uint64_t tie_key = random_key(seed, "order.ties");
-  Bucket bucket = {extent.shape};
-  for (int64_t at = extent.first; at < extent.first + extent.count; ++at) {
+  Bucket bucket = {slice.shape};
+  for (int64_t at = slice.first; at < slice.first + slice.count; ++at) {
     const auto end = std::ranges::upper_bound(tie_starts_, at);
     const int64_t start = *(end - 1);
     const Permutation within(*end - start, tie_key, epoch,
@@ -71,16 +69,16 @@ LengthBuckets::Bucket LengthBuckets::shuffled(int64_t index, uint64_t seed, int6
 
 // Target tokens take the most memory, because each has a row of logits.
 GrainShape LengthBuckets::largest_shape() const {
-  const auto weight = [](const Extent& extent) {
-    return extent.shape.rows * (extent.shape.lengths[0] + 4 * extent.shape.lengths[1]);
+  const auto weight = [](const Slice& slice) {
+    return slice.shape.rows * (slice.shape.lengths[0] + 4 * slice.shape.lengths[1]);
   };
-  return std::ranges::max(extents_, {}, weight).shape;
+  return std::ranges::max(slices_, {}, weight).shape;
 }
 
 int64_t LengthBuckets::padded_tokens() const {
   int64_t tokens = 0;
-  for (const Extent& extent : extents_) {
-    tokens += extent.shape.rows * (extent.shape.lengths[0] + extent.shape.lengths[1]);
+  for (const Slice& slice : slices_) {
+    tokens += slice.shape.rows * (slice.shape.lengths[0] + slice.shape.lengths[1]);
   }
   return tokens;
 }

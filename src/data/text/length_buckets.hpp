@@ -30,7 +30,7 @@ class LengthBuckets {
   // A pair above the budget gets a bucket of its own.
   LengthBuckets(const std::vector<PairLengths>& lengths, int64_t budget);
 
-  int64_t size() const { return std::ssize(extents_); }
+  int64_t size() const { return std::ssize(slices_); }
   Bucket sorted(int64_t index) const;
   Bucket shuffled(int64_t index, uint64_t seed, int64_t epoch) const;
 
@@ -38,7 +38,7 @@ class LengthBuckets {
   int64_t padded_tokens() const;  // of sources and targets
 
  private:
-  struct Extent {
+  struct Slice {
     int64_t first = 0;  // in order_
     int64_t count = 0;
     GrainShape shape;
@@ -46,7 +46,7 @@ class LengthBuckets {
 
   std::vector<int64_t> order_;
   std::vector<int64_t> tie_starts_;  // of each run of equal lengths in order_, and then its end
-  std::vector<Extent> extents_;
+  std::vector<Slice> slices_;
 };
 
 }  // namespace lockstep::data
