@@ -15,8 +15,8 @@ HDF5_LIBS ?= $(shell pkg-config --libs hdf5 2>/dev/null || echo -lhdf5)
 endif
 # Debian keeps lzf.h in a folder of its own.
 LZF_CPPFLAGS ?= $(shell pkg-config --cflags liblzf 2>/dev/null)
-# SentencePiece exports an older protobuf of its own, and either breaks on the other's symbols. So
-# ours is linked in and kept out of the dynamic symbols, in two ways because linkers differ.
+# SentencePiece exports an older protobuf, and each copy crashes on the other's symbols. So our copy
+# is linked statically and kept out of the dynamic symbol table, in two ways because linkers differ.
 PROTOBUF_LIBS ?= -l:libprotobuf.a -Wl,--exclude-libs,libprotobuf.a \
 	-Wl,--version-script=src/formats/hide_protobuf.map
 

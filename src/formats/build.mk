@@ -1,8 +1,8 @@
-# Generates ONNX's protobuf classes. ONNX's own library has them too, but would load the shared
-# protobuf; see PROTOBUF_LIBS.
+# Generates the protobuf classes of ONNX models and of TensorBoard's event files. ONNX's own library
+# has its classes too, but would load the shared protobuf; see PROTOBUF_LIBS.
 
 PROTOC ?= $(firstword $(wildcard $(addsuffix /bin/protoc,$(ROOTS))) protoc)
-# It is wherever the compiler would find it as a header.
+# onnx.proto is looked up on the compiler's include path.
 ifndef ONNX_PROTO
 ONNX_PROTO := $(filter %/onnx.proto,$(shell echo | $(CXX) $(LIBRARY_CPPFLAGS) $(CPPFLAGS) \
 	-w -M -include onnx/onnx.proto -x c++ - 2>/dev/null))
@@ -17,8 +17,17 @@ $(GENERATED)/onnx.pb.h: $(ONNX_PROTO) | $(BUILD)/compile-flags
 	@sed '/optimize_for/d' $(ONNX_PROTO) > $(@D)/onnx.proto
 	@$(PROTOC) --proto_path=$(@D) --cpp_out=$(@D) onnx.proto
 
-PROTOBUF_USERS := $(call objects,$(wildcard src/formats/onnx*.cpp) tests/import/onnx/onnx_test.cpp) \
+$(GENERATED)/tfevents.pb.h: src/report/tfevents.proto | $(BUILD)/compile-flags
+	@mkdir -p $(@D)
+	@echo "generate $@"
+	@$(PROTOC) --proto_path=$(<D) --cpp_out=$(@D) $(<F)
+
+ONNX_USERS := $(call objects,$(wildcard src/formats/onnx*.cpp) tests/import/onnx/onnx_test.cpp) \
 	$(call objects,src/formats/all.cpp tests/import/onnx/all.cpp) \
 	$(BUILD)/tidy/src/formats $(BUILD)/tidy/tests/import/onnx
-$(PROTOBUF_USERS): $(GENERATED)/onnx.pb.h
-$(PROTOBUF_USERS): private LIBRARY_CPPFLAGS += -isystem $(GENERATED)
+TFEVENTS_SOURCES := src/report/event_file.cpp src/report/tensorboard.cpp
+TFEVENTS_USERS := $(call objects,$(TFEVENTS_SOURCES) src/report/all.cpp) $(BUILD)/tidy/src/report \
+	$(addprefix $(BUILD)/parse/,$(TFEVENTS_SOURCES))
+$(ONNX_USERS): $(GENERATED)/onnx.pb.h
+$(TFEVENTS_USERS): $(GENERATED)/tfevents.pb.h
+$(ONNX_USERS) $(TFEVENTS_USERS): private LIBRARY_CPPFLAGS += -isystem $(GENERATED)

@@ -13,10 +13,10 @@ namespace lockstep {
 namespace {
 
 constexpr int label_columns = 10;
-constexpr int narrowest_labelled = 30;
-constexpr int widest_chart = 160;
+constexpr int min_labelled_columns = 30;
+constexpr int max_chart_columns = 160;
 
-// Dots, counted from the top left.
+// A grid of dots, with (0, 0) at the top left. A cell is one character: a bit mask of its dots.
 class Canvas {
  public:
   Canvas(int columns, int rows, bool braille)
@@ -28,9 +28,9 @@ class Canvas {
   void draw_line(int from_x, int from_y, int to_x, int to_y) {
     const int length = std::max({to_x - from_x, std::abs(to_y - from_y), 1});
     for (int i = 0; i <= length; ++i) {
-      const double share = static_cast<double>(i) / length;
-      draw_dot(static_cast<int>(std::lround(std::lerp(from_x, to_x, share))),
-               static_cast<int>(std::lround(std::lerp(from_y, to_y, share))));
+      const double fraction = static_cast<double>(i) / length;
+      draw_dot(static_cast<int>(std::lround(std::lerp(from_x, to_x, fraction))),
+               static_cast<int>(std::lround(std::lerp(from_y, to_y, fraction))));
     }
   }
 
@@ -63,8 +63,8 @@ std::map<int, double> column_means(const std::vector<ChartPoint>& points, int64_
   std::map<int, double> means;
   std::vector<int64_t> counts(width);
   for (const auto [step, value] : points) {
-    const double share = (step - 1) / std::max(static_cast<double>(last_step - 1), 1.0);
-    const int x = static_cast<int>(std::lround(std::clamp(share, 0.0, 1.0) * (width - 1)));
+    const double fraction = (step - 1) / std::max(static_cast<double>(last_step - 1), 1.0);
+    const int x = static_cast<int>(std::lround(std::clamp(fraction, 0.0, 1.0) * (width - 1)));
     if (std::isfinite(value)) {
       double& mean = means[x];
       mean += (value - mean) / static_cast<double>(++counts[x]);
@@ -88,13 +88,14 @@ ChartStyle chart_style(std::FILE* stream) {
   const char* stated = std::getenv("COLUMNS");
   int64_t columns = stated != nullptr ? std::atoll(stated) : 0;
   columns = columns > 0 ? columns : terminal_columns(stream);
-  return {.columns = columns > 0 ? static_cast<int>(std::min<int64_t>(columns, widest_chart)) : 80,
-          .braille = locale_is_utf8()};
+  return {
+      .columns = columns > 0 ? static_cast<int>(std::min<int64_t>(columns, max_chart_columns)) : 80,
+      .braille = locale_is_utf8()};
 }
 
 std::string draw_chart(const std::string& title, const std::vector<ChartPoint>& points,
                        int64_t last_step, const ChartStyle& style) {
-  const int margin = style.columns >= narrowest_labelled ? label_columns + 2 : 0;
+  const int margin = style.columns >= min_labelled_columns ? label_columns + 2 : 0;
   const int columns = style.columns - margin;
   Canvas canvas(columns, style.rows, style.braille);
   const std::map<int, double> means = column_means(points, last_step, canvas.width());
@@ -109,9 +110,9 @@ std::string draw_chart(const std::string& title, const std::vector<ChartPoint>& 
   }
   const bool is_logarithmic = low > 0 && high >= 100 * low;
   const auto y_of = [&](double value) {
-    const double share = is_logarithmic ? std::log(high / value) / std::log(high / low)
-                                        : (high - value) / (high - low);
-    return static_cast<int>(std::lround((low < high ? share : 0) * (canvas.height() - 1)));
+    const double fraction = is_logarithmic ? std::log(high / value) / std::log(high / low)
+                                           : (high - value) / (high - low);
+    return static_cast<int>(std::lround((low < high ? fraction : 0) * (canvas.height() - 1)));
   };
   std::pair<int, double> last = *means.begin();
   for (const auto& [x, value] : means) {

@@ -13,7 +13,7 @@ namespace {
 constexpr double bar_interval_seconds = 0.25;
 constexpr double line_interval_seconds = 10;
 
-// A closed pipe or a full disk under the console must not end the training.
+// Ignores errors: a closed pipe or a full disk behind the console must not end the training.
 void put(std::FILE* stream, const std::string& text) {
   std::fputs(text.c_str(), stream);
   std::fflush(stream);
@@ -62,8 +62,19 @@ Console::Console(std::FILE* stream, Progress progress, int64_t total_steps, int6
   }
 }
 
+bool Console::is_due(int64_t step) const {
+  if (step == total_steps_) {
+    return true;
+  }
+  if (columns_ == 0 && line_every_ > 0) {
+    return step % line_every_ == 0;
+  }
+  const double interval = columns_ > 0 ? bar_interval_seconds : line_interval_seconds;
+  return total_.steps() == 1 || since_shown_.seconds() >= interval;
+}
+
 void Console::stepped(const StepReport& report) {
-  if (job_.steps() == 0) {
+  if (total_.steps() == 0) {
     since_start_.lap();
   }
   if (report.alert && report.alert->is_settled()) {
@@ -71,13 +82,9 @@ void Console::stepped(const StepReport& report) {
   } else if (report.alert) {
     warn(fmt::format("alert at step {}: {}", report.step, report.alert->text));
   }
-  job_.add(report);
+  total_.add(report);
   recent_.add(report);
-  const double interval = columns_ > 0 ? bar_interval_seconds : line_interval_seconds;
-  const bool is_due = columns_ == 0 && line_every_ > 0
-                          ? report.step % line_every_ == 0
-                          : job_.steps() == 1 || since_shown_.seconds() >= interval;
-  if (!is_due && report.step != total_steps_) {
+  if (!is_due(report.step)) {
     return;
   }
   if (columns_ > 0) {
@@ -89,28 +96,28 @@ void Console::stepped(const StepReport& report) {
   since_shown_.lap();
 }
 
-// A batch of translation counts its padding too, so the speed is that of the target tokens.
+// A translation batch's size includes padding, so its throughput counts target tokens instead.
 std::string Console::speed_text(const Tally& tally) const {
   const double speed =
       tally.is_translation()
-          ? tally.figure("wpb") * static_cast<double>(tally.steps()) / tally.seconds().total()
+          ? tally.metric("wpb") * static_cast<double>(tally.steps()) / tally.seconds().total()
           : tally.samples_per_second();
   return fmt::format("{} {}s/s", count_text(std::llround(speed)), units_.sample);
 }
 
-// From the clock, so that validation and saving count too. It starts after the slow first step.
+// By wall time, which includes validation and saving. The slow first step is left out.
 std::string Console::time_left(int64_t step) const {
-  if (job_.steps() < 2) {
+  if (total_.steps() < 2) {
     return "?";
   }
-  const double per_step = since_start_.seconds() / static_cast<double>(job_.steps() - 1);
+  const double per_step = since_start_.seconds() / static_cast<double>(total_.steps() - 1);
   return duration_text(per_step * static_cast<double>(total_steps_ - step));
 }
 
 void Console::draw_bar(const StepReport& report) {
   const std::string left = fmt::format("epoch {} [", report.epoch);
   const std::string loss = recent_.is_translation()
-                               ? or_dash("{:.3f} bits", recent_.figure("loss_bits"))
+                               ? or_dash("{:.3f} bits", recent_.metric("loss_bits"))
                                : or_dash("{:.4f}", recent_.loss());
   const std::string scale =
       report.loss_scale > 0 ? fmt::format("  loss_scale {:.6g}", report.loss_scale) : "";
@@ -124,20 +131,20 @@ void Console::draw_bar(const StepReport& report) {
   bar_is_shown_ = true;
 }
 
-// Translation has fairseq's figures, with its losses in bits.
-std::string Console::figures_text() const {
+// Translation shows fairseq's metrics, whose losses are in bits.
+std::string Console::metrics_text() const {
   if (recent_.is_translation()) {
-    const double nll_bits = recent_.figure("nll_loss_bits");
+    const double nll_bits = recent_.metric("nll_loss_bits");
     const double updates = static_cast<double>(recent_.steps()) / recent_.seconds().total();
     return fmt::format(
         "loss {}  nll_loss {}  ppl {}  wps {:.0f}  ups {:.2f}  wpb {:.1f}  bsz {:.1f}",
-        or_dash("{:.3f}", recent_.figure("loss_bits")), or_dash("{:.3f}", nll_bits),
-        or_dash("{:.2f}", std::exp2(nll_bits)), recent_.figure("wpb") * updates, updates,
-        recent_.figure("wpb"), recent_.figure("bsz"));
+        or_dash("{:.3f}", recent_.metric("loss_bits")), or_dash("{:.3f}", nll_bits),
+        or_dash("{:.2f}", std::exp2(nll_bits)), recent_.metric("wpb") * updates, updates,
+        recent_.metric("wpb"), recent_.metric("bsz"));
   }
   std::string text = "loss " + or_dash("{:.4f}", recent_.loss());
-  for (const std::string& name : recent_.figure_names()) {
-    text += fmt::format("  {} {}", name, or_dash("{:.5g}", recent_.figure(name)));
+  for (const std::string& name : recent_.metric_names()) {
+    text += fmt::format("  {} {}", name, or_dash("{:.5g}", recent_.metric(name)));
   }
   return text;
 }
@@ -145,7 +152,7 @@ std::string Console::figures_text() const {
 void Console::print_step_line(const StepReport& report) {
   std::string line =
       fmt::format("step {}/{}  epoch {}  {}  lr {:.4g}  gnorm {}", report.step, total_steps_,
-                  report.epoch, figures_text(), report.lr, or_dash("{:.3g}", report.gradient_norm));
+                  report.epoch, metrics_text(), report.lr, or_dash("{:.3g}", report.gradient_norm));
   if (report.loss_scale > 0) {
     line += fmt::format("  loss_scale {:.6g}", report.loss_scale);
   }
@@ -179,14 +186,14 @@ void Console::warn(const std::string& text) {
 }
 
 void Console::print_totals() {
-  if (job_.steps() > 0) {
-    note(fmt::format("{} in {}: {} ({})", counted(job_.steps(), "step"),
-                     duration_text(job_.seconds().total()), speed_text(job_),
-                     split_text(job_.seconds())));
+  if (total_.steps() > 0) {
+    note(fmt::format("{} in {}: {} ({})", counted(total_.steps(), "step"),
+                     duration_text(total_.seconds().total()), speed_text(total_),
+                     split_text(total_.seconds())));
   }
-  if (job_.skipped() > 0) {
+  if (total_.skipped() > 0) {
     note(fmt::format("{} of them overflowed in fp16 and made no update",
-                     count_text(job_.skipped())));
+                     count_text(total_.skipped())));
   }
 }
 

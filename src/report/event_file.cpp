@@ -1,6 +1,3 @@
-// The field numbers are those of event.proto, summary.proto and tensor.proto in TensorBoard.
-// Protobuf's own library would clash with the older copy that Debian's SentencePiece exports.
-
 #include "report/event_file.hpp"
 
 #include <algorithm>
@@ -11,8 +8,7 @@
 #include <cmath>
 #include <cstring>
 #include <fstream>
-#include <string_view>
-#include <vector>
+#include <tfevents.pb.cc>  // NOLINT(bugprone-suspicious-include)
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -20,116 +16,20 @@
 namespace lockstep {
 namespace {
 
-enum EventField {
-  wall_time_field = 1,
-  step_field,
-  version_field,
-  summary_field = 5,
-  log_field = 7
-};
-enum ValueField { tag_field = 1, scalar_field, histogram_field = 5, tensor_field = 8, about_field };
-
-enum WireType { varint_wire, fixed64_wire, bytes_wire, fixed32_wire = 5 };
-
 template <class Number>
 std::string little_endian(Number number) {
   static_assert(std::endian::native == std::endian::little);
   return {reinterpret_cast<const char*>(&number), sizeof number};
 }
 
-// Seven bits a byte, the lowest first.
-std::string varint(uint64_t value) {
-  std::string bytes;
-  for (; value >= 128; value >>= 7) {
-    bytes += static_cast<char>(value | 128);
-  }
-  return bytes + static_cast<char>(value);
-}
-
-uint64_t take_varint(std::string_view& bytes) {
-  uint64_t value = 0;
-  for (int shift = 0; shift < 64 && !bytes.empty(); shift += 7) {
-    const auto byte = static_cast<uint8_t>(bytes.front());
-    bytes.remove_prefix(1);
-    value |= static_cast<uint64_t>(byte & 127) << shift;
-    if (byte < 128) {
-      break;
-    }
-  }
-  return value;
-}
-
-class ProtoMessage {
- public:
-  ProtoMessage& integer(int field, int64_t value) { return add(field, varint_wire, varint(value)); }
-  ProtoMessage& single(int field, float value) {
-    return add(field, fixed32_wire, little_endian(value));
-  }
-  ProtoMessage& real(int field, double value) {
-    return add(field, fixed64_wire, little_endian(value));
-  }
-  ProtoMessage& bytes(int field, const std::string& value) {
-    return add(field, bytes_wire, varint(value.size()) + value);
-  }
-  ProtoMessage& message(int field, const ProtoMessage& value) { return bytes(field, value.text()); }
-
-  const std::string& text() const { return text_; }
-
- private:
-  ProtoMessage& add(int field, WireType type, const std::string& content) {
-    text_ += varint(field << 3 | type);
-    text_ += content;
-    return *this;
-  }
-
-  std::string text_;
-};
-
-// What the first such field of a message holds; empty if there is none.
-std::string_view field_of(std::string_view message, uint64_t field) {
-  while (!message.empty()) {
-    const uint64_t key = take_varint(message);
-    size_t length = (key & 7) == fixed64_wire ? 8 : 4;
-    if ((key & 7) == bytes_wire) {
-      length = take_varint(message);
-    } else if ((key & 7) == varint_wire) {
-      std::string_view rest = message;
-      take_varint(rest);
-      length = message.size() - rest.size();
-    }
-    if (key >> 3 == field) {
-      return message.substr(0, length);
-    }
-    message.remove_prefix(std::min(length, message.size()));
-  }
-  return {};
-}
-
-// The bytes, and then their CRC-32C, masked as TensorFlow's records have it.
+// The bytes, followed by their masked CRC-32C. A TFRecord is a length and a payload in this form.
 std::string with_checksum(const std::string& bytes) {
   boost::crc_optimal<32, 0x1EDC6F41, 0xFFFFFFFF, 0xFFFFFFFF, true, true> crc;
   crc.process_bytes(bytes.data(), bytes.size());
   return bytes + little_endian(std::rotr(static_cast<uint32_t>(crc.checksum()), 15) + 0xA282EAD8U);
 }
 
-std::string event_record(int64_t step, EventField field, const std::string& content) {
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  const std::string event = ProtoMessage()
-                                .real(wall_time_field, now.count())
-                                .integer(step_field, step)
-                                .bytes(field, content)
-                                .text();
-  return with_checksum(little_endian<uint64_t>(event.size())) + with_checksum(event);
-}
-
-// TensorBoard rejects a whole event for one byte of a tag that is not UTF-8.
-std::string tagged(const std::string& tag, const ProtoMessage& content) {
-  const std::string value =
-      ProtoMessage().bytes(tag_field, valid_utf8(tag)).text() + content.text();
-  return ProtoMessage().bytes(1, value).text();
-}
-
-// Reads `count` bytes and their checksum, and adds both to the record.
+// Reads `count` bytes and their checksum, and appends both to `record`.
 bool read_checked(std::istream& file, size_t count, std::string& bytes, std::string& record) {
   std::string stored(count + sizeof(uint32_t), '\0');
   file.read(stored.data(), std::ssize(stored));
@@ -138,85 +38,105 @@ bool read_checked(std::istream& file, size_t count, std::string& bytes, std::str
   return file.good() && with_checksum(bytes) == stored;
 }
 
+bool read_event(std::istream& file, tfevents::Event& event, std::string& record) {
+  constexpr uint64_t max_event_bytes = 1 << 30;
+  std::string bytes;
+  uint64_t length = 0;
+  if (!read_checked(file, sizeof length, bytes, record)) {
+    return false;
+  }
+  std::memcpy(&length, bytes.data(), sizeof length);
+  return length <= max_event_bytes && read_checked(file, length, bytes, record) &&
+         event.ParseFromString(bytes);
+}
+
+std::string event_record(int64_t step, tfevents::Event& event) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  event.set_wall_time(now.count());
+  event.set_step(step);
+  const std::string bytes = event.SerializeAsString();
+  return with_checksum(little_endian<uint64_t>(bytes.size())) + with_checksum(bytes);
+}
+
+// TensorBoard rejects a whole event if one of its tags is not valid UTF-8.
+tfevents::Value& add_tagged(tfevents::Summary& summary, const std::string& tag) {
+  tfevents::Value& value = *summary.add_value();
+  value.set_tag(valid_utf8(tag));
+  return value;
+}
+
 }  // namespace
 
-std::string scalar_summary(const std::string& tag, double value) {
-  return tagged(tag, ProtoMessage().single(scalar_field, static_cast<float>(value)));
+void add_scalar(tfevents::Summary& summary, const std::string& tag, double value) {
+  if (!std::isnan(value)) {
+    add_tagged(summary, tag).set_simple_value(static_cast<float>(value));
+  }
 }
 
-std::string histogram_summary(const std::string& tag, std::span<const double> values) {
-  enum { min_field = 1, greatest_field, count_field, sum_field, squares_field, edge, height };
-  const auto [least, greatest] = std::ranges::minmax(values);
-  const int buckets = least < greatest ? 30 : 1;
-  const double width = (greatest - least) / buckets;
-  std::vector<double> heights(buckets);
-  double sum = 0;
-  double squares = 0;
-  for (const double value : values) {
-    heights[buckets > 1 ? std::min(static_cast<int>((value - least) / width), buckets - 1) : 0] +=
-        1;
-    sum += value;
-    squares += value * value;
-  }
-  ProtoMessage histogram;
-  histogram.real(min_field, least).real(greatest_field, greatest);
-  histogram.real(count_field, static_cast<double>(values.size()));
-  histogram.real(sum_field, sum).real(squares_field, squares);
+void add_histogram(tfevents::Summary& summary, const std::string& tag,
+                   std::span<const double> values) {
+  tfevents::HistogramProto& histogram = *add_tagged(summary, tag).mutable_histo();
+  const auto [low, high] = std::ranges::minmax(values);
+  const int buckets = low < high ? 30 : 1;
+  const double width = (high - low) / buckets;
+  histogram.set_min(low);
+  histogram.set_max(high);
+  histogram.set_num(static_cast<double>(values.size()));
   for (int bucket = 0; bucket < buckets; ++bucket) {
-    histogram.real(edge, least + width * (bucket + 1)).real(height, heights[bucket]);
+    histogram.add_bucket_limit(low + width * (bucket + 1));
+    histogram.add_bucket(0);
   }
-  return tagged(tag, ProtoMessage().message(histogram_field, histogram));
+  for (const double value : values) {
+    const int at = buckets > 1 ? std::min(static_cast<int>((value - low) / width), buckets - 1) : 0;
+    histogram.set_bucket(at, histogram.bucket(at) + 1);
+    histogram.set_sum(histogram.sum() + value);
+    histogram.set_sum_squares(histogram.sum_squares() + value * value);
+  }
 }
 
-std::string text_summary(const std::string& tag, const std::string& text) {
-  enum { type_field = 1, shape_field, strings_field = 8 };
-  constexpr int string_type = 7;
-  // TensorBoard reads Markdown, where an indented block is plain text.
+void add_text(tfevents::Summary& summary, const std::string& tag, const std::string& text) {
+  // TensorBoard renders Markdown, which shows an indented block verbatim.
   std::string block = "    ";
   for (const char letter : valid_utf8(text)) {
     block += letter == '\n' ? "\n    " : std::string(1, letter);
   }
-  ProtoMessage tensor;
-  tensor.integer(type_field, string_type).bytes(shape_field, "").bytes(strings_field, block);
-  ProtoMessage about;
-  about.message(1, ProtoMessage().bytes(1, "text"));  // the name of the plug-in that shows it
-  return tagged(tag, ProtoMessage().message(tensor_field, tensor).message(about_field, about));
+  tfevents::Value& value = add_tagged(summary, tag);
+  value.mutable_tensor()->set_dtype(tfevents::TensorProto::DT_STRING);
+  value.mutable_tensor()->set_tensor_shape("");
+  value.mutable_tensor()->add_string_val(block);
+  value.mutable_metadata()->mutable_plugin_data()->set_plugin_name("text");
 }
 
-std::string summary_record(int64_t step, const std::string& summary) {
-  return event_record(step, summary_field, summary);
+std::string summary_record(int64_t step, const tfevents::Summary& summary) {
+  tfevents::Event event;
+  *event.mutable_summary() = summary;
+  return event_record(step, event);
 }
 
 std::string opening_records(int64_t first_step) {
-  constexpr int start_status = 1;
-  return event_record(0, version_field, "brain.Event:2") +
-         event_record(first_step, log_field, ProtoMessage().integer(1, start_status).text());
+  tfevents::Event version;
+  version.set_file_version("brain.Event:2");
+  tfevents::Event start;
+  start.mutable_session_log()->set_status(tfevents::SessionLog::START);
+  const std::string first = event_record(0, version);
+  return first + event_record(first_step, start);
 }
 
-bool read_events(const std::string& path, const std::function<void(const StoredEvent&)>& visit) {
-  constexpr uint64_t longest_event = 1 << 30;
+bool read_events(const std::string& path, const EventVisitor& visit) {
   std::ifstream file(path, std::ios::binary);
-  bool is_sound = true;
-  while (is_sound && file.peek() != EOF) {
-    StoredEvent event;
-    std::string bytes;
-    uint64_t length = 0;
-    is_sound = read_checked(file, sizeof length, bytes, event.record);
-    std::memcpy(&length, bytes.data(), sizeof length);
-    is_sound =
-        is_sound && length <= longest_event && read_checked(file, length, bytes, event.record);
-    if (is_sound) {
-      std::string_view step = field_of(bytes, step_field);
-      event.step = static_cast<int64_t>(take_varint(step));
-      event.summary = field_of(bytes, summary_field);
-      event.first_tag = field_of(field_of(event.summary, 1), tag_field);
-      visit(event);
+  bool is_valid = true;
+  while (is_valid && file.peek() != EOF) {
+    tfevents::Event event;
+    std::string record;
+    is_valid = read_event(file, event, record);
+    if (is_valid) {
+      visit(event, record);
     }
   }
   if (!file.is_open() || file.bad()) {
     fail("cannot read {}: {}", path, std::strerror(errno));
   }
-  return is_sound;
+  return is_valid;
 }
 
 }  // namespace lockstep

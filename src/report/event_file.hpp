@@ -1,33 +1,30 @@
 #pragma once
 
+#include <tfevents.pb.h>  // generated from tfevents.proto by src/formats/build.mk
+
 #include <cstdint>
 #include <functional>
 #include <span>
 #include <string>
 
-// TensorBoard's files: protobuf Events, each in a record with checksums. A summary is a row of
-// tagged values, so the functions below return pieces that may be joined.
+// TensorBoard's event files: Event messages, each framed as a TFRecord.
 
 namespace lockstep {
 
-std::string scalar_summary(const std::string& tag, double value);
-std::string histogram_summary(const std::string& tag, std::span<const double> values);
-std::string text_summary(const std::string& tag, const std::string& text);  // shown as it is
+// A NaN, such as a skipped step's gradient norm, is left out, so the curve has a gap.
+void add_scalar(tfevents::Summary& summary, const std::string& tag, double value);
+void add_histogram(tfevents::Summary& summary, const std::string& tag,
+                   std::span<const double> values);
+void add_text(tfevents::Summary& summary, const std::string& tag, const std::string& text);
 
-std::string summary_record(int64_t step, const std::string& summary);
+std::string summary_record(int64_t step, const tfevents::Summary& summary);
 
-// How a file begins. It tells a TensorBoard that is already running to forget what it has read from
-// `first_step` on.
+// The start of a file. It makes a running TensorBoard discard its events from `first_step` on.
 std::string opening_records(int64_t first_step);
 
-struct StoredEvent {
-  std::string record;
-  int64_t step = 0;
-  std::string summary;    // empty for another kind of event
-  std::string first_tag;  // of the summary
-};
+using EventVisitor = std::function<void(const tfevents::Event&, const std::string& record)>;
 
-// Visits the events up to the first that is torn or damaged. Returns whether there was none such.
-bool read_events(const std::string& path, const std::function<void(const StoredEvent&)>& visit);
+// Stops at the first truncated or damaged record. Returns whether the whole file was valid.
+bool read_events(const std::string& path, const EventVisitor& visit);
 
 }  // namespace lockstep

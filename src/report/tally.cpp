@@ -23,28 +23,28 @@ void Tally::add(const StepReport& report) {
   seconds_ += report.seconds;
   loss_.add(report.loss, 1);
   is_translation_ = std::ranges::count(report.metrics, "wpb", &Metric::name) > 0;
-  for (const Metric& metric : report.metrics) {
-    if (metric.values.size() != 1) {
+  for (const auto& [name, values] : report.metrics) {
+    if (values.size() != 1) {
       continue;
     }
-    auto mean = std::ranges::find(figures_, metric.name, &Mean::name);
-    if (mean == figures_.end()) {
-      mean = figures_.insert(mean, {metric.name});
+    auto mean = std::ranges::find(metrics_, name, &Mean::name);
+    if (mean == metrics_.end()) {
+      mean = metrics_.insert(mean, {name});
     }
-    const bool is_per_token = is_translation_ && metric.name != "wpb" && metric.name != "bsz";
-    mean->add(metric.values[0], is_per_token ? static_cast<double>(report.targets) : 1);
+    const bool is_per_token = is_translation_ && name != "wpb" && name != "bsz";
+    mean->add(values[0], is_per_token ? static_cast<double>(report.targets) : 1);
   }
 }
 
-std::vector<std::string> Tally::figure_names() const {
-  std::vector<std::string> names(figures_.size());
-  std::ranges::transform(figures_, names.begin(), &Mean::name);
+std::vector<std::string> Tally::metric_names() const {
+  std::vector<std::string> names(metrics_.size());
+  std::ranges::transform(metrics_, names.begin(), &Mean::name);
   return names;
 }
 
-double Tally::figure(const std::string& name) const {
-  const auto mean = std::ranges::find(figures_, name, &Mean::name);
-  return mean == figures_.end() ? NAN : mean->value();
+double Tally::metric(const std::string& name) const {
+  const auto mean = std::ranges::find(metrics_, name, &Mean::name);
+  return mean == metrics_.end() ? NAN : mean->value();
 }
 
 }  // namespace lockstep

@@ -19,7 +19,7 @@ int columns_of(int descriptor) {
   return size.ws_col > 0 ? size.ws_col : 80;
 }
 
-// The /proc folder of the mpirun above this process; empty if it runs on another node.
+// The /proc folder of the mpirun among this process's ancestors; empty if it is on another node.
 std::string find_mpirun() {
   for (std::string process = std::to_string(getppid()); process != "0";) {
     std::ifstream status("/proc/" + process + "/status");
@@ -49,7 +49,7 @@ int terminal_columns(std::FILE* stream) {
   if (std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr) {
     return columns_of(fileno(stream));
   }
-  // mpirun gives each rank a terminal of its own making, even while it writes to a log file.
+  // mpirun gives each rank a pseudo-terminal even when logging to a file, so check its own stream.
   const std::string mpirun = find_mpirun();
   const std::string link = mpirun + "/fd/" + std::to_string(fileno(stream));
   char target[64] = {};

@@ -49,8 +49,8 @@ BOOST_AUTO_TEST_CASE(a_tally_weights_translation_by_tokens_and_leaves_out_nan) {
              .skipped = true,
              .metrics = {{"loss_bits", {NAN}}, {"wpb", {20}}}});
   BOOST_CHECK_EQUAL(tally.loss(), 2);
-  BOOST_CHECK_EQUAL(tally.figure("loss_bits"), 5);
-  BOOST_CHECK_EQUAL(tally.figure("wpb"), 20);
+  BOOST_CHECK_EQUAL(tally.metric("loss_bits"), 5);
+  BOOST_CHECK_EQUAL(tally.metric("wpb"), 20);
   BOOST_CHECK_EQUAL(tally.skipped(), 1);
 }
 

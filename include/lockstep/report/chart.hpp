@@ -14,15 +14,14 @@ struct ChartPoint {
 struct ChartStyle {
   int columns = 80;  // no line is longer
   int rows = 8;
-  bool braille = false;  // 8 dots to a letter; else plain ASCII
+  bool braille = false;  // 2x4 dots in each character; otherwise plain ASCII
 };
 
 // As wide as the terminal, and in Braille dots if the locale is UTF-8.
 ChartStyle chart_style(std::FILE* stream);
 
-// A curve over the steps [1, last_step], as lines of text; none if there is no point to draw.
-// Points that share a column give their mean. Positive values that span a factor of 100 get a log
-// scale.
+// Draws a curve over the steps [1, last_step] as lines of text; empty if no point is finite. Points
+// in one column are averaged. Positive values that span a factor of 100 get a log scale.
 std::string draw_chart(const std::string& title, const std::vector<ChartPoint>& points,
                        int64_t last_step, const ChartStyle& style);
 

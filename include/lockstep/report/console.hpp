@@ -10,7 +10,7 @@ namespace lockstep {
 
 enum class Progress { automatic, bar, lines };
 
-// The width of the terminal that `stream` ends on, looking through mpirun; 0 if it is none.
+// The width of the terminal that shows `stream`, also under mpirun; 0 for a file or a pipe.
 int terminal_columns(std::FILE* stream);
 
 void print_warning(const std::string& text);
@@ -26,7 +26,7 @@ struct ConsoleUnits {
 // A progress bar on a terminal, plain lines anywhere else.
 class Console : public Observer {
  public:
-  // With `line_every` 0, a plain line comes every ten seconds.
+  // With `line_every` 0, a plain line is printed every ten seconds.
   Console(std::FILE* stream, Progress progress, int64_t total_steps, int64_t line_every,
           ConsoleUnits units);
   ~Console() override { clear_bar(); }
@@ -38,12 +38,13 @@ class Console : public Observer {
   void note(const std::string& text) override;
   void warn(const std::string& text) override;
 
-  // This job's steps, speed and split of the time.
+  // Prints this job's steps, throughput and time split.
   void print_totals();
 
  private:
+  bool is_due(int64_t step) const;
   std::string speed_text(const Tally& tally) const;
-  std::string figures_text() const;
+  std::string metrics_text() const;
   std::string time_left(int64_t step) const;
   void draw_bar(const StepReport& report);
   void print_step_line(const StepReport& report);
@@ -56,8 +57,8 @@ class Console : public Observer {
   ConsoleUnits units_;
   Stopwatch since_start_;
   Stopwatch since_shown_;
-  Tally job_;
-  Tally recent_;
+  Tally total_;   // since this job started
+  Tally recent_;  // since the last line or redraw
   bool bar_is_shown_ = false;
 };
 

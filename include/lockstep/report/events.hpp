@@ -12,7 +12,7 @@ namespace lockstep {
 // Where one rank's time went.
 struct TimeSplit {
   double compute = 0;
-  double communication = 0;  // with the wait for slower ranks
+  double communication = 0;  // includes the wait for slower ranks
   double data_wait = 0;
 
   double total() const { return compute + communication + data_wait; }
@@ -24,14 +24,14 @@ struct TimeSplit {
   }
 };
 
-// Of a layer's output over the global batch.
+// Statistics of a layer's output over the global batch.
 struct Activation {
   std::string layer;
   double mean = 0;
   double spread = 0;  // the largest distance from the mean
 };
 
-// Of a parameter, or of a model's view of one, after an update.
+// Statistics of a parameter, or of a ParameterView, after an update.
 struct ParameterSummary {
   struct Count {
     double threshold;
@@ -39,19 +39,19 @@ struct ParameterSummary {
   };
 
   std::string name;
-  bool is_view = false;      // then it lacks the next two
+  bool is_view = false;      // a view has no gradient norm or update ratio
   double gradient_norm = 0;  // before clipping
-  double update_ratio = 0;   // the norm of the change, over that of the values before it
+  double update_ratio = 0;   // |update| / |values before the update|
   double least = 0;
   double median = 0;
   double greatest = 0;
   std::vector<Count> above;
 };
 
-// A signal has left its recent range, or all are back in theirs.
+// A signal has left its recent range, or all signals are back in range.
 struct Alert {
   std::string signal;  // "loss", "gnorm", "spread" or "update"; empty once all have settled
-  std::string layer;   // the first one affected, where that is known
+  std::string layer;   // the first layer affected, if known
   std::string text;
 
   bool is_settled() const { return signal.empty(); }
@@ -66,11 +66,11 @@ struct StepReport {
   double gradient_norm = 0;  // before clipping
   TimeSplit seconds;
   int64_t targets = 0;       // what the loss is a mean over: samples, or tokens
-  double loss_scale = 0;     // as this step used it; 0 but in fp16
-  bool skipped = false;      // fp16 overflowed, so nothing moved, and there is no gradient norm
+  double loss_scale = 0;     // the scale that this step used; 0 except in fp16
+  bool skipped = false;      // fp16 overflowed, so there is no update and no gradient norm
   double gradient_unit = 1;  // Device::store_gradient() times this is the mean gradient
   std::vector<Metric> metrics;
-  std::vector<Activation> activations;  // if the step was tapped
+  std::vector<Activation> activations;  // only in monitored steps
   std::vector<ParameterSummary> parameters;
   std::optional<Alert> alert;
 };
@@ -83,7 +83,7 @@ struct Evaluation {
   std::vector<Metric> metrics;
 };
 
-// Sees what the trainer does, on rank 0. Nothing that it does can change the result.
+// Receives the trainer's events on rank 0. An observer cannot change the result.
 class Observer {
  public:
   virtual ~Observer() = default;

@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-// Means over a stretch of steps. A value that is not finite, as a skipped step's may be, is left
-// out, and the mean of none is NaN.
+// Running means over several steps. Values that are not finite, such as a skipped step's, are left
+// out. The mean of no values is NaN.
 class Tally {
  public:
   void add(const StepReport& report);
@@ -19,9 +19,9 @@ class Tally {
   double samples_per_second() const { return static_cast<double>(samples_) / seconds_.total(); }
   double loss() const { return loss_.value(); }
 
-  // Of the model's figures with one value. In translation, losses are weighted by their tokens.
-  std::vector<std::string> figure_names() const;
-  double figure(const std::string& name) const;
+  // The model's scalar metrics. In translation, each step's losses are weighted by its tokens.
+  std::vector<std::string> metric_names() const;
+  double metric(const std::string& name) const;
   bool is_translation() const { return is_translation_; }
 
  private:
@@ -39,7 +39,7 @@ class Tally {
   int64_t samples_ = 0;
   TimeSplit seconds_;
   Mean loss_;
-  std::vector<Mean> figures_;
+  std::vector<Mean> metrics_;
   bool is_translation_ = false;
 };
 

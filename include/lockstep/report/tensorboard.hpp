@@ -8,22 +8,26 @@
 
 namespace lockstep {
 
-// TensorBoard's event files. Each job adds one, which a TensorBoard that is already running finds.
+namespace tfevents {
+class Summary;
+}
+
+// Writes TensorBoard's event files. Each job adds a file, so that a running TensorBoard notices it.
 class TensorBoardLog : public Observer {
  public:
-  // Drops the events that are about to be written again, so that each step stands once.
+  // Drops the events after the checkpoint from earlier files, so that each step appears once.
   TensorBoardLog(const std::string& folder, const LogPlan& plan, const std::string& recipe);
 
   void stepped(const StepReport& report) override;
   void validated(const Evaluation& evaluation) override;
 
  private:
-  void write(int64_t step, const std::string& summary);
+  void write(int64_t step, const tfevents::Summary& summary);
 
   LogPlan plan_;
   std::string path_;
-  std::string new_recipe_;       // as a summary; empty if the earlier files have it
-  std::optional<LogFile> file_;  // made for the first event, so a job with no work leaves none
+  std::string new_recipe_;       // empty if it is the last recipe in the earlier files
+  std::optional<LogFile> file_;  // created at the first event, so an idle job leaves no file
 };
 
 }  // namespace lockstep
