@@ -1,4 +1,4 @@
-// transformer translates, by beam search with fairseq's rules.
+// Translation with the transformer model, by beam search with fairseq's rules.
 
 #include <algorithm>
 #include <cmath>
@@ -11,12 +11,12 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t rows_in_a_search = 64;
+constexpr int64_t max_search_rows = 64;
 
 struct Hypothesis {
   Tokens tokens;
   double score = 0;    // the log probability
-  int64_t parent = 0;  // the place in the last beam that it grew from
+  int64_t parent = 0;  // the index in the previous beam of the hypothesis that it extends
 };
 
 // The hypotheses of one sentence.
@@ -28,12 +28,12 @@ class Beam {
         end_token_(tokenizer.end_token()),
         max_tokens_(options.max_tokens > 0 ? options.max_tokens : 2 * source_tokens + 10) {}
 
-  const std::vector<Hypothesis>& alive() const { return alive_; }  // none once it is done
+  const std::vector<Hypothesis>& alive() const { return alive_; }  // empty once finished
   const Tokens& best() const { return best_.tokens; }
 
-  // Takes the next token's log probabilities, a row of `stride` for each hypothesis. An end counts
-  // only among the best `beam` candidates, and the search stops at `beam` ends.
-  void grow(const float* scores, int64_t stride) {
+  // `scores` has the next token's log probabilities, a row of `stride` for each hypothesis. An end
+  // token counts only among the best `beam` candidates, and `beam` of them finish the search.
+  void advance(const float* scores, int64_t stride) {
     std::vector<Hypothesis> next;
     int64_t rank = 0;
     for (const Candidate& candidate : best_candidates(scores, stride)) {
@@ -56,10 +56,10 @@ class Beam {
     int32_t token;
   };
 
-  // Twice the beam, so that enough of them go on. Of equal scores the first ranks first.
+  // The best 2 x beam, so that `beam` remain without the end tokens. Ties go to the earliest.
   std::vector<Candidate> best_candidates(const float* scores, int64_t stride) const {
     std::vector<Candidate> best;
-    double least = -INFINITY;
+    double cutoff = -INFINITY;
     for (int64_t parent = 0; parent < std::ssize(alive_); ++parent) {
       const Hypothesis& hypothesis = alive_[parent];
       const float* row = scores + parent * stride;
@@ -70,14 +70,14 @@ class Beam {
       const int64_t end = must_end ? end_token_ + 1 : vocabulary_;
       for (int32_t token = must_end ? end_token_ : 0; token < end; ++token) {
         const double score = hypothesis.score + row[token];
-        if (score <= least || (token == end_token_ && hypothesis.tokens.empty())) {
+        if (score <= cutoff || (token == end_token_ && hypothesis.tokens.empty())) {
           continue;
         }
         best.insert(std::ranges::upper_bound(best, score, std::greater(), &Candidate::score),
                     {score, parent, token});
         if (std::ssize(best) >= 2 * options_.beam) {
           best.resize(2 * options_.beam);
-          least = best.back().score;
+          cutoff = best.back().score;
         }
       }
     }
@@ -103,17 +103,17 @@ class Beam {
   Hypothesis best_ = {.score = -INFINITY};
 };
 
-// Several sentences of about one length. Each has `beam` rows, which stay once it is done.
+// Several sentences of similar length. Each has `beam` rows, and keeps them after it has finished.
 class Translation final : public Search {
  public:
   Translation(const Model& model, const Tokenizer& tokenizer, const std::vector<Tokens>& sources,
               const BeamOptions& options)
       : model_(model),
         tokenizer_(tokenizer),
-        width_(options.beam),
+        beam_size_(options.beam),
         sentences_(std::ssize(sources)),
         length_(round_up(std::ssize(std::ranges::max(sources, {}, &Tokens::size)) + 1, 8)),
-        inputs_(model.recipe().model.text, sentences_ * width_) {
+        inputs_(model.recipe().model.text, sentences_ * beam_size_) {
     Tensor tokens = Tensor::zeros(DType::i32, {sentences_, length_});
     Tensor padding = tokens;
     std::ranges::fill(tokens.as<int32_t>(), tokenizer.end_token());
@@ -133,35 +133,35 @@ class Translation final : public Search {
               [this] { return translation_encoding_graph(model_, sentences_, length_); },
               &source_};
     }
-    Tokens last(sentences_ * width_, tokenizer_.end_token());
+    Tokens last(sentences_ * beam_size_, tokenizer_.end_token());
     for (int64_t i = 0; i < sentences_ && inputs_.length() > 0; ++i) {
-      std::ranges::transform(beams_[i].alive(), &last[i * width_],
+      std::ranges::transform(beams_[i].alive(), &last[i * beam_size_],
                              [](const Hypothesis& hypothesis) { return hypothesis.tokens.back(); });
     }
-    const DecodingShape shape = inputs_.offer(last);
+    const DecodingShape shape = inputs_.set_tokens(last);
     return {
         {sentences_, length_, shape.past},
         [this, shape] { return translation_decoding_graph(model_, shape, sentences_, length_); },
         &inputs_.grain};
   }
 
-  bool take(std::vector<Tensor> outputs) override {
+  bool consume(std::vector<Tensor> outputs) override {
     if (!is_encoded_) {
       is_encoded_ = true;
       std::ranges::move(outputs, std::back_inserter(inputs_.grain.inputs));
       return true;
     }
     const int64_t stride = outputs[0].shape.at(1);
-    std::vector<int64_t> parents(sentences_ * width_);
+    std::vector<int64_t> parents(sentences_ * beam_size_);
     std::iota(parents.begin(), parents.end(), 0);
     for (int64_t i = 0; i < sentences_; ++i) {
-      const int64_t first = i * width_;
-      beams_[i].grow(&outputs[0].as<float>()[first * stride], stride);
+      const int64_t first = i * beam_size_;
+      beams_[i].advance(&outputs[0].as<float>()[first * stride], stride);
       std::ranges::transform(beams_[i].alive(), &parents[first], [&](const Hypothesis& hypothesis) {
         return first + hypothesis.parent;
       });
     }
-    inputs_.keep(outputs, parents);
+    inputs_.append_to_cache(outputs, parents);
     return std::ranges::any_of(beams_, [](const Beam& beam) { return !beam.alive().empty(); });
   }
 
@@ -175,7 +175,7 @@ class Translation final : public Search {
  private:
   const Model& model_;
   const Tokenizer& tokenizer_;
-  int64_t width_;
+  int64_t beam_size_;
   int64_t sentences_;
   int64_t length_;
   DecoderInputs inputs_;
@@ -194,12 +194,12 @@ std::vector<std::string> translate(const RankContext& context, const Model& mode
   std::erase_if(order, [&](int64_t line) { return sources[line].empty(); });
   std::ranges::stable_sort(order, {}, [&](int64_t line) { return sources[line].size(); });
 
-  const int64_t together = std::max<int64_t>(rows_in_a_search / options.beam, 1);
+  const int64_t per_search = std::max<int64_t>(max_search_rows / options.beam, 1);
   const int64_t count = std::ssize(order);
   const std::vector<std::string> sorted =
-      run_searches(context, ceil_div(count, together), [&](int64_t search) {
+      run_searches(context, ceil_div(count, per_search), [&](int64_t search) {
         std::vector<Tokens> own;
-        for (int64_t i = search * together; i < std::min((search + 1) * together, count); ++i) {
+        for (int64_t i = search * per_search; i < std::min((search + 1) * per_search, count); ++i) {
           own.push_back(sources[order[i]]);
         }
         return std::make_unique<Translation>(model, tokenizer, own, options);

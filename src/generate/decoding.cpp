@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t min_past = 16;
+constexpr int64_t min_cache_tokens = 16;
 
 class SearchRunner {
  public:
@@ -46,7 +46,7 @@ class SearchRunner {
     return *program;
   }
 
-  // One call of each search, side by side on the workers.
+  // Runs the next call of every active search, in parallel on the device's workers.
   void advance() {
     context_.world.heartbeat();
     GrainOutputs outputs(active_.size());
@@ -57,7 +57,7 @@ class SearchRunner {
     }
     context_.device.run(jobs);
     for (size_t i = 0; i < active_.size(); ++i) {
-      if (active_[i].search->take(std::move(outputs[i]))) {
+      if (active_[i].search->consume(std::move(outputs[i]))) {
         continue;
       }
       for (const std::string& text : active_[i].search->texts()) {
@@ -70,14 +70,14 @@ class SearchRunner {
   }
 
   RankContext context_;
-  int64_t max_active_;
+  int64_t max_active_;  // 0 until the first program gives a default
   std::map<std::vector<int64_t>, std::unique_ptr<Program>> programs_;
   std::vector<Active> active_;
 };
 
 }  // namespace
 
-// In rounds, so that no rank waits long for another.
+// Searches are distributed in rounds, so that no rank waits long for another.
 std::vector<std::string> run_searches(
     const RankContext& context, int64_t count,
     const std::function<std::unique_ptr<Search>(int64_t)>& start) {
@@ -100,50 +100,52 @@ std::vector<std::string> run_searches(
 }
 
 DecoderInputs::DecoderInputs(const TextRecipe& text, int64_t rows)
-    : width_(text.width), shape_{rows, 0, min_past} {
+    : width_(text.width), shape_{rows, 0, min_cache_tokens} {
   grain.span.samples = rows;
-  grain.inputs.assign(first_past_input + 2 * text.layers,
-                      Tensor::zeros(DType::f32, {rows, min_past, width_}));
+  grain.inputs.assign(first_cache_input + 2 * text.layers,
+                      Tensor::zeros(DType::f32, {rows, min_cache_tokens, width_}));
 }
 
-DecodingShape DecoderInputs::offer(std::span<const int32_t> tokens) {
+DecodingShape DecoderInputs::set_tokens(std::span<const int32_t> tokens) {
   shape_.tokens = std::ssize(tokens) / shape_.rows;
-  Tensor fresh = Tensor::zeros(DType::i32, {shape_.rows, shape_.tokens});
-  Tensor positions = fresh;
+  Tensor ids = Tensor::zeros(DType::i32, {shape_.rows, shape_.tokens});
+  Tensor positions = ids;
   for (int64_t i = 0; i < std::ssize(tokens); ++i) {
-    fresh.as<int32_t>()[i] = tokens[i];
+    ids.as<int32_t>()[i] = tokens[i];
     positions.as<int32_t>()[i] = static_cast<int32_t>(length_ + i % shape_.tokens);
   }
   Tensor mask = Tensor::zeros(DType::f32, {1, 1, 1, shape_.past + shape_.tokens});
   std::ranges::fill(mask.as<float>().subspan(length_, shape_.past - length_), masked_score);
-  grain.inputs[0] = std::move(fresh);
+  grain.inputs[0] = std::move(ids);
   grain.inputs[1] = std::move(positions);
   grain.inputs[2] = std::move(mask);
   return shape_;
 }
 
-// The room for the past doubles when it is full, so a search needs few graphs.
-void DecoderInputs::keep(const std::vector<Tensor>& outputs, const std::vector<int64_t>& parents) {
+// The cache's capacity doubles when it is full, so a search needs few distinct graphs.
+void DecoderInputs::append_to_cache(const std::vector<Tensor>& outputs,
+                                    const std::vector<int64_t>& parents) {
   const int64_t needed = length_ + shape_.tokens;
-  const int64_t room = std::max(shape_.past, static_cast<int64_t>(std::bit_ceil<uint64_t>(needed)));
+  const int64_t capacity =
+      std::max(shape_.past, static_cast<int64_t>(std::bit_ceil<uint64_t>(needed)));
   for (size_t i = 1; i < outputs.size(); ++i) {
-    Tensor& past = grain.inputs[first_past_input + i - 1];
-    if (shape_.rows > 1 || room > shape_.past) {
-      Tensor moved = Tensor::zeros(DType::f32, {shape_.rows, room, width_});
+    Tensor& past = grain.inputs[first_cache_input + i - 1];
+    if (shape_.rows > 1 || capacity > shape_.past) {
+      Tensor moved = Tensor::zeros(DType::f32, {shape_.rows, capacity, width_});
       for (int64_t row = 0; row < shape_.rows; ++row) {
         std::copy_n(&past.as<float>()[parents[row] * shape_.past * width_], length_ * width_,
-                    &moved.as<float>()[row * room * width_]);
+                    &moved.as<float>()[row * capacity * width_]);
       }
       past = std::move(moved);
     }
-    const int64_t fresh = shape_.tokens * width_;
+    const int64_t new_floats = shape_.tokens * width_;
     for (int64_t row = 0; row < shape_.rows; ++row) {
-      std::copy_n(&outputs[i].as<float>()[parents[row] * fresh], fresh,
-                  &past.as<float>()[(row * room + length_) * width_]);
+      std::copy_n(&outputs[i].as<float>()[parents[row] * new_floats], new_floats,
+                  &past.as<float>()[(row * capacity + length_) * width_]);
     }
   }
   length_ = needed;
-  shape_.past = room;
+  shape_.past = capacity;
 }
 
 }  // namespace lockstep

@@ -7,25 +7,25 @@
 #include "lockstep/graph/graph.hpp"
 #include "lockstep/models/decoding.hpp"
 
-// What sampling and beam search share. A search is to decoding what a grain is to training: it is
-// cut without a look at the layout and runs alone, so its text is the same wherever it runs.
+// What sampling and beam search share. A Search is to decoding what a grain is to training: its
+// inputs do not depend on the layout and it runs on its own, so its text is the same on any rank.
 
 namespace lockstep {
 
 struct GraphCall {
-  std::vector<int64_t> key;  // equal for equal graphs
+  std::vector<int64_t> key;  // identifies the graph in the cache of compiled programs
   std::function<Graph()> graph;
   const Grain* inputs = nullptr;
 };
 
-// Writes some texts, by one call of a graph after another.
+// Generates one or more texts by a sequence of graph calls.
 class Search {
  public:
   virtual ~Search() = default;
 
   virtual GraphCall next_call() = 0;
-  // Returns whether it needs another call.
-  virtual bool take(std::vector<Tensor> outputs) = 0;
+  // Receives the outputs of that call. Returns whether another call is needed.
+  virtual bool consume(std::vector<Tensor> outputs) = 0;
   virtual std::vector<std::string> texts() const = 0;
 };
 
@@ -33,23 +33,23 @@ class Search {
 std::vector<std::string> run_searches(const RankContext& context, int64_t count,
                                       const std::function<std::unique_ptr<Search>(int64_t)>& start);
 
-// The inputs of a decoding graph, with the keys and values of the tokens so far.
+// The inputs of a decoding graph, which include the KV cache.
 class DecoderInputs {
  public:
   DecoderInputs(const TextRecipe& text, int64_t rows);
 
-  int64_t length() const { return length_; }
-  void forget() { length_ = 0; }
+  int64_t length() const { return length_; }  // the tokens in the cache
+  void clear_cache() { length_ = 0; }
 
   // Sets the next tokens, {rows, any count}.
-  DecodingShape offer(std::span<const int32_t> tokens);
-  // Takes the graph's outputs. Row r then goes on from row parents[r].
-  void keep(const std::vector<Tensor>& outputs, const std::vector<int64_t>& parents);
+  DecodingShape set_tokens(std::span<const int32_t> tokens);
+  // Appends the graph's new keys and values. Row r then continues the sequence of row parents[r].
+  void append_to_cache(const std::vector<Tensor>& outputs, const std::vector<int64_t>& parents);
 
   Grain grain;  // a caller may append further inputs
 
  private:
-  static constexpr int64_t first_past_input = 3;
+  static constexpr int64_t first_cache_input = 3;  // after the tokens, positions and mask
 
   int64_t width_;
   int64_t length_ = 0;

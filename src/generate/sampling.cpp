@@ -1,4 +1,4 @@
-// gpt continues a prompt.
+// Continues prompts with the gpt model, by sampling.
 
 #include <algorithm>
 #include <cmath>
@@ -11,9 +11,8 @@
 namespace lockstep {
 namespace {
 
-// `draw` lies in [0, 1). The weights are summed in the order of the tokens, and of equal logits the
-// lowest token ranks first.
-int32_t sampled_token(std::span<const float> logits, const Sampling& sampling, double draw) {
+// `uniform` lies in [0, 1). Probabilities are summed in token order; ties go to the lowest token.
+int32_t sampled_token(std::span<const float> logits, const Sampling& sampling, double uniform) {
   if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
     fail("the model's logits are not finite; use an earlier checkpoint");
   }
@@ -35,11 +34,11 @@ int32_t sampled_token(std::span<const float> logits, const Sampling& sampling, d
     sum += std::exp((logits[token] - *best) / sampling.temperature);
     sums.push_back(sum);
   }
-  return allowed.at(std::ranges::upper_bound(sums, draw * sum) - sums.begin());
+  return allowed.at(std::ranges::upper_bound(sums, uniform * sum) - sums.begin());
 }
 
-// What stands before an empty prompt: the end of a text, or else of a line, or else token 0.
-Tokens opening_tokens(const Tokenizer& tokenizer) {
+// What replaces an empty prompt: the end-of-text token, or else a newline, or else token 0.
+Tokens start_tokens(const Tokenizer& tokenizer) {
   if (tokenizer.end_token() >= 0) {
     return {tokenizer.end_token()};
   }
@@ -54,42 +53,42 @@ Tokens opening_tokens(const Tokenizer& tokenizer) {
 class Continuation final : public Search {
  public:
   Continuation(const Model& model, const Tokenizer& tokenizer, const Tokens& prompt,
-               const Sampling& sampling, int64_t place)
+               const Sampling& sampling, int64_t index)
       : model_(model),
         tokenizer_(tokenizer),
         sampling_(sampling),
         context_(model.recipe().model.text.context),
         inputs_(model.recipe().model.text, 1),
-        random_(random_key(sampling.seed, "sampling"), place),
-        tokens_(prompt.empty() ? opening_tokens(tokenizer) : prompt),
+        random_(random_key(sampling.seed, "sampling"), index),
+        tokens_(prompt.empty() ? start_tokens(tokenizer) : prompt),
         first_shown_(prompt.empty() ? 1 : 0),
         end_(std::ssize(tokens_) + sampling.max_tokens),
-        read_(std::max<int64_t>(std::ssize(tokens_) - context_, 0)) {}
+        fed_(std::max<int64_t>(std::ssize(tokens_) - context_, 0)) {}
 
   GraphCall next_call() override {
-    // Positions are absolute, so a full window cannot slide. It starts again with its second half.
+    // Positions are absolute, so a full cache cannot slide. It is refilled from its second half.
     if (inputs_.length() == context_) {
-      inputs_.forget();
-      read_ = std::ssize(tokens_) - ceil_div(context_, 2);
+      inputs_.clear_cache();
+      fed_ = std::ssize(tokens_) - ceil_div(context_, 2);
     }
-    // A prompt goes in by runs of 64, 8 and 1.
+    // A prompt is fed in chunks of 64, 8 and 1 tokens, which needs few distinct graphs.
     int64_t count = 64;
-    while (count > std::ssize(tokens_) - read_) {
+    while (count > std::ssize(tokens_) - fed_) {
       count /= 8;
     }
-    const DecodingShape shape = inputs_.offer(std::span(tokens_).subspan(read_, count));
-    read_ += count;
+    const DecodingShape shape = inputs_.set_tokens(std::span(tokens_).subspan(fed_, count));
+    fed_ += count;
     return {{shape.tokens, shape.past},
             [this, shape] { return gpt_decoding_graph(model_, shape); },
             &inputs_.grain};
   }
 
-  bool take(std::vector<Tensor> outputs) override {
-    inputs_.keep(outputs, {0});
-    if (read_ < std::ssize(tokens_)) {
+  bool consume(std::vector<Tensor> outputs) override {
+    inputs_.append_to_cache(outputs, {0});
+    if (fed_ < std::ssize(tokens_)) {
       return true;
     }
-    // A padded vocabulary has rows that are no token.
+    // A padded vocabulary has logits beyond the last token.
     const std::span<const float> logits = outputs[0].as<float>().first(tokenizer_.size());
     const int32_t token = sampled_token(logits, sampling_, random_.word() * 0x1p-32);
     if (token == tokenizer_.end_token()) {
@@ -113,7 +112,7 @@ class Continuation final : public Search {
   Tokens tokens_;
   int64_t first_shown_;
   int64_t end_;
-  int64_t read_;  // the model has been given the tokens before this one
+  int64_t fed_;  // the model has been given the tokens before this one
 };
 
 }  // namespace
@@ -122,8 +121,8 @@ std::vector<std::string> continue_prompts(const RankContext& context, const Mode
                                           const Tokenizer& tokenizer,
                                           const std::vector<Tokens>& prompts,
                                           const Sampling& sampling) {
-  return run_searches(context, std::ssize(prompts), [&](int64_t place) {
-    return std::make_unique<Continuation>(model, tokenizer, prompts[place], sampling, place);
+  return run_searches(context, std::ssize(prompts), [&](int64_t index) {
+    return std::make_unique<Continuation>(model, tokenizer, prompts[index], sampling, index);
   });
 }
 

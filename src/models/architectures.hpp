@@ -2,7 +2,7 @@
 
 #include "lockstep/nn/architecture.hpp"
 
-// The built-in models. Each has a file here, and a line in registry.cpp.
+// The built-in models. Each has a file here, and an entry in registry.cpp.
 
 namespace lockstep {
 

@@ -24,7 +24,7 @@ class Flow {
  private:
   ValueId sum_by_image(ValueId x) { return net_.sum(net_.reshape(x, {images_, -1}), 1, 2); }
 
-  // u = (1 - a) x + a / 2, and 1 - u in the same way from 1 - x, which is exact.
+  // logit(u), with u = (1 - a) x + a / 2. 1 - u is computed likewise from 1 - x, which is exact.
   ValueId logit(ValueId x) {
     constexpr double a = 1e-5;
     net_.layer = "logit";
@@ -38,32 +38,32 @@ class Flow {
     return net_.subtract(log_u, log_rest);
   }
 
-  // W = g V / |V|, with the factor applied to the product, so that W need not exist. A `window` of
-  // 0 makes it a linear layer.
-  ValueId weight_normed(const std::string& name, ValueId x, int64_t outputs, int64_t window) {
+  // Weight normalisation, W = g V / |V|. The factor scales the product, so W is never materialised.
+  // A convolution with a square kernel, or a linear layer if `kernel` is 0.
+  ValueId weight_normed(const std::string& name, ValueId x, int64_t outputs, int64_t kernel) {
     net_.layer = name;
     const int64_t inputs = net_.shape(x)[1];
     const Shape shape =
-        window > 0 ? Shape{outputs, inputs, window, window} : Shape{outputs, inputs};
-    const Shape by_output = window > 0 ? Shape{outputs, 1, 1} : Shape{outputs};
-    const ValueId direction = net_.parameter(name + ".weight_v", shape, normal_with(0.05));
+        kernel > 0 ? Shape{outputs, inputs, kernel, kernel} : Shape{outputs, inputs};
+    const Shape by_output = kernel > 0 ? Shape{outputs, 1, 1} : Shape{outputs};
+    const ValueId direction = net_.parameter(name + ".weight_v", shape, normal_init(0.05));
     // With one input the direction is a sign. Its gradient would be rounding noise, which RMSProp
     // would blow up until the sign flips.
     const ValueId v = element_count(shape) == outputs ? net_.detach(direction) : direction;
     ValueId weight =
-        net_.reshape(net_.parameter(name + ".weight_g", {outputs}, filled_with(1)), by_output);
+        net_.reshape(net_.parameter(name + ".weight_g", {outputs}, constant_init(1)), by_output);
     ValueId bias =
-        net_.reshape(net_.parameter(name + ".bias", {outputs}, filled_with(0)), by_output);
+        net_.reshape(net_.parameter(name + ".bias", {outputs}, constant_init(0)), by_output);
     net_.traits.calibrated.insert(net_.traits.calibrated.end(),
                                   {name + ".weight_g", name + ".bias"});
 
-    const WindowDim slide = {.size = window, .padding = window / 2};
+    const WindowDim window = {.size = kernel, .padding = kernel / 2};
     const ValueId product =
-        window > 0 ? net_.apply(Conv{{slide, slide}}, {x, v}) : net_.times_matrix(x, v, true);
+        kernel > 0 ? net_.apply(Conv{{window, window}}, {x, v}) : net_.times_matrix(x, v, true);
     const ValueId squares = net_.sum(net_.reshape(net_.multiply(v, v), {outputs, -1}), 1, 2);
     const ValueId inverse_norm = net_.reshape(net_.map(InverseSqrt{}, squares), by_output);
     if (net_.mode == Mode::calibrate) {
-      // A batch norm is the op that gives each output's mean and variance.
+      // Sets g and the bias to give each output mean 0 and variance 1. BatchNorm has the moments.
       const ValueId ones = net_.constant(1, {outputs});
       const auto moments =
           net_.add_node(BatchNorm{}, {net_.multiply(product, inverse_norm), ones, ones});
@@ -78,14 +78,14 @@ class Flow {
     return y;
   }
 
-  // x exp(s) + t, with s = tanh(scale head) and t = shift head, where `changes` is 1 or absent.
-  ValueId affine(const std::string& name, ValueId x, ValueId features, ValueId changes) {
-    const LayerOptions zeros = {.initial_weight = filled_with(0), .initial_bias = filled_with(0)};
+  // x exp(s) + t, with s = tanh(scale head) and t = shift head. A `mask` keeps x where it is 0.
+  ValueId affine(const std::string& name, ValueId x, ValueId features, ValueId mask) {
+    const LayerOptions zeros = {.weight_init = constant_init(0), .bias_init = constant_init(0)};
     const Shape shape = net_.shape(x);
     const auto head = [&](const std::string& part) {
       const ValueId y = shape.size() == 4 ? net_.conv(name + part, features, shape[1], {}, zeros)
                                           : net_.linear(name + part, features, shape[1], zeros);
-      return changes == no_value ? y : net_.multiply(y, changes);
+      return mask == no_value ? y : net_.multiply(y, mask);
     };
     const ValueId s = net_.map(Tanh{}, head(".scale"));
     const ValueId t = head(".shift");
@@ -94,7 +94,7 @@ class Flow {
     return net_.add(net_.multiply(x, net_.map(Exp{}, s)), t);
   }
 
-  // The even and the odd places travel apart, so no weight ever meets a masked value.
+  // Even and odd elements are kept as two tensors, so no weight is spent on a masked input.
   ValueId dense_couplings(ValueId x) {
     const int64_t width = net_.shape(x)[1];
     if (width < 2) {
@@ -119,19 +119,19 @@ class Flow {
     return net_.add(even, net_.apply(StridedGrad{halves[1], {images_, width}}, {parts[1]}));
   }
 
-  // Odd couplings change what even ones keep: the black squares, or the first half of the channels.
+  // The mask is a checkerboard, or half of the channels. It flips with each `turn`.
   ValueId conv_coupling(ValueId x, bool by_channel, int turn) {
     const std::string name = fmt::format("conv.{}", conv_couplings_++);
     net_.layer = name;
     const Shape shape = net_.shape(x);
     const Shape mask_shape = by_channel ? Shape{shape[1], 1, 1} : Shape{shape[2], shape[3]};
-    std::vector<float> mask(element_count(mask_shape));
-    for (int64_t i = 0; i < std::ssize(mask); ++i) {
+    std::vector<float> mask_values(element_count(mask_shape));
+    for (int64_t i = 0; i < std::ssize(mask_values); ++i) {
       const int64_t side = by_channel ? 2 * i / shape[1] : i / shape[3] + i % shape[3];
-      mask[i] = static_cast<float>((side + turn) % 2);
+      mask_values[i] = static_cast<float>((side + turn) % 2);
     }
-    const ValueId changes = net_.literal(mask_shape, mask);
-    const ValueId kept = net_.multiply(x, net_.shift(net_.scale(changes, -1), 1));
+    const ValueId mask = net_.literal(mask_shape, mask_values);
+    const ValueId kept = net_.multiply(x, net_.shift(net_.scale(mask, -1), 1));
     const int64_t filters = recipe_.conv_filters;
     ValueId features = net_.map(Elu{}, weight_normed(name + ".input", kept, filters, 1));
     for (int64_t block = 0; block < recipe_.conv_blocks; ++block) {
@@ -140,7 +140,7 @@ class Flow {
       features =
           net_.map(Elu{}, net_.add(weight_normed(prefix + "2", inner, filters, 3), features));
     }
-    return affine(name, x, features, changes);
+    return affine(name, x, features, mask);
   }
 
   ValueId conv_couplings(ValueId x) {
@@ -153,19 +153,19 @@ class Flow {
     for (int turn = 0; turn < 3; ++turn) {
       x = conv_coupling(x, false, turn);
     }
-    // Each 2x2 square becomes four channels.
+    // Squeeze: each 2x2 square becomes four channels.
     x = net_.reshape(x, {images_, channels, shape[2] / 2, 2, shape[3] / 2, 2});
     x = net_.reshape(net_.transpose(x, {0, 1, 3, 5, 2, 4}),
                      {images_, 4 * channels, shape[2] / 2, shape[3] / 2});
     for (int turn = 0; turn < 3; ++turn) {
       x = conv_coupling(x, true, turn);
     }
-    const ValueId aside = net_.slice(x, 1, 0, 2 * channels);
+    const ValueId factored_out = net_.slice(x, 1, 0, 2 * channels);
     x = net_.slice(x, 1, 2 * channels, 2 * channels);
     for (int turn = 0; turn < 4; ++turn) {
       x = conv_coupling(x, false, turn);
     }
-    return net_.concat({aside, x}, 1);
+    return net_.concat({factored_out, x}, 1);
   }
 
   Net& net_;

@@ -12,26 +12,26 @@
 namespace lockstep {
 namespace {
 
-constexpr double gpt_deviation = 0.02;
+constexpr double gpt_stddev = 0.02;
 
 class GptBuilder {
  public:
   explicit GptBuilder(Net& net) : net_(net) {}
 
-  // tokens {rows, T} and the positions' vectors, to the last block's output {rows, T, width}.
+  // From tokens {rows, T} and position embeddings to the last block's output {rows, T, width}.
   ValueId blocks(ValueId tokens, ValueId positions, CausalAttention& attention) {
     net_.layer = "wte";
-    ValueId x = net_.add(net_.apply(Gather{}, {token_table_, tokens}), positions);
+    ValueId x = net_.add(net_.apply(Gather{}, {wte_, tokens}), positions);
     x = net_.dropout("drop", x, net_.recipe.dropout);
     for (int64_t i = 0; i < text_.layers; ++i) {
       const std::string name = fmt::format("h.{}.", i);
       ValueId y = net_.layer_norm(name + "ln_1", x, has_bias_);
-      y = conv1d(name + "attn.c_attn", y, 3 * text_.width, gpt_deviation);
+      y = conv1d(name + "attn.c_attn", y, 3 * text_.width, gpt_stddev);
       net_.layer = name + "attn";
       x = add_branch(name + "attn.c_proj", x, attention(y, i));
 
       y = net_.layer_norm(name + "ln_2", x, has_bias_);
-      y = conv1d(name + "mlp.c_fc", y, text_.feed_forward, gpt_deviation);
+      y = conv1d(name + "mlp.c_fc", y, text_.feed_forward, gpt_stddev);
       x = add_branch(name + "mlp.c_proj", x, net_.map(TanhGelu{}, y));
     }
     return x;
@@ -40,52 +40,41 @@ class GptBuilder {
   ValueId logits(ValueId x) {
     x = net_.layer_norm("ln_f", x, has_bias_);
     net_.layer = "lm_head";
-    return net_.times_matrix(x, token_table_, true);
+    return net_.times_matrix(x, wte_, true);
   }
 
-  ValueId position_table() const { return position_table_; }
+  ValueId wpe() const { return wpe_; }
 
  private:
-  // A linear layer whose weight is {inputs, outputs}.
-  ValueId conv1d(const std::string& name, ValueId x, int64_t outputs, double deviation) {
-    net_.layer = name;
-    const Shape shape = net_.shape(x);
-    const ValueId weight =
-        net_.parameter(name + ".weight", {shape[2], outputs}, normal_with(deviation));
-    ValueId y = net_.times_matrix(net_.reshape(x, {-1, shape[2]}), weight);
-    bool trained = net_.is_trained(weight);
-    if (has_bias_) {
-      const ValueId bias = net_.parameter(name + ".bias", {outputs}, filled_with(0));
-      y = net_.add(y, bias);
-      trained = trained || net_.is_trained(bias);
-    }
-    if (trained) {
-      net_.record_stats(name, {y});
-    }
-    return net_.reshape(y, {shape[0], shape[1], outputs});
+  // Hugging Face's Conv1D: a linear layer whose weight is {inputs, outputs}.
+  ValueId conv1d(const std::string& name, ValueId x, int64_t outputs, double stddev) {
+    return net_.linear(name, x, outputs,
+                       {.bias = has_bias_,
+                        .transposed = true,
+                        .weight_init = normal_init(stddev),
+                        .bias_init = constant_init(0)});
   }
 
-  // The branches start smaller the more there are, so that their sum keeps its size.
+  // Residual branches are initialised smaller in a deeper model, so that their sum keeps its scale.
   ValueId add_branch(const std::string& name, ValueId x, ValueId y) {
-    y = conv1d(name, y, text_.width,
-               gpt_deviation / std::sqrt(2 * static_cast<double>(text_.layers)));
+    y = conv1d(name, y, text_.width, gpt_stddev / std::sqrt(2 * static_cast<double>(text_.layers)));
     return net_.add(x, net_.dropout(name + ".dropout", y, net_.recipe.dropout));
   }
 
   Net& net_;
   const TextRecipe& text_ = net_.recipe.text;
   bool has_bias_ = text_.bias == "true";
-  ValueId token_table_ = net_.parameter("wte.weight", {net_.shapes.output.at(0), text_.width},
-                                        normal_with(gpt_deviation));
-  ValueId position_table_ =
-      net_.parameter("wpe.weight", {text_.context, text_.width}, normal_with(gpt_deviation));
+  ValueId wte_ = net_.parameter("wte.weight", {net_.shapes.output.at(0), text_.width},
+                                normal_init(gpt_stddev));
+  ValueId wpe_ =
+      net_.parameter("wpe.weight", {text_.context, text_.width}, normal_init(gpt_stddev));
 };
 
 ValueId build_gpt(Net& net) {
   const ValueId tokens = net.graph.add_input({net.grain.rows, net.recipe.text.context}, DType::i32);
   GptBuilder gpt(net);
   CausalAttention attention(net);
-  const ValueId logits = gpt.logits(gpt.blocks(tokens, gpt.position_table(), attention));
+  const ValueId logits = gpt.logits(gpt.blocks(tokens, gpt.wpe(), attention));
   if (net.mode != Mode::predict) {
     add_token_loss(net, logits, net.recipe.label_smoothing > 0);
   }
@@ -136,8 +125,7 @@ Graph gpt_decoding_graph(const Model& model, const DecodingShape& shape) {
   const ValueId positions = net.graph.add_input({shape.rows, shape.tokens}, DType::i32);
   CausalAttention attention(net, shape);
   GptBuilder gpt(net);
-  const ValueId x =
-      gpt.blocks(tokens, net.apply(Gather{}, {gpt.position_table(), positions}), attention);
+  const ValueId x = gpt.blocks(tokens, net.apply(Gather{}, {gpt.wpe(), positions}), attention);
   const ValueId logits = gpt.logits(net.slice(x, 1, shape.tokens - 1, 1));
   net.graph.outputs = attention.new_keys_and_values;
   net.graph.outputs.insert(net.graph.outputs.begin(), net.reshape(logits, {shape.rows, -1}));
@@ -148,10 +136,9 @@ Architecture gpt_architecture() {
   return {.name = "gpt",
           .options = {"layers", "heads", "width", "feed-forward", "context", "bias", "tokens",
                       "tokenizer", "vocabulary", "held-out"},
+          .samples = SampleKind::text,
           .build = build_gpt,
           .resolve = resolve_gpt,
-          .amend_needs = [](const ModelRecipe& /*recipe*/, const Assets& /*assets*/,
-                            DataNeeds& needs) { needs.samples = SampleKind::text; },
           .adapt_weights = adapt_gpt_weights};
 }
 

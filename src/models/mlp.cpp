@@ -17,15 +17,13 @@ ValueId add_linear_layers(Net& net, ValueId x) {
 }
 
 Architecture mlp_architecture() {
-  return {.name = "mlp",
-          .options = {"hidden"},
-          .build = [](Net& net) { return add_linear_layers(net, net.samples()); },
-          .resolve =
-              [](ModelRecipe& recipe) {
-                if (recipe.hidden.empty()) {
-                  recipe.hidden = {512, 256};
-                }
-              }};
+  const auto build = [](Net& net) { return add_linear_layers(net, net.samples()); };
+  const auto resolve = [](ModelRecipe& recipe) {
+    if (recipe.hidden.empty()) {
+      recipe.hidden = {512, 256};
+    }
+  };
+  return {.name = "mlp", .options = {"hidden"}, .build = build, .resolve = resolve};
 }
 
 }  // namespace lockstep

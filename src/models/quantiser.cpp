@@ -7,6 +7,7 @@
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
+#include "lockstep/optim/optimizer.hpp"
 
 namespace lockstep {
 namespace {
@@ -22,7 +23,7 @@ Distance norm_of(const VisionRecipe& recipe) {
 }
 
 // {N, C, H, W} -> {N * H * W * splits, C / splits}
-ValueId cut_into_pieces(Net& net, ValueId x) {
+ValueId split_vectors(Net& net, ValueId x) {
   const int64_t channels = net.shape(x)[1];
   const int64_t splits = net.recipe.vision.splits;
   if (channels % splits != 0) {
@@ -32,47 +33,47 @@ ValueId cut_into_pieces(Net& net, ValueId x) {
   return net.reshape(net.transpose(x, {0, 2, 3, 1}), {-1, channels / splits});
 }
 
-ValueId join_pieces(Net& net, ValueId pieces, const Shape& maps) {
-  return net.transpose(net.reshape(pieces, {maps[0], maps[2], maps[3], maps[1]}), {0, 3, 1, 2});
+ValueId join_vectors(Net& net, ValueId vectors, const Shape& maps) {
+  return net.transpose(net.reshape(vectors, {maps[0], maps[2], maps[3], maps[1]}), {0, 3, 1, 2});
 }
 
-// Pieces drawn by the seed, so that the codes start where the data is. Many pieces are equal, as on
-// a plain background, so a little of the codebook's random values is added to set them apart.
-ValueId first_codes(Net& net, ValueId pieces, ValueId codebook) {
+// Random input vectors, so that the codes start where the data is. Many vectors are equal, as on a
+// plain background, so a little of the codebook's random values is added to separate them.
+ValueId initial_codes(Net& net, ValueId vectors, ValueId codebook) {
   RandomSequence random(random_key(net.model.recipe().seed, quantiser_name));
-  const int64_t count = net.shape(pieces)[0];
+  const int64_t count = net.shape(vectors)[0];
   Tensor drawn = Tensor::zeros(DType::i32, {net.shape(codebook)[0]});
   std::ranges::generate(drawn.as<int32_t>(),
                         [&] { return static_cast<int32_t>(random.below(count)); });
-  const ValueId chosen = net.apply(Gather{}, {pieces, net.literal(std::move(drawn))});
+  const ValueId chosen = net.apply(Gather{}, {vectors, net.literal(std::move(drawn))});
   return net.add(chosen, net.scale(codebook, 0.01));
 }
 
 // {N, 3}: each sample's three weighted losses. Every sample carries the whole Coulomb loss, so the
-// mean over the batch holds it once, however the batch is cut.
+// batch mean counts it once, however the batch is split into grains.
 ValueId quantiser_losses(Net& net, ValueId distances, ValueId codebook) {
   const VisionRecipe& recipe = net.recipe.vision;
   const int64_t samples = net.grain.rows;
   const ValueId means = net.mean(net.reshape(distances, {samples, -1, 2}), 1, 2);
   const ValueId weights =
       net.literal({2}, {static_cast<float>(recipe.alpha), static_cast<float>(recipe.beta)});
-  const ValueId of_pieces = net.multiply(net.reshape(means, {samples, 2}), weights);
+  const ValueId of_vectors = net.multiply(net.reshape(means, {samples, 2}), weights);
 
   const ValueId apart = net.apply(NearestCode{norm_of(recipe), true}, {codebook, codebook});
   const ValueId coulomb = net.scale(net.sum(net.slice(apart, 1, 0, 1), 0, 1), -recipe.gamma);
-  return net.concat({of_pieces, net.broadcast(coulomb, {samples, 1})}, 1);
+  return net.concat({of_vectors, net.broadcast(coulomb, {samples, 1})}, 1);
 }
 
-// The counts are whole numbers, added in the order of the codes.
+// `usage` counts the vectors that chose each code. It is summed in the order of the codes.
 std::vector<Metric> quantiser_metrics(std::span<const double> losses, std::span<const double> usage,
                                       double samples) {
-  const double pieces = std::accumulate(usage.begin(), usage.end(), 0.0);
+  const double vectors = std::accumulate(usage.begin(), usage.end(), 0.0);
   double used = 0;
   double entropy = 0;
   for (const double count : usage) {
     if (count > 0) {
       used += 1;
-      entropy -= count / pieces * std::log(count / pieces);
+      entropy -= count / vectors * std::log(count / vectors);
     }
   }
   return {{"vq_nearest_loss", {losses[0] / samples}}, {"vq_all_codes_loss", {losses[1] / samples}},
@@ -80,7 +81,7 @@ std::vector<Metric> quantiser_metrics(std::span<const double> losses, std::span<
           {"vq_perplexity", {std::exp(entropy)}},     {"vq_usage", {usage.begin(), usage.end()}}};
 }
 
-// Returns the first total of the usage counts.
+// Returns the index of the first usage count among the totals.
 int64_t report_quantiser(Net& net, ValueId losses, ValueId usage) {
   const int64_t codes = net.recipe.vision.codes;
   const int64_t first_loss = net.add_totals(losses, 3);
@@ -92,12 +93,69 @@ int64_t report_quantiser(Net& net, ValueId losses, ValueId usage) {
   return first_usage;
 }
 
-// `found` holds the outputs of the search for the nearest codes.
-void supervise_codes(Net& net, ValueId pieces, ValueId codebook,
-                     const std::vector<ValueId>& found) {
+// The indices of the `count` lowest values, lowest first. Ties go to the lowest index, so the
+// result does not depend on the sort's implementation.
+template <class Number>
+std::vector<int64_t> lowest_indices(std::span<const Number> values, int64_t count) {
+  std::vector<int64_t> indices(values.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  const auto end = indices.begin() + std::min(count, std::ssize(indices));
+  std::partial_sort(indices.begin(), end, indices.end(), [&](int64_t a, int64_t b) {
+    return values[a] != values[b] ? values[a] < values[b] : a < b;
+  });
+  return {indices.begin(), end};
+}
+
+// Farthest first. Ties go to the earliest in the batch.
+std::vector<std::span<const float>> farthest_vectors(const GrainOutputs& grains, int64_t count) {
+  std::vector<std::span<const float>> candidates;
+  std::vector<float> closeness;
+  for (const std::vector<Tensor>& grain : grains) {
+    const int64_t depth = grain[0].shape[1];
+    std::vector<float> own(grain[0].shape[0]);
+    for (size_t index = 0; index < own.size(); ++index) {
+      own[index] = -grain[1].as<float>()[2 * index];
+    }
+    for (const int64_t index : lowest_indices<float>(own, count)) {
+      candidates.push_back(grain[0].as<float>().subspan(index * depth, depth));
+      closeness.push_back(own[index]);
+    }
+  }
+  std::vector<std::span<const float>> farthest;
+  for (const int64_t index : lowest_indices<float>(closeness, count)) {
+    farthest.push_back(candidates[index]);
+  }
+  return farthest;
+}
+
+// Moves the least-used codes to the vectors that lie farthest from any code, and resets their
+// optimizer state. The grains' outputs are their vectors {M, D} and distances {M, 2}.
+Revision code_replacement(const Recipe& recipe, int64_t first_usage) {
+  const int64_t count = recipe.model.vision.replaced_codes;
+  const std::vector<SlotSpec> slots = optimizer_slots(recipe.optimizer);
+  const auto replace = [=](std::span<const double> totals, const GrainOutputs& grains,
+                           const ModelSpec& spec, ModelState& state) {
+    const TensorSpec& codes = *std::ranges::find(spec.parameters, codebook_name, &TensorSpec::name);
+    const std::vector<int64_t> least_used =
+        lowest_indices(totals.subspan(first_usage, codes.shape[0]), count);
+    const std::vector<std::span<const float>> vectors = farthest_vectors(grains, count);
+    for (size_t i = 0; i < vectors.size(); ++i) {
+      const int64_t first = codes.offset + least_used[i] * codes.shape[1];
+      std::ranges::copy(vectors[i], state.parameters.begin() + first);
+      for (size_t slot = 0; slot < state.slots.size(); ++slot) {
+        std::fill_n(state.slots[slot].begin() + first, codes.shape[1], slots[slot].initial);
+      }
+    }
+  };
+  return {recipe.model.vision.replace_every, replace};
+}
+
+// `found` holds the outputs of NearestCode.
+void add_codebook_loss(Net& net, ValueId vectors, ValueId codebook,
+                       const std::vector<ValueId>& found) {
   const ValueId losses = quantiser_losses(net, found[0], codebook);
   const int64_t first_usage = report_quantiser(net, losses, found[2]);
-  // A validation loss stays the task's own, so that it compares with that of the plain network.
+  // The validation loss leaves these losses out, so that it compares with the plain network's.
   if (!net.training()) {
     return;
   }
@@ -107,8 +165,8 @@ void supervise_codes(Net& net, ValueId pieces, ValueId codebook,
       refuse("--vq-replace changes {}, which --freeze holds still; drop one of them",
              codebook_name);
     }
-    net.extra_outputs = {pieces, found[0]};
-    net.traits.revision = code_replacement(net.model.recipe(), codebook_name, first_usage);
+    net.extra_outputs = {vectors, found[0]};
+    net.traits.revision = code_replacement(net.model.recipe(), first_usage);
   }
 }
 
@@ -144,24 +202,25 @@ void resolve_quantiser(VisionRecipe& recipe) {
 ValueId add_quantiser(Net& net, ValueId x) {
   const VisionRecipe& recipe = net.recipe.vision;
   net.layer = quantiser_name;
-  const ValueId pieces = net.detach(cut_into_pieces(net, x));
+  const ValueId vectors = net.detach(split_vectors(net, x));
   const ValueId codebook =
-      net.parameter(codebook_name, {recipe.codes, net.shape(pieces)[1]}, uniform_within(1));
+      net.parameter(codebook_name, {recipe.codes, net.shape(vectors)[1]}, uniform_init(1));
   net.traits.calibrated = {codebook_name};
   if (net.mode == Mode::calibrate) {
-    net.extra_outputs = {first_codes(net, pieces, codebook)};
+    net.extra_outputs = {initial_codes(net, vectors, codebook)};
     return x;
   }
 
-  const std::vector<ValueId> found = net.add_node(NearestCode{norm_of(recipe)}, {pieces, codebook});
+  const std::vector<ValueId> found =
+      net.add_node(NearestCode{norm_of(recipe)}, {vectors, codebook});
   // Detached, so that frozen layers further on need no backward pass.
   const ValueId nearest = net.apply(Gather{}, {net.detach(codebook), found[1]});
-  const ValueId y = net.map(StraightThrough{}, x, join_pieces(net, nearest, net.shape(x)));
+  const ValueId y = net.map(StraightThrough{}, x, join_vectors(net, nearest, net.shape(x)));
   if (net.is_trained(codebook)) {
     net.record_stats(quantiser_name, {y});
   }
   if (net.mode != Mode::predict) {
-    supervise_codes(net, pieces, codebook, found);
+    add_codebook_loss(net, vectors, codebook, found);
   }
   return y;
 }

@@ -7,7 +7,6 @@
 #include "models/architectures.hpp"
 
 namespace lockstep {
-
 namespace {
 
 const Architecture& architecture_of(const ModelRecipe& recipe) {
@@ -60,10 +59,12 @@ void add_model_assets(const ModelRecipe& recipe, Assets& assets) {
 
 DataNeeds data_needs(const ModelRecipe& recipe, const Assets& assets) {
   const bool has_labels = recipe.loss == Loss::cross_entropy;
-  DataNeeds needs = {.targets = has_labels ? TargetKind::classes : TargetKind::values,
+  const Architecture& architecture = architecture_of(recipe);
+  DataNeeds needs = {.samples = architecture.samples,
+                     .targets = has_labels ? TargetKind::classes : TargetKind::values,
                      .classes = recipe.classes};
-  if (const auto amend = architecture_of(recipe).amend_needs) {
-    amend(recipe, assets, needs);
+  if (architecture.amend_needs != nullptr) {
+    architecture.amend_needs(recipe, assets, needs);
   }
   return needs;
 }

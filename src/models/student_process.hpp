@@ -6,12 +6,13 @@ namespace lockstep {
 
 // An exchangeable Student-t process for each latent dimension. All three are {D}.
 struct StudentProcess {
-  ValueId variance;    // v
-  ValueId covariance;  // r, between two places of a sequence
-  ValueId freedom;     // nu
+  ValueId variance;            // v
+  ValueId covariance;          // r, between two positions of a sequence
+  ValueId degrees_of_freedom;  // nu
 };
 
-// From z {places, sequences, D}: the log density of each value, given those before it.
-ValueId predictive_log_density(Builder& c, const StudentProcess& process, ValueId z);
+// The log density of each value of z {length, sequences, D}, given the earlier ones of its
+// sequence.
+ValueId predictive_log_density(Builder& b, const StudentProcess& process, ValueId z);
 
 }  // namespace lockstep

@@ -1,6 +1,6 @@
-// The post-norm encoder-decoder, with fairseq's first weights and positions. Its layers have the
-// names and shapes of PyTorch's TransformerEncoder and TransformerDecoder. One table of tokens
-// serves both inputs and the output.
+// The post-norm encoder-decoder, with fairseq's initialisation and position embeddings. Its layers
+// have the names and shapes of PyTorch's TransformerEncoder and TransformerDecoder. The source,
+// target and output embeddings are tied.
 
 #include <algorithm>
 #include <cmath>
@@ -13,14 +13,14 @@
 namespace lockstep {
 namespace {
 
-// What the decoder reads of the source.
+// What the decoder's cross-attention reads.
 struct EncodedSource {
   ValueId mask = no_value;               // {sentences, 1, 1, S}
   std::vector<ValueId> keys_and_values;  // two for each layer, {sentences, S, width}
 };
 
 Initial glorot_uniform(int64_t inputs, int64_t outputs) {
-  return uniform_within(static_cast<float>(std::sqrt(6 / static_cast<double>(inputs + outputs))));
+  return uniform_init(static_cast<float>(std::sqrt(6 / static_cast<double>(inputs + outputs))));
 }
 
 class TranslatorBuilder {
@@ -33,9 +33,9 @@ class TranslatorBuilder {
     const auto last = static_cast<double>(std::max<int64_t>(half - 1, 1));
     std::vector<float> table(length * width_);
     for (int64_t i = 0; i < half; ++i) {
-      const double lr = std::pow(10000, -static_cast<double>(i) / last);
+      const double frequency = std::pow(10000, -static_cast<double>(i) / last);
       for (int64_t position = 0; position < length; ++position) {
-        const double angle = static_cast<double>(position) * lr;
+        const double angle = static_cast<double>(position) * frequency;
         table[position * width_ + i] = static_cast<float>(std::sin(angle));
         table[position * width_ + half + i] = static_cast<float>(std::cos(angle));
       }
@@ -43,14 +43,14 @@ class TranslatorBuilder {
     return net_.literal({length, width_}, table);
   }
 
-  // Takes the padding as the next input.
+  // Adds the padding as the graph's next input.
   ValueId source_mask(int64_t sentences, int64_t length) {
     const ValueId padding = net_.graph.add_input({sentences, length}, DType::i32);
     const ValueId flags = net_.apply(Convert{DType::f32}, {padding});
     return net_.reshape(net_.scale(flags, masked_score), {sentences, 1, 1, length});
   }
 
-  // Takes the tokens and their padding as the next inputs.
+  // Adds the tokens and their padding as the graph's next inputs.
   EncodedSource encode(int64_t sentences, int64_t length) {
     const ValueId tokens = net_.graph.add_input({sentences, length}, DType::i32);
     EncodedSource source = {source_mask(sentences, length)};
@@ -60,8 +60,8 @@ class TranslatorBuilder {
     for (int64_t i = 0; i < text_.layers; ++i) {
       const std::string name = fmt::format("encoder.layers.{}.", i);
       const ValueId packed = project(name + "self_attn", x, 0, 3);
-      const ValueId mixed = net_.apply(attention, {packed, source.mask});
-      x = add_and_norm(name + "norm1", x, project_out(name + "self_attn", mixed));
+      const ValueId attended = net_.apply(attention, {packed, source.mask});
+      x = add_and_norm(name + "norm1", x, project_out(name + "self_attn", attended));
       x = add_and_norm(name + "norm2", x, feed_forward(name, x));
     }
     for (int64_t i = 0; i < text_.layers; ++i) {
@@ -80,33 +80,33 @@ class TranslatorBuilder {
     ValueId x = embed("decoder", tokens, positions);
     for (int64_t i = 0; i < text_.layers; ++i) {
       const std::string name = fmt::format("decoder.layers.{}.", i);
-      ValueId mixed = self_attention(project(name + "self_attn", x, 0, 3), i);
-      x = add_and_norm(name + "norm1", x, project_out(name + "self_attn", mixed));
+      ValueId attended = self_attention(project(name + "self_attn", x, 0, 3), i);
+      x = add_and_norm(name + "norm1", x, project_out(name + "self_attn", attended));
 
       const ValueId queries = net_.reshape(project(name + "multihead_attn", x, 0, 1), by_sentence);
-      mixed = net_.apply(attention_of(text_), {queries, source.keys_and_values[2 * i],
-                                               source.keys_and_values[2 * i + 1], source.mask});
-      mixed = net_.reshape(mixed, net_.shape(x));
-      x = add_and_norm(name + "norm2", x, project_out(name + "multihead_attn", mixed));
+      attended = net_.apply(attention_of(text_), {queries, source.keys_and_values[2 * i],
+                                                  source.keys_and_values[2 * i + 1], source.mask});
+      attended = net_.reshape(attended, net_.shape(x));
+      x = add_and_norm(name + "norm2", x, project_out(name + "multihead_attn", attended));
       x = add_and_norm(name + "norm3", x, feed_forward(name, x));
     }
     net_.layer = "output";
-    return net_.times_matrix(x, table_, true);
+    return net_.times_matrix(x, embedding_, true);
   }
 
  private:
   ValueId embed(const std::string& side, ValueId tokens, ValueId positions) {
     net_.layer = "embedding";
-    const ValueId x = net_.scale(net_.apply(Gather{}, {table_, tokens}), root_of_width_);
+    const ValueId x = net_.scale(net_.apply(Gather{}, {embedding_, tokens}), sqrt_width_);
     return net_.dropout(side + ".dropout", net_.add(x, positions), net_.recipe.dropout);
   }
 
-  // `parts` of the query, key and value projections, from the `first` on.
+  // Applies the projections [first, first + parts) of in_proj_weight, which holds q, k and v.
   ValueId project(const std::string& name, ValueId x, int64_t first, int64_t parts) {
     net_.layer = name;
     const ValueId weight = net_.parameter(name + ".in_proj_weight", {3 * width_, width_},
                                           glorot_uniform(width_, 3 * width_));
-    const ValueId bias = net_.parameter(name + ".in_proj_bias", {3 * width_}, filled_with(0));
+    const ValueId bias = net_.parameter(name + ".in_proj_bias", {3 * width_}, constant_init(0));
     const ValueId own_weight = net_.slice(weight, 0, first * width_, parts * width_);
     const ValueId own_bias = net_.slice(bias, 0, first * width_, parts * width_);
     const Shape shape = net_.shape(x);
@@ -117,7 +117,7 @@ class TranslatorBuilder {
   ValueId project_out(const std::string& name, ValueId x) {
     return net_.linear(
         name + ".out_proj", x, width_,
-        {.initial_weight = glorot_uniform(width_, width_), .initial_bias = filled_with(0)});
+        {.weight_init = glorot_uniform(width_, width_), .bias_init = constant_init(0)});
   }
 
   ValueId feed_forward(const std::string& prefix, ValueId x) {
@@ -133,13 +133,14 @@ class TranslatorBuilder {
   Net& net_;
   const TextRecipe& text_ = net_.recipe.text;
   int64_t width_ = text_.width;
-  double root_of_width_ = std::sqrt(static_cast<double>(width_));
-  ValueId table_ = net_.parameter("embedding.weight", {net_.shapes.output.at(0), width_},
-                                  normal_with(1 / root_of_width_));
+  double sqrt_width_ = std::sqrt(static_cast<double>(width_));
+  ValueId embedding_ = net_.parameter("embedding.weight", {net_.shapes.output.at(0), width_},
+                                      normal_init(1 / sqrt_width_));
 };
 
 ValueId build_transformer(Net& net) {
   const int64_t rows = net.grain.rows;
+  // The source and target lengths. A build that only defines the spec has none.
   const std::vector<int64_t> lengths =
       net.grain.lengths.empty() ? std::vector<int64_t>{2, 2} : net.grain.lengths;
   TranslatorBuilder translator(net);
@@ -184,7 +185,7 @@ Graph translation_decoding_graph(const Model& model, const DecodingShape& shape,
   const TextRecipe& text = model.recipe().model.text;
   Net net(model, {shape.rows}, Mode::predict);
   const ValueId tokens = net.graph.add_input({shape.rows, shape.tokens}, DType::i32);
-  const ValueId places = net.graph.add_input({shape.rows, shape.tokens}, DType::i32);
+  const ValueId position_ids = net.graph.add_input({shape.rows, shape.tokens}, DType::i32);
   CausalAttention attention(net, shape);
   TranslatorBuilder translator(net);
   EncodedSource source = {translator.source_mask(sentences, length)};
@@ -193,7 +194,7 @@ Graph translation_decoding_graph(const Model& model, const DecodingShape& shape,
         net.graph.add_input({sentences, length, text.width}, DType::f32));
   }
   const ValueId positions =
-      net.apply(Gather{}, {translator.sinusoids(shape.past + shape.tokens), places});
+      net.apply(Gather{}, {translator.sinusoids(shape.past + shape.tokens), position_ids});
   const ValueId logits = translator.decode(tokens, positions, attention, source);
   net.graph.keeps_fp32 = true;
   const ValueId scores = net.apply(Softmax{true}, {net.reshape(logits, {shape.rows, -1})});
@@ -206,11 +207,9 @@ Architecture transformer_architecture() {
   return {
       .name = "transformer",
       .options = {"layers", "heads", "width", "feed-forward", "context", "tokenizer", "vocabulary"},
+      .samples = SampleKind::parallel_text,
       .build = build_transformer,
-      .resolve = resolve_transformer,
-      .amend_needs = [](const ModelRecipe& /*recipe*/, const Assets& /*assets*/, DataNeeds& needs) {
-        needs.samples = SampleKind::parallel_text;
-      }};
+      .resolve = resolve_transformer};
 }
 
 }  // namespace lockstep

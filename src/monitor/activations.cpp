@@ -7,17 +7,18 @@
 namespace lockstep {
 namespace {
 
-struct PooledTaps {
+struct PooledStats {
   double sum = 0;
   double count = 0;
-  double least = INFINITY;
-  double most = -INFINITY;
+  double min = INFINITY;
+  double max = -INFINITY;
 
-  void add(std::span<const float> tap) {
-    sum += static_cast<double>(tap[0]) * tap[3];
-    least = std::min<double>(least, tap[1]);
-    most = std::max<double>(most, tap[2]);
-    count += tap[3];
+  // An ActivationStats output: {mean, min, max, count}.
+  void add(std::span<const float> stats) {
+    sum += static_cast<double>(stats[0]) * stats[3];
+    min = std::min<double>(min, stats[1]);
+    max = std::max<double>(max, stats[2]);
+    count += stats[3];
   }
 };
 
@@ -32,10 +33,10 @@ std::vector<Activation> pool_activations(World& world, const Model& model,
   }
   stats = gather_outputs(world, stats);
 
-  // A layer that runs twice has two taps, and stands once.
-  std::map<std::string, PooledTaps> pooled;
+  // A layer that runs twice has two ActivationStats ops, and is reported once.
+  std::map<std::string, PooledStats> pooled;
   for (size_t layer = 0; layer < layers.size(); ++layer) {
-    PooledTaps& pool = pooled[layers[layer]];
+    PooledStats& pool = pooled[layers[layer]];
     // Grains are added in the order of the batch, whichever rank ran them.
     for (const std::vector<Tensor>& grain : stats) {
       pool.add(grain[layer].as<float>());
@@ -43,10 +44,10 @@ std::vector<Activation> pool_activations(World& world, const Model& model,
   }
   std::vector<Activation> activations;
   for (const std::string& layer : layers) {
-    if (const auto taken = pooled.extract(layer)) {
-      const PooledTaps& pool = taken.mapped();
-      const double mean = pool.sum / pool.count;
-      activations.push_back({layer, mean, std::max(pool.most - mean, mean - pool.least)});
+    if (const auto entry = pooled.extract(layer)) {
+      const auto [sum, count, min, max] = entry.mapped();
+      const double mean = sum / count;
+      activations.push_back({layer, mean, std::max(max - mean, mean - min)});
     }
   }
   return activations;

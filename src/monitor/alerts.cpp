@@ -9,29 +9,29 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t kept_stretches = 8;
-constexpr int64_t longest_stretch = 32;  // of the signals that every step has
+constexpr size_t kept_windows = 8;
+constexpr int64_t window_length = 32;  // in steps, for the loss and the gradient norm
 constexpr int64_t settling_steps = 20;
 
 constexpr double loss_rise = 4;
 constexpr double gradient_rise = 10;
 constexpr double spread_rise = 10;
-constexpr double affected_rise = 3;  // enough to name a layer, once something is wrong
+constexpr double affected_rise = 3;  // enough to name a layer once an alert is raised
 constexpr double collapse = 1000;
-constexpr double largest_update = 1e4;
+constexpr double max_update_ratio = 1e4;
 
-// The first stretches are short, so that a run has a range from its second step on.
-void widen(RecentRange& range, double value, int64_t stretch) {
+// The first windows are short, so that a run has a range from its second step on.
+void add_value(RecentRange& range, double value, int64_t window) {
   if (!std::isfinite(value)) {
     return;
   }
   const auto seen = static_cast<uint64_t>(++range.seen);
   range.first = seen == 1 ? value : range.first;
-  if (std::has_single_bit(seen) || seen % stretch == 0) {
+  if (std::has_single_bit(seen) || seen % window == 0) {
     range.lows.push_back(value);
     range.highs.push_back(value);
   }
-  if (range.lows.size() > kept_stretches) {
+  if (range.lows.size() > kept_windows) {
     range.lows.erase(range.lows.begin());
     range.highs.erase(range.highs.begin());
   }
@@ -39,33 +39,27 @@ void widen(RecentRange& range, double value, int64_t stretch) {
   range.highs.back() = std::max(range.highs.back(), value);
 }
 
-// Without the open stretch, unless there is no other.
-std::vector<double> closed_stretches(const std::vector<double>& edges) {
+// Leaves out the open window, unless it is the only one.
+std::vector<double> closed_windows(const std::vector<double>& edges) {
   return {edges.begin(), edges.end() - (edges.size() > 1 ? 1 : 0)};
 }
 
-std::string against_range(double value, double low, double high) {
+std::string range_text(double value, double low, double high) {
   return low == high ? fmt::format("{:.3g}, after {:.3g}", value, high)
                      : fmt::format("{:.3g}, after {:.3g} to {:.3g}", value, low, high);
 }
 
 }  // namespace
 
-std::optional<Alert> Alerts::judge(const StepReport& report, double update_ratio) {
-  std::optional<Alert> cause = loss_alert(report);
-  if (!cause) {
-    cause = gradient_alert(report);
-  }
-  if (!cause && update_ratio > largest_update) {
-    cause = {"update", "",
-             fmt::format("the update was {:.3g} times the size of the weights", update_ratio)};
-  }
-  // Layers before a batch norm find their scale in the first steps, however well these go.
-  const bool is_unsteady = report.step <= longest_stretch || loss_is_at_new_low(report);
-  const double room = is_unsteady ? spread_rise * spread_rise : spread_rise;
-  const bool is_outside = cause || layer_alert(report, room);
+std::optional<Alert> Alerts::check(const StepReport& report, double update_ratio) {
+  const std::optional<Alert> cause = model_alert(report, update_ratio);
+  // Layers before a batch norm change their scale in the first steps, even in a healthy run.
+  const bool is_unsteady = report.step <= window_length || loss_is_at_new_low(report);
+  const double max_rise = is_unsteady ? spread_rise * spread_rise : spread_rise;
+  const bool is_outside = cause || layer_alert(report, max_rise);
   memory_.outside_step = is_outside ? report.step : memory_.outside_step;
 
+  // An alert is raised once, names a layer in this step or a later one, and then settles.
   std::optional<Alert> alert;
   if (memory_.raised_step == 0 && is_outside) {
     memory_.raised_step = report.step;
@@ -83,18 +77,30 @@ std::optional<Alert> Alerts::judge(const StepReport& report, double update_ratio
     memory_.raised_step = 0;
     memory_.has_named_layer = false;
   }
-  remember(report);
+  update_ranges(report);
   return alert;
 }
 
-// The loss has no good reason to grow, so it is held against a level that lags behind it: the
-// median of the stretches' highs. That catches a slow rise too.
+std::optional<Alert> Alerts::model_alert(const StepReport& report, double update_ratio) const {
+  std::optional<Alert> alert = loss_alert(report);
+  if (!alert) {
+    alert = gradient_alert(report);
+  }
+  if (!alert && update_ratio > max_update_ratio) {
+    alert = {"update", "",
+             fmt::format("the update was {:.3g} times the size of the weights", update_ratio)};
+  }
+  return alert;
+}
+
+// A healthy loss does not grow, so it is compared with a lagging level, the median of the windows'
+// highs. That catches a slow rise too.
 std::optional<Alert> Alerts::loss_alert(const StepReport& report) const {
   const RecentRange& range = memory_.loss;
   if (range.seen == 0) {
     return std::nullopt;
   }
-  std::vector<double> highs = closed_stretches(range.highs);
+  std::vector<double> highs = closed_windows(range.highs);
   std::ranges::sort(highs);
   const double high = highs[highs.size() / 2];
   if (!has_risen(report, report.loss, range, high,
@@ -102,7 +108,7 @@ std::optional<Alert> Alerts::loss_alert(const StepReport& report) const {
     return std::nullopt;
   }
   return Alert{"loss", "",
-               "the loss is " + against_range(report.loss, std::ranges::min(range.lows), high)};
+               "the loss is " + range_text(report.loss, std::ranges::min(range.lows), high)};
 }
 
 // Gradients and spreads do grow in a healthy run, so only a sudden change counts.
@@ -118,7 +124,7 @@ std::optional<Alert> Alerts::gradient_alert(const StepReport& report) const {
       !(can_show_collapse(report) && norm < low / collapse)) {
     return std::nullopt;
   }
-  return Alert{"gnorm", "", "the gradient norm is " + against_range(norm, low, high)};
+  return Alert{"gnorm", "", "the gradient norm is " + range_text(norm, low, high)};
 }
 
 std::optional<Alert> Alerts::layer_alert(const StepReport& report, double factor) const {
@@ -135,7 +141,7 @@ std::optional<Alert> Alerts::layer_alert(const StepReport& report, double factor
         (can_show_collapse(report) && spread < low / collapse)) {
       return Alert{"spread", activation.layer,
                    fmt::format("the first layer affected is {}, with a spread of {}",
-                               activation.layer, against_range(spread, low, high))};
+                               activation.layer, range_text(spread, low, high))};
     }
   }
   return std::nullopt;
@@ -146,16 +152,16 @@ bool Alerts::has_risen(const StepReport& report, double value, const RecentRange
   // One hard sample among those that a model has learned must not look like an explosion.
   const double min_scale = std::max(std::abs(range.first) / 8, loss_is_in_nats_ ? 0.25 : 0);
   const double scale = std::max(std::abs(high), min_scale);
-  // A mean of few terms is noisy: 1,000 times the room for 2 targets, 1.5 times for 32.
+  // A mean of few terms is noisy: the factor grows 1,000 times for 2 targets, 1.5 times for 32.
   const double noise = std::pow(1e6, 1 / static_cast<double>(std::max<int64_t>(report.targets, 1)));
   const double shortness = static_cast<double>(batch_) / static_cast<double>(report.samples);
   return scale > 0 && value > high + (factor * noise * shortness - 1) * scale;
 }
 
-// A model that is learning fast has reason to change.
+// While the loss falls fast, large changes in gradients and activations are normal.
 bool Alerts::loss_is_at_new_low(const StepReport& report) const {
   const RecentRange& range = memory_.loss;
-  return range.seen > 0 && report.loss < std::ranges::min(closed_stretches(range.lows));
+  return range.seen > 0 && report.loss < std::ranges::min(closed_windows(range.lows));
 }
 
 // A few samples may be alike, or all easy, by chance.
@@ -163,17 +169,17 @@ bool Alerts::can_show_collapse(const StepReport& report) const {
   return report.samples == batch_ && report.targets >= 16;
 }
 
-void Alerts::remember(const StepReport& report) {
+void Alerts::update_ranges(const StepReport& report) {
   if (report.samples == batch_) {
-    widen(memory_.loss, report.loss, longest_stretch);
-    widen(memory_.gradient_norm, report.gradient_norm, longest_stretch);
+    add_value(memory_.loss, report.loss, window_length);
+    add_value(memory_.gradient_norm, report.gradient_norm, window_length);
   }
-  // While an alert looks for its layer, the ranges stay as they were before it.
-  const bool is_looking = memory_.raised_step > 0 && !memory_.has_named_layer;
+  // Until an alert has named a layer, the layers keep the ranges that they had before it.
+  const bool awaits_layer = memory_.raised_step > 0 && !memory_.has_named_layer;
   for (const Activation& activation : report.activations) {
     RecentRange& range = memory_.spreads[activation.layer];
-    if (!is_looking || range.seen == 0) {
-      widen(range, activation.spread, 1);
+    if (!awaits_layer || range.seen == 0) {
+      add_value(range, activation.spread, 1);
     }
   }
 }

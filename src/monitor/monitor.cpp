@@ -8,15 +8,15 @@
 
 namespace lockstep {
 
-Monitor::Monitor(const MonitorOptions& options, Device& device, const TrainingPlan& job,
+Monitor::Monitor(const MonitorOptions& options, Device& device, const TrainingPlan& plan,
                  AlertMemory& memory)
     : options_(options),
-      job_(job),
+      plan_(plan),
       memory_(memory),
-      alerts_(memory, job.batches.samples_in(0), job.recipe.model.loss != Loss::mse),
-      parameters_(device, job.model, options.thresholds) {}
+      alerts_(memory, plan.batches.samples_in(0), plan.recipe.model.loss != Loss::mse),
+      parameters_(device, plan.model, options.thresholds) {}
 
-// Layers change fastest at the start, so the alerts take more samples there than the log shows.
+// Layers change fastest at the start, so the alerts sample more steps there than are logged.
 StatsScope Monitor::stats(int64_t step) const {
   const bool is_early = step <= 8 || std::has_single_bit(static_cast<uint64_t>(step));
   if (step % options_.every != 0 && !is_early && !is_alerting()) {
@@ -29,7 +29,8 @@ bool Monitor::logs_parameters(int64_t step) const {
   return step % options_.every == 0 || (is_alerting() && step == memory_.raised_step + 1);
 }
 
-// A rate can be so high that the next loss is already NaN. A warm-up's first rate is 0.
+// A learning rate can be so high that the next loss is already NaN, so the first update is
+// measured. So is the second, because a warm-up's first learning rate is 0.
 bool Monitor::measures_update(int64_t step) const {
   return step <= 2 || logs_parameters(step);
 }
@@ -37,7 +38,7 @@ bool Monitor::measures_update(int64_t step) const {
 void Monitor::before(int64_t step) {
   const Stopwatch stopwatch;
   if (measures_update(step)) {
-    parameters_.remember_weights();
+    parameters_.snapshot_weights();
   }
   seconds_before_ = stopwatch.seconds();
 }
@@ -49,13 +50,13 @@ void Monitor::after(StepReport& report) {
   const bool was_due = logs_parameters(step);
   const double update_ratio = measures_update(step) ? parameters_.summarise(report) : NAN;
 
-  // The recipe itself changes the gradient here.
-  if (std::ranges::count(job_.recipe.gradient_factors, step - 1, &GroupFactor::from) > 0) {
+  // A --gradient-factor changes at this step, so the norm's old range no longer applies.
+  if (std::ranges::count(plan_.recipe.gradient_factors, step - 1, &GroupFactor::from) > 0) {
     memory_.gradient_norm = {};
   }
-  report.alert = alerts_.judge(report, update_ratio);
+  report.alert = alerts_.check(report, update_ratio);
   if (report.alert && !was_alerting && !report.skipped && report.gradient_norm > 0) {
-    report.alert->text += "; the largest gradient is that of " + parameters_.steepest_parameter();
+    report.alert->text += "; the largest gradient is that of " + parameters_.largest_gradient();
   }
 
   if (!was_due && !report.alert) {

@@ -8,13 +8,13 @@
 namespace lockstep {
 namespace {
 
-// Names from ONNX files may hold colons, so the numbers follow a sign of their own.
+// Names from ONNX files may hold colons, so '@' separates the pattern from the numbers.
 Thresholds parse_thresholds(const std::string& text) {
-  const size_t sign = text.rfind('@');
+  const size_t at = text.rfind('@');
   Thresholds parsed;
-  if (sign != std::string::npos) {
-    parsed.pattern = trimmed(text.substr(0, sign));
-    for (const std::string& number : split(text.substr(sign + 1), ':')) {
+  if (at != std::string::npos) {
+    parsed.pattern = trimmed(text.substr(0, at));
+    for (const std::string& number : split(text.substr(at + 1), ':')) {
       parsed.values.push_back(parse_number("monitor-above", number, any_number));
     }
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "lockstep/core/text.hpp"
@@ -15,23 +16,23 @@ std::span<float> values_of(std::vector<float>& flat, const TensorSpec& tensor) {
   return std::span(flat).subspan(tensor.offset, tensor.size());
 }
 
-// Weights that were all zero give no measure.
+// NaN for weights that were all zero.
 double ratio_of_norms(double squared_change, double squared_weights) {
   return squared_weights > 0 ? std::sqrt(squared_change / squared_weights) : NAN;
 }
 
 }  // namespace
 
-ParameterWatch::ParameterWatch(Device& device, const Model& model,
+ParameterStats::ParameterStats(Device& device, const Model& model,
                                std::vector<Thresholds> thresholds)
     : device_(device), model_(model), thresholds_(std::move(thresholds)) {}
 
-void ParameterWatch::remember_weights() {
+void ParameterStats::snapshot_weights() {
   device_.store(state_);
   before_.swap(state_.parameters);
 }
 
-double ParameterWatch::summarise(StepReport& report) {
+double ParameterStats::summarise(StepReport& report) {
   device_.store(state_);
   device_.store_gradient(gradient_);
   double all_changes = 0;
@@ -59,12 +60,10 @@ double ParameterWatch::summarise(StepReport& report) {
   return ratio_of_norms(all_changes, all_weights);
 }
 
-void ParameterWatch::describe(ParameterSummary& summary, std::span<const float> values,
+void ParameterStats::describe(ParameterSummary& summary, std::span<const float> values,
                               std::span<float> scratch, std::vector<double> thresholds) const {
-  const auto [least, greatest] = least_and_greatest(values);
-  summary.least = least;
+  std::tie(summary.least, summary.greatest) = min_and_max(values);
   summary.median = median_of(values, scratch);
-  summary.greatest = greatest;
   for (const Thresholds& chosen : thresholds_) {
     if (glob_matches(chosen.pattern, summary.name)) {
       thresholds.insert(thresholds.end(), chosen.values.begin(), chosen.values.end());
@@ -76,19 +75,20 @@ void ParameterWatch::describe(ParameterSummary& summary, std::span<const float> 
   }
 }
 
-void ParameterWatch::add_views(const TensorSpec& parameter,
+void ParameterStats::add_views(const TensorSpec& parameter,
                                std::vector<ParameterSummary>& summaries) {
   for (const ParameterView& view : model_.traits().views) {
     if (view.parameter == parameter.name) {
       std::vector<float> shown(parameter.size());
-      std::ranges::transform(values_of(state_.parameters, parameter), shown.begin(), view.shown);
+      std::ranges::transform(values_of(state_.parameters, parameter), shown.begin(),
+                             view.transform);
       summaries.push_back({.name = view.name, .is_view = true});
       describe(summaries.back(), shown, values_of(before_, parameter), view.thresholds);
     }
   }
 }
 
-std::string ParameterWatch::steepest_parameter() {
+std::string ParameterStats::largest_gradient() {
   device_.store_gradient(gradient_);
   const auto squares = [&](const TensorSpec& parameter) {
     return sum_of_squares(values_of(gradient_, parameter));

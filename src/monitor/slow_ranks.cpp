@@ -31,18 +31,19 @@ void SlowRankWatch::add(const TimeSplit& seconds, int64_t grains) {
   }
 }
 
-// A rank is slow if it is behind both by the step and by the grain. One with a larger share takes
-// longer by the step; one with a smaller share, whose threads idle, takes longer by the grain.
+// A rank is slow only if its time is high both per step and per grain. A healthy rank with more
+// grains takes longer per step; one with fewer, whose threads idle, takes longer per grain.
 void SlowRankWatch::compare_ranks() {
   const int ranks = world_.size();
-  std::vector<uint64_t> words(2 * static_cast<size_t>(ranks));
-  const std::span<uint64_t> by_step = std::span(words).first(ranks);
-  const std::span<uint64_t> by_grain = std::span(words).last(ranks);
+  // Each rank fills in its own two entries, so the sum below is an all-gather.
+  std::vector<uint64_t> nanoseconds(2 * static_cast<size_t>(ranks));
+  const std::span<uint64_t> by_step = std::span(nanoseconds).first(ranks);
+  const std::span<uint64_t> by_grain = std::span(nanoseconds).last(ranks);
   if (grains_ > 0) {
     by_step[world_.rank()] = static_cast<uint64_t>(busy_seconds_ * 1e9) / window_steps;
     by_grain[world_.rank()] = static_cast<uint64_t>(busy_seconds_ * 1e9) / grains_;
   }
-  world_.sum(words);
+  world_.sum(nanoseconds);
 
   const auto median_of_busy = [](std::span<const uint64_t> times) {
     std::vector<uint64_t> busy(times.begin(), times.end());

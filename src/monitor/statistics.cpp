@@ -43,31 +43,31 @@ double sum_of_squared_as(size_t count, Term term) {
   return sum;
 }
 
-// Floats are faster, and serve unless the squares leave their range.
+// Sums in float for speed, and again in double if the squares underflow or overflow.
 template <class Term>
 double sum_of_squared(size_t count, Term term) {
   const double sum = sum_of_squared_as<float>(count, term);
   return sum > 1e-20 && std::isfinite(sum) ? sum : sum_of_squared_as<double>(count, term);
 }
 
-// Two values that very likely have the ranks [low, high] between them, from a sample.
-std::pair<float, float> likely_bounds(std::span<const float> values, size_t low, size_t high) {
+// From a sample, two bounds that very likely enclose the values of rank `low` to `high`.
+std::pair<float, float> sampled_bounds(std::span<const float> values, size_t low, size_t high) {
   constexpr size_t drawn = 1024;
   constexpr size_t margin = 56;  // 3.5 standard deviations of the sample median's rank
   std::vector<float> sample(drawn);
-  // A prime stride falls in step with no row length.
+  // A large prime stride shares no period with the tensor's rows.
   for (size_t i = 0; i < drawn; ++i) {
     sample[i] = values[i * 2'654'435'761U % values.size()];
   }
   const size_t first = std::max(low * drawn / values.size(), margin) - margin;
   const size_t last = std::min(high * drawn / values.size() + margin, drawn - 1);
   std::nth_element(sample.begin(), sample.begin() + first, sample.end());
-  const float least = sample[first];
+  const float lowest = sample[first];
   std::nth_element(sample.begin() + first, sample.begin() + last, sample.end());
-  return {least, sample[last]};
+  return {lowest, sample[last]};
 }
 
-// 64 bytes of 0 or 1. The product moves the low bits of eight bytes into its top byte.
+// Packs 64 bytes of 0 or 1 into bits. The product gathers eight bytes' low bits in its top byte.
 uint64_t marks_as_bits(const uint8_t* marks) {
   static_assert(std::endian::native == std::endian::little);
   uint64_t bits = 0;
@@ -80,9 +80,9 @@ uint64_t marks_as_bits(const uint8_t* marks) {
   return bits;
 }
 
-// Copies the values within the bounds to `kept`, which may be where they already lie. Returns how
-// many lie below, and how many were kept. A block is first marked, since that loop vectorises.
-std::pair<size_t, size_t> keep_within(std::span<const float> values, float least, float greatest,
+// Copies the values within the bounds to `kept`, which may alias `values`. Returns how many lie
+// below, and how many were kept. Each block is marked first, because that loop vectorises.
+std::pair<size_t, size_t> keep_within(std::span<const float> values, float lowest, float highest,
                                       float* kept) {
   constexpr size_t block = 64;
   size_t below = 0;
@@ -98,8 +98,8 @@ std::pair<size_t, size_t> keep_within(std::span<const float> values, float least
     uint8_t marks[block];
     int32_t lower = 0;
     for (size_t i = 0; i < block; ++i) {
-      lower += part[i] < least ? 1 : 0;
-      marks[i] = static_cast<int>(part[i] >= least) & static_cast<int>(part[i] <= greatest);
+      lower += part[i] < lowest ? 1 : 0;
+      marks[i] = static_cast<int>(part[i] >= lowest) & static_cast<int>(part[i] <= highest);
     }
     below += lower;
     for (uint64_t bits = marks_as_bits(marks); bits != 0; bits &= bits - 1) {
@@ -126,29 +126,29 @@ double squared_distance(std::span<const float> a, std::span<const float> b) {
   return sum_of_squared(a.size(), [=](size_t at) { return a[at] - b[at]; });
 }
 
-std::pair<float, float> least_and_greatest(std::span<const float> values) {
-  float least[statistic_lanes];
-  float greatest[statistic_lanes];
-  std::ranges::fill(least, values[0]);
-  std::ranges::fill(greatest, values[0]);
+std::pair<float, float> min_and_max(std::span<const float> values) {
+  float lowest[statistic_lanes];
+  float highest[statistic_lanes];
+  std::ranges::fill(lowest, values[0]);
+  std::ranges::fill(highest, values[0]);
   for_each_in_lanes(values.size(), [&](size_t lane, size_t at) {
-    least[lane] = values[at] < least[lane] ? values[at] : least[lane];
-    greatest[lane] = values[at] > greatest[lane] ? values[at] : greatest[lane];
+    lowest[lane] = values[at] < lowest[lane] ? values[at] : lowest[lane];
+    highest[lane] = values[at] > highest[lane] ? values[at] : highest[lane];
   });
-  return {std::ranges::min(least), std::ranges::max(greatest)};
+  return {std::ranges::min(lowest), std::ranges::max(highest)};
 }
 
-// Each round keeps the ninth of the values that lies around the middle. The result is exact: where
-// a sample has misled, the selection takes all values instead.
+// As Floyd and Rivest's selection: each round keeps the ninth of the values around a sample's
+// median. The result is exact, because a round that misses the median falls back to all values.
 double median_of(std::span<const float> values, std::span<float> scratch) {
   constexpr size_t few = 4096;
   const size_t low = (values.size() - 1) / 2;
   const size_t high = values.size() / 2;
   std::span<const float> left = values;
-  size_t passed = 0;  // the values below those that are left
+  size_t passed = 0;  // the number of discarded values below `left`
   while (left.size() > few) {
-    const auto [least, greatest] = likely_bounds(left, low - passed, high - passed);
-    const auto [below, count] = keep_within(left, least, greatest, scratch.data());
+    const auto [lowest, highest] = sampled_bounds(left, low - passed, high - passed);
+    const auto [below, count] = keep_within(left, lowest, highest, scratch.data());
     passed += below;
     if (passed > low || passed + count <= high) {
       left = values;

@@ -3,7 +3,7 @@
 #include <span>
 #include <utility>
 
-// Passes over a tensor on the host. They run on one thread, in an order that its length fixes.
+// Reductions of a tensor on the host. They run on one thread, in an order fixed by its length.
 
 namespace lockstep {
 
@@ -12,9 +12,9 @@ double squared_distance(std::span<const float> a, std::span<const float> b);
 
 // The two below take at least one value, and no NaN.
 
-std::pair<float, float> least_and_greatest(std::span<const float> values);
+std::pair<float, float> min_and_max(std::span<const float> values);
 
-// Of an even count, the mean of the middle two. `scratch` is as long as `values`.
+// For an even count, the mean of the middle two. `scratch` must be as long as `values`.
 double median_of(std::span<const float> values, std::span<float> scratch);
 
 }  // namespace lockstep

@@ -6,8 +6,8 @@
 namespace lockstep {
 namespace {
 
-Initial or_by_fan_in(const Initial& initial, int64_t fan_in) {
-  return initial ? initial : by_fan_in(fan_in);
+Initial or_default_init(const Initial& init, int64_t fan_in) {
+  return init ? init : fan_in_init(fan_in);
 }
 
 // {C} -> {C, 1, ...}, to broadcast along the channels of x.
@@ -17,6 +17,23 @@ ValueId by_channel(Net& net, ValueId values, ValueId x) {
   return net.reshape(values, column);
 }
 
+// The rest of a linear layer or a convolution, whose product is y {N, C, ...}.
+ValueId add_bias_and_stats(Net& net, const std::string& name, ValueId y, ValueId weight,
+                           const LayerOptions& options, int64_t fan_in) {
+  bool is_trained = net.is_trained(weight);
+  if (options.bias) {
+    const ValueId bias = net.parameter(name + ".bias", {net.shape(y)[1]},
+                                       or_default_init(options.bias_init, fan_in));
+    y = net.add(y, by_channel(net, bias, y));
+    is_trained = is_trained || net.is_trained(bias);
+  }
+  if (is_trained) {
+    net.record_stats(name, {y});
+  }
+  return y;
+}
+
+// Where a batch norm's moments are summed. The first call for a running mean reserves the totals.
 int64_t first_moment_total(Net& net, const NormTensors& tensors, const NormOptions& options) {
   std::vector<RunningMoments>& all = net.spec.moments;
   const Value& mean = net.graph.values[tensors.mean];
@@ -36,20 +53,12 @@ ValueId Net::linear(const std::string& name, ValueId x, int64_t outputs,
                     const LayerOptions& options) {
   layer = name;
   const int64_t inputs = shape(x).back();
+  const Shape weight_shape = options.transposed ? Shape{inputs, outputs} : Shape{outputs, inputs};
   const ValueId weight =
-      parameter(name + ".weight", {outputs, inputs}, or_by_fan_in(options.initial_weight, inputs));
-  // On rows, so that the bias follows the product directly and can be folded into it.
-  ValueId y = times_matrix(reshape(x, {-1, inputs}), weight, true);
-  bool trained = is_trained(weight);
-  if (options.bias) {
-    const ValueId bias =
-        parameter(name + ".bias", {outputs}, or_by_fan_in(options.initial_bias, inputs));
-    y = add(y, bias);
-    trained = trained || is_trained(bias);
-  }
-  if (trained) {
-    record_stats(name, {y});
-  }
+      parameter(name + ".weight", weight_shape, or_default_init(options.weight_init, inputs));
+  // x is flattened to rows first, so that the bias directly follows the product and can be fused.
+  ValueId y = times_matrix(reshape(x, {-1, inputs}), weight, !options.transposed);
+  y = add_bias_and_stats(*this, name, y, weight, options, inputs);
   Shape result = shape(x);
   result.back() = outputs;
   return reshape(y, result);
@@ -61,33 +70,23 @@ ValueId Net::head(const std::string& name, ValueId x) {
   return reshape(y, batched(shape(x)[0], shapes.output));
 }
 
-ValueId Net::conv(const std::string& name, ValueId x, int64_t filters, const WindowDim& slide,
+ValueId Net::conv(const std::string& name, ValueId x, int64_t filters, const WindowDim& window,
                   const LayerOptions& options) {
   layer = name;
-  const Shape filter = {shape(x).at(1) / options.groups, slide.size, slide.size};
+  const Shape filter = {shape(x).at(1) / options.groups, window.size, window.size};
   const int64_t fan_in = element_count(filter);
   const ValueId weight = parameter(name + ".weight", batched(filters, filter),
-                                   or_by_fan_in(options.initial_weight, fan_in));
-  ValueId y = apply(Conv{{slide, slide}, options.groups}, {x, weight});
-  bool trained = is_trained(weight);
-  if (options.bias) {
-    const ValueId bias =
-        parameter(name + ".bias", {filters}, or_by_fan_in(options.initial_bias, fan_in));
-    y = add(y, by_channel(*this, bias, y));
-    trained = trained || is_trained(bias);
-  }
-  if (trained) {
-    record_stats(name, {y});
-  }
-  return y;
+                                   or_default_init(options.weight_init, fan_in));
+  const ValueId y = apply(Conv{{window, window}, options.groups}, {x, weight});
+  return add_bias_and_stats(*this, name, y, weight, options, fan_in);
 }
 
 ValueId Net::batch_norm(const std::string& name, ValueId x, const NormOptions& options) {
   const Shape channels = {shape(x).at(1)};
-  const NormTensors own = {parameter(name + ".weight", channels, filled_with(1)),
-                           parameter(name + ".bias", channels, filled_with(0)),
-                           buffer(name + ".running_mean", channels, filled_with(0)),
-                           buffer(name + ".running_var", channels, filled_with(1))};
+  const NormTensors own = {parameter(name + ".weight", channels, constant_init(1)),
+                           parameter(name + ".bias", channels, constant_init(0)),
+                           buffer(name + ".running_mean", channels, constant_init(0)),
+                           buffer(name + ".running_var", channels, constant_init(1))};
   const std::string counter = name + ".num_batches_tracked";
   if (std::ranges::count(spec.step_counters, counter) == 0) {
     spec.step_counters.push_back(counter);
@@ -98,9 +97,9 @@ ValueId Net::batch_norm(const std::string& name, ValueId x, const NormOptions& o
 ValueId Net::batch_norm(const std::string& name, ValueId x, const NormTensors& own,
                         const NormOptions& options) {
   layer = name;
-  // Calibration must see the values that the first step will.
-  const bool uses_grain = training() || mode == Mode::calibrate;
-  if (uses_grain && graph.values[own.weight].region != Region::buffers) {
+  // Calibration must compute the same activations as the first training step.
+  const bool uses_grain_moments = training() || mode == Mode::calibrate;
+  if (uses_grain_moments && graph.values[own.weight].region != Region::buffers) {
     const std::vector<ValueId> out =
         add_node(BatchNorm{options.epsilon}, {x, own.weight, own.bias});
     add_node(
@@ -122,9 +121,9 @@ ValueId Net::batch_norm(const std::string& name, ValueId x, const NormTensors& o
 ValueId Net::layer_norm(const std::string& name, ValueId x, bool has_bias) {
   layer = name;
   const Shape width = {shape(x).back()};
-  const ValueId weight = parameter(name + ".weight", width, filled_with(1));
+  const ValueId weight = parameter(name + ".weight", width, constant_init(1));
   const ValueId bias =
-      has_bias ? parameter(name + ".bias", width, filled_with(0)) : constant(0, width);
+      has_bias ? parameter(name + ".bias", width, constant_init(0)) : constant(0, width);
   const ValueId y = apply(LayerNorm{}, {x, weight, bias});
   if (is_trained(weight) || is_trained(bias)) {
     record_stats(name, {y});
@@ -132,9 +131,9 @@ ValueId Net::layer_norm(const std::string& name, ValueId x, bool has_bias) {
   return y;
 }
 
-ValueId Net::max_pool(const std::string& name, ValueId x, const WindowDim& slide) {
+ValueId Net::max_pool(const std::string& name, ValueId x, const WindowDim& window) {
   layer = name;
-  return apply(MaxPool{{slide, slide}}, {x});
+  return apply(MaxPool{{window, window}}, {x});
 }
 
 ValueId Net::dropout(const std::string& name, ValueId x, double probability) {

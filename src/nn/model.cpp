@@ -11,59 +11,8 @@
 namespace lockstep {
 namespace {
 
-// The spec does not depend on the grain, so the builds that only look at it take a small one.
+// The spec does not depend on the grain, so builds that need only the spec use a small one.
 const GrainShape small_grain = {2};
-
-ValueId add_forward(Net& net, const Architecture& architecture) {
-  const ValueId output = architecture.build(net);
-  const bool has_loss = net.training() || net.mode == Mode::evaluate;
-  if (has_loss && !net.counts_targets) {
-    net.add_recipe_loss(output);
-  }
-  return output;
-}
-
-ValueId all_loss_terms(Net& net) {
-  if (net.loss_terms.size() == 1) {
-    return net.loss_terms[0];
-  }
-  std::vector<ValueId> rows;
-  for (const ValueId terms : net.loss_terms) {
-    rows.push_back(net.reshape(terms, {-1}));
-  }
-  return net.concat(rows, 0);
-}
-
-// The factor comes before the sum, so the norm and the clipping see it.
-ValueId with_gradient_factor(Net& net, const std::string& parameter, ValueId gradient) {
-  const std::vector<GroupFactor> own = factors_of(parameter, net.model.recipe().gradient_factors);
-  if (own.size() > Scheduled::max_changes) {
-    refuse("--gradient-factor has {} entries for {}; the most is {}", own.size(), parameter,
-           Scheduled::max_changes);
-  }
-  Scheduled factor;
-  for (const GroupFactor& group : own) {
-    factor.steps[factor.changes] = group.from;
-    factor.values[factor.changes++] = static_cast<float>(group.factor);
-  }
-  return own.empty() ? gradient : net.multiply(gradient, net.apply(factor, {}));
-}
-
-void add_backward(Net& net) {
-  net.layer = "loss";
-  const ValueId loss = all_loss_terms(net);
-  const ValueId seed = net.apply(LossSeed{net.shape(loss)}, {});
-  std::vector<ValueId> leaves;
-  for (const TensorSpec& parameter : net.spec.parameters) {
-    leaves.push_back(net.tensors.at(parameter.name));
-  }
-  differentiate(net.graph, loss, seed, leaves, [&](int index, ValueId gradient) {
-    const TensorSpec& parameter = net.spec.parameters[index];
-    net.layer = parameter.name;
-    net.add_node(AddGradient{index, parameter.offset},
-                 {with_gradient_factor(net, parameter.name, gradient)});
-  });
-}
 
 void require_match(const ModelSpec& spec, const std::string& option, const std::string& pattern) {
   std::vector<std::string> names;
@@ -80,6 +29,7 @@ void require_match(const ModelSpec& spec, const std::string& option, const std::
   }
 }
 
+// Refuses a pattern that matches no parameter, and marks the parameters of --no-decay.
 void apply_patterns(const Recipe& recipe, ModelSpec& spec) {
   for (const std::string& pattern : recipe.model.freeze) {
     require_match(spec, "freeze", pattern);
@@ -110,22 +60,22 @@ Model::Model(const Architecture& architecture, Recipe recipe, SampleShapes shape
       shapes_(std::move(shapes)),
       assets_(std::move(assets)) {
   Net net(*this, small_grain, Mode::train);
-  add_forward(net, *architecture_);
+  net.add_forward(*architecture_);
   spec_ = std::move(net.spec);
   traits_ = std::move(net.traits);
 
-  // The totals that a step reads back go before the many of the batch norms.
-  spec_.reported_totals = net.reported_totals;
-  spec_.totals += net.reported_totals - common_totals;
+  // A step reads back only the reported totals, so they go first and the batch norms' move up.
+  spec_.reported_totals = net.reported_totals_;
+  spec_.totals += net.reported_totals_ - common_totals;
   for (RunningMoments& moments : spec_.moments) {
-    moments.first_total += net.reported_totals - common_totals;
+    moments.first_total += net.reported_totals_ - common_totals;
   }
   apply_patterns(recipe_, spec_);
 }
 
 Graph Model::graph(const GrainShape& grain, Mode mode) const {
   Net net(*this, grain, mode);
-  const ValueId output = add_forward(net, *architecture_);
+  const ValueId output = net.add_forward(*architecture_);
   std::vector<ValueId> outputs = net.stats;
   if (mode == Mode::predict) {
     outputs = {output};
@@ -133,7 +83,7 @@ Graph Model::graph(const GrainShape& grain, Mode mode) const {
     outputs.insert(outputs.end(), net.extra_outputs.begin(), net.extra_outputs.end());
   }
   if (mode == Mode::train) {
-    add_backward(net);
+    net.add_backward();
   }
   net.graph.outputs = outputs;
   return std::move(net.graph);
@@ -156,12 +106,12 @@ std::vector<Metric> Model::metrics(std::span<const double> totals) const {
 
 ModelState Model::initial_state() const {
   Net net(*this, small_grain, Mode::train);
-  add_forward(net, *architecture_);
+  net.add_forward(*architecture_);
   const auto fill = [&](const std::vector<TensorSpec>& tensors, int64_t floats) {
     std::vector<float> values(floats);
     for (const TensorSpec& tensor : tensors) {
-      net.initials.at(tensor.name)(std::span(values).subspan(tensor.offset, tensor.size()),
-                                   random_key(recipe_.seed, tensor.name));
+      net.initializers_.at(tensor.name)(std::span(values).subspan(tensor.offset, tensor.size()),
+                                        random_key(recipe_.seed, tensor.name));
     }
     return values;
   };

@@ -5,11 +5,12 @@
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/nn/architecture.hpp"
 
 namespace lockstep {
 namespace {
 
-DType format_of(Precision precision) {
+DType dtype_of(Precision precision) {
   if (precision == Precision::bf16) {
     return DType::bf16;
   }
@@ -19,8 +20,23 @@ DType format_of(Precision precision) {
 }  // namespace
 
 Net::Net(const Model& of, GrainShape grain_shape, Mode for_mode)
-    : Builder(owned, "input"), model(of), grain(std::move(grain_shape)), mode(for_mode) {
-  graph.product_format = mode == Mode::calibrate ? DType::f32 : format_of(model.recipe().precision);
+    : Net(std::make_unique<Graph>(), of, std::move(grain_shape), for_mode) {}
+
+Net::Net(std::unique_ptr<Graph> target, const Model& of, GrainShape grain_shape, Mode for_mode)
+    : Builder(*target, "input"),
+      model(of),
+      grain(std::move(grain_shape)),
+      mode(for_mode),
+      graph_(std::move(target)) {
+  graph.product_format = mode == Mode::calibrate ? DType::f32 : dtype_of(model.recipe().precision);
+}
+
+ValueId Net::add_forward(const Architecture& architecture) {
+  const ValueId output = architecture.build(*this);
+  if (has_loss() && !counts_targets_) {
+    add_recipe_loss(output);
+  }
+  return output;
 }
 
 ValueId Net::samples() {
@@ -38,35 +54,35 @@ ValueId Net::images(int64_t min_edge) {
   return samples();
 }
 
-ValueId Net::parameter(const std::string& name, const Shape& shape, Initial initial) {
+ValueId Net::parameter(const std::string& name, const Shape& shape, Initial init) {
   const auto matches = [&](const std::string& pattern) { return glob_matches(pattern, name); };
   if (std::ranges::none_of(recipe.freeze, matches)) {
-    return tensor(name, shape, std::move(initial), Region::parameters);
+    return tensor(name, shape, std::move(init), Region::parameters);
   }
-  const ValueId frozen = buffer(name, shape, std::move(initial));
+  const ValueId frozen = buffer(name, shape, std::move(init));
   std::ranges::find(spec.buffers, name, &TensorSpec::name)->frozen = true;
   return frozen;
 }
 
-ValueId Net::buffer(const std::string& name, const Shape& shape, Initial initial) {
-  return tensor(name, shape, std::move(initial), Region::buffers);
+ValueId Net::buffer(const std::string& name, const Shape& shape, Initial init) {
+  return tensor(name, shape, std::move(init), Region::buffers);
 }
 
-ValueId Net::tensor(const std::string& name, const Shape& shape, Initial initial, Region region) {
+ValueId Net::tensor(const std::string& name, const Shape& shape, Initial init, Region region) {
   const bool is_parameter = region == Region::parameters;
-  const std::vector<TensorSpec>& placed = is_parameter ? spec.parameters : spec.buffers;
-  const auto found = std::ranges::find(placed, name, &TensorSpec::name);
-  const TensorSpec& place = found != placed.end() ? *found
-                            : is_parameter        ? spec.add_parameter(name, shape)
-                                                  : spec.add_buffer(name, shape);
-  if (place.shape != shape) {
-    fail("{} is asked for as {} and as {}", name, shape_text(place.shape), shape_text(shape));
+  const std::vector<TensorSpec>& known = is_parameter ? spec.parameters : spec.buffers;
+  const auto found = std::ranges::find(known, name, &TensorSpec::name);
+  const TensorSpec& entry = found != known.end() ? *found
+                            : is_parameter       ? spec.add_parameter(name, shape)
+                                                 : spec.add_buffer(name, shape);
+  if (entry.shape != shape) {
+    fail("{} is asked for as {} and as {}", name, shape_text(entry.shape), shape_text(shape));
   }
-  if (!tensors.contains(name)) {
-    tensors[name] = graph.add_value({shape, DType::f32, region, place.offset});
-    initials[name] = std::move(initial);
+  if (!tensors_.contains(name)) {
+    tensors_[name] = graph.add_value({shape, DType::f32, region, entry.offset});
+    initializers_[name] = std::move(init);
   }
-  return tensors[name];
+  return tensors_[name];
 }
 
 void Net::record_stats(const std::string& name, const std::vector<ValueId>& operands,
@@ -78,8 +94,8 @@ void Net::record_stats(const std::string& name, const std::vector<ValueId>& oper
 }
 
 int64_t Net::add_totals(ValueId x, int64_t count) {
-  add_node(AddTotal{reported_totals, count}, {x});
-  return std::exchange(reported_totals, reported_totals + count);
+  add_node(AddTotal{reported_totals_, count}, {x});
+  return std::exchange(reported_totals_, reported_totals_ + count);
 }
 
 }  // namespace lockstep

@@ -46,9 +46,9 @@ ValueId CausalAttention::operator()(ValueId packed, int64_t layer) {
   const int64_t width = net_.recipe.text.width;
   std::vector<ValueId> operands = {net_.slice(packed, 2, 0, width)};
   for (const int64_t part : {0, 1}) {
-    const ValueId fresh = net_.slice(packed, 2, (1 + part) * width, width);
-    new_keys_and_values.push_back(fresh);
-    operands.push_back(net_.concat({past_[2 * layer + part], fresh}, 1));
+    const ValueId new_part = net_.slice(packed, 2, (1 + part) * width, width);
+    new_keys_and_values.push_back(new_part);
+    operands.push_back(net_.concat({past_[2 * layer + part], new_part}, 1));
   }
   operands.push_back(mask_);
   return net_.apply(attention, operands);
@@ -56,25 +56,25 @@ ValueId CausalAttention::operator()(ValueId packed, int64_t layer) {
 
 ValueId add_token_loss(Net& net, ValueId logits, bool reports_nll) {
   const Shape shape = net.shape(logits);
-  const Shape places = {shape[0], shape[1]};
-  const ValueId labels = net.reshape(net.graph.add_input(places, DType::i32), {-1});
+  const Shape label_shape = {shape[0], shape[1]};
+  const ValueId labels = net.reshape(net.graph.add_input(label_shape, DType::i32), {-1});
   const std::vector<ValueId> out =
       net.cross_entropy(net.reshape(logits, {-1, shape[2]}), labels, net.recipe.label_smoothing);
-  const int64_t plain_total = net.add_totals(out[3]);
+  const int64_t nll_total = net.add_totals(out[3]);
   net.traits.reporters.emplace_back([=](std::span<const double> totals) {
     const double targets =
         totals[not_finite_total] > 0 ? NAN : std::max(totals[targets_total], 1.0);
-    const double plain = totals[plain_total] / targets;
+    const double nll = totals[nll_total] / targets;
     std::vector<Metric> metrics = {
         {"loss_bits", {totals[loss_total] / targets / std::numbers::ln2}}};
     if (reports_nll) {
-      metrics.push_back({"nll_loss", {plain}});
-      metrics.push_back({"nll_loss_bits", {plain / std::numbers::ln2}});
+      metrics.push_back({"nll_loss", {nll}});
+      metrics.push_back({"nll_loss_bits", {nll / std::numbers::ln2}});
     }
-    metrics.push_back({"ppl", {std::exp(plain)}});
+    metrics.push_back({"ppl", {std::exp(nll)}});
     return metrics;
   });
-  return net.reshape(out[2], places);
+  return net.reshape(out[2], label_shape);
 }
 
 }  // namespace lockstep

@@ -22,15 +22,15 @@ int64_t scaled_channels(const Net& net, int64_t channels) {
 }
 
 ValueId add_normed_conv(Net& net, ValueId x, const NormedConv& layers) {
-  // He's initialisation by fan-out, as in torchvision and timm.
+  // Kaiming normal initialisation by fan-out, as in torchvision and timm.
   const int64_t fan_out = layers.filters / layers.groups * layers.size * layers.size;
   const LayerOptions options = {
       .bias = false,
       .groups = layers.groups,
-      .initial_weight = normal_with(std::sqrt(2 / static_cast<double>(fan_out)))};
-  const WindowDim slide = {
+      .weight_init = normal_init(std::sqrt(2 / static_cast<double>(fan_out)))};
+  const WindowDim window = {
       .size = layers.size, .stride = layers.stride, .padding = layers.size / 2};
-  x = net.conv(layers.conv, x, layers.filters, slide, options);
+  x = net.conv(layers.conv, x, layers.filters, window, options);
   const VisionRecipe& vision = net.recipe.vision;
   return net.batch_norm(layers.norm, x,
                         {static_cast<float>(vision.norm_epsilon), 1 - vision.norm_decay});

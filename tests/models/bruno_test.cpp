@@ -68,11 +68,11 @@ BOOST_AUTO_TEST_SUITE(bruno)
 
 BOOST_AUTO_TEST_CASE(the_process_gives_the_reference_density) {
   Graph graph;
-  Builder composer(graph);
+  Builder builder(graph);
   const auto scalar = [&] { return graph.add_input({1}, DType::f32); };
   const StudentProcess process = {scalar(), scalar(), scalar()};
   const ValueId z = graph.add_input({3, 1, 1}, DType::f32);
-  const ValueId density = predictive_log_density(composer, process, z);
+  const ValueId density = predictive_log_density(builder, process, z);
   ReferenceValues values = {{1.3}, {0.4}, {5}, {0.5, -1, 2}};
   values.resize(graph.values.size());
   run_reference(graph, {}, {}, values);

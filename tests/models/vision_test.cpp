@@ -45,8 +45,9 @@ int64_t backward_instructions(const Schedule& schedule, const std::string& patte
                        [&](const Instruction& next) { return glob_matches(pattern, next.layer); });
 }
 
-// The outputs of a grain whose pieces have one value each.
-std::vector<Tensor> pieces_at(const std::vector<float>& values, const std::vector<float>& nearest) {
+// The outputs of a grain whose vectors have one value each.
+std::vector<Tensor> vectors_at(const std::vector<float>& values,
+                               const std::vector<float>& nearest) {
   std::vector<Tensor> outputs = {Tensor::zeros(DType::f32, {std::ssize(values), 1}),
                                  Tensor::zeros(DType::f32, {std::ssize(values), 2})};
   for (size_t i = 0; i < values.size(); ++i) {
@@ -106,17 +107,17 @@ BOOST_AUTO_TEST_CASE(a_whole_worker_with_1024_codes_needs_under_2_mib_for_each_i
   BOOST_CHECK_LT(bytes / images, 2 << 20);
 }
 
-BOOST_AUTO_TEST_CASE(the_least_used_code_gets_the_farthest_piece_and_ties_go_to_the_first) {
-  const GrainOutputs grains = {pieces_at({10, 20, 30, 40}, {1, 7, 0, 7}),
-                               pieces_at({50, 60}, {7, 9})};
+BOOST_AUTO_TEST_CASE(the_least_used_code_gets_the_farthest_vector_and_ties_go_to_the_first) {
+  const GrainOutputs grains = {vectors_at({10, 20, 30, 40}, {1, 7, 0, 7}),
+                               vectors_at({50, 60}, {7, 9})};
   const std::vector<float> expected = {20, 0, 40, 60, 0};
   BOOST_TEST(codes_after_replacement({2, 5, 2, 0, 2}, grains) == expected,
              boost::test_tools::per_element());
 }
 
-BOOST_AUTO_TEST_CASE(no_more_codes_are_replaced_than_the_batch_has_pieces) {
+BOOST_AUTO_TEST_CASE(no_more_codes_are_replaced_than_the_batch_has_vectors) {
   const std::vector<float> expected = {0, 10, 0, 0, 0};
-  BOOST_TEST(codes_after_replacement({1, 0, 0, 0, 0}, {pieces_at({10}, {1})}) == expected,
+  BOOST_TEST(codes_after_replacement({1, 0, 0, 0, 0}, {vectors_at({10}, {1})}) == expected,
              boost::test_tools::per_element());
 }
 

@@ -23,7 +23,7 @@ std::string alerts_of(const Disturbance& disturb) {
     report.targets = 128;
     report.activations = {{"first", 0, 3}, {"second", 0, 3}};
     disturb(report);
-    if (const std::optional<Alert> alert = alerts.judge(report, NAN)) {
+    if (const std::optional<Alert> alert = alerts.check(report, NAN)) {
       found += std::to_string(step) + " " + (alert->is_settled() ? "settled" : alert->signal) +
                (alert->layer.empty() ? "" : " " + alert->layer) + ";";
     }
@@ -51,18 +51,18 @@ BOOST_AUTO_TEST_CASE(the_median_and_the_extremes_are_exact) {
     for (float& value : values) {
       value = static_cast<float>(random.below(kinds)) - 1;
     }
-    // Misleads the sample, by making all that it draws large.
+    // Makes every sampled value large, which forces the fallback.
     for (size_t i = 0; round % 4 == 1 && i < 1024; ++i) {
       values[i * 2'654'435'761U % values.size()] += 2e6;
     }
     std::vector<float> scratch(values.size());
     const double median = median_of(values, scratch);
-    const auto [least, greatest] = least_and_greatest(values);
+    const auto [lowest, highest] = min_and_max(values);
     std::sort(values.data(), values.data() + values.size());
     const double lower = values[(values.size() - 1) / 2];
     BOOST_CHECK_EQUAL(median, (lower + values[values.size() / 2]) / 2);
-    BOOST_CHECK_EQUAL(least, values.front());
-    BOOST_CHECK_EQUAL(greatest, values.back());
+    BOOST_CHECK_EQUAL(lowest, values.front());
+    BOOST_CHECK_EQUAL(highest, values.back());
   }
 }
 

@@ -18,7 +18,7 @@ struct Sampling {
   int64_t seed = 0;
 };
 
-// Each prompt with gpt's continuation, which depends on the seed and the prompt's place.
+// Each prompt followed by gpt's continuation, which depends on the seed and the prompt's index.
 std::vector<std::string> continue_prompts(const RankContext& context, const Model& model,
                                           const Tokenizer& tokenizer,
                                           const std::vector<Tokens>& prompts,
@@ -27,7 +27,7 @@ std::vector<std::string> continue_prompts(const RankContext& context, const Mode
 struct BeamOptions {
   int64_t beam = 5;
   double length_penalty = 1;  // a score is the log probability over length^penalty
-  int64_t max_tokens = 0;     // 0 for twice the source's and 10 more
+  int64_t max_tokens = 0;     // 0 for 2 x the source's tokens + 10
 };
 
 // The sources have no end token. An empty one gives an empty text.

@@ -5,7 +5,8 @@
 
 namespace lockstep {
 
-// Each tapped layer over the global batch, from the outputs of this rank's grains. Collective.
+// Statistics of each monitored layer over the global batch. `own` has the outputs of this rank's
+// grains. Collective.
 std::vector<Activation> pool_activations(World& world, const Model& model, const GrainOutputs& own);
 
 }  // namespace lockstep

@@ -7,17 +7,18 @@
 
 namespace lockstep {
 
-// Judges each step against the recent ones. docs/monitoring.md lists the rules.
+// Compares each step's signals with their recent ranges. docs/monitoring.md lists the rules.
 class Alerts {
  public:
-  // `batch` is that of a full step. A loss in nats has a natural scale; a squared error has none.
+  // `batch` is the full batch size. A loss in nats has a natural scale; a squared error has none.
   Alerts(AlertMemory& memory, int64_t batch, bool loss_is_in_nats)
       : memory_(memory), batch_(batch), loss_is_in_nats_(loss_is_in_nats) {}
 
   // `update_ratio` is the whole model's, or NaN where it was not measured.
-  std::optional<Alert> judge(const StepReport& report, double update_ratio);
+  std::optional<Alert> check(const StepReport& report, double update_ratio);
 
  private:
+  std::optional<Alert> model_alert(const StepReport& report, double update_ratio) const;
   std::optional<Alert> loss_alert(const StepReport& report) const;
   std::optional<Alert> gradient_alert(const StepReport& report) const;
   std::optional<Alert> layer_alert(const StepReport& report, double factor) const;
@@ -25,7 +26,7 @@ class Alerts {
                  double factor) const;
   bool loss_is_at_new_low(const StepReport& report) const;
   bool can_show_collapse(const StepReport& report) const;
-  void remember(const StepReport& report);
+  void update_ranges(const StepReport& report);
 
   AlertMemory& memory_;
   int64_t batch_;

@@ -6,11 +6,11 @@
 
 namespace lockstep {
 
-// Chooses the steps to look into, and adds what it sees to their reports. It only reads, and only
-// rank 0 has one. Steps count from 1 here, as in the reports.
+// Chooses the steps to monitor, and adds statistics and alerts to their reports. It never changes
+// the state, and only rank 0 has one. Steps count from 1 here, as in the reports.
 class Monitor {
  public:
-  Monitor(const MonitorOptions& options, Device& device, const TrainingPlan& job,
+  Monitor(const MonitorOptions& options, Device& device, const TrainingPlan& plan,
           AlertMemory& memory);
 
   StatsScope stats(int64_t step) const;
@@ -23,10 +23,10 @@ class Monitor {
   bool measures_update(int64_t step) const;
 
   const MonitorOptions& options_;
-  const TrainingPlan& job_;
+  const TrainingPlan& plan_;
   AlertMemory& memory_;
   Alerts alerts_;
-  ParameterWatch parameters_;
+  ParameterStats parameters_;
   double seconds_before_ = 0;
 };
 

@@ -6,19 +6,19 @@
 
 namespace lockstep {
 
-// Describes the parameters from copies on the host. Every rank holds the same, so one does it.
-class ParameterWatch {
+// Computes statistics of the parameters from host copies. All ranks hold the same, so one suffices.
+class ParameterStats {
  public:
-  ParameterWatch(Device& device, const Model& model, std::vector<Thresholds> thresholds);
+  ParameterStats(Device& device, const Model& model, std::vector<Thresholds> thresholds);
 
-  void remember_weights();
+  void snapshot_weights();
 
-  // After the step that followed remember_weights(): fills in report.parameters, and returns the
+  // After the step that followed snapshot_weights(): fills in report.parameters, and returns the
   // update ratio of the whole model.
   double summarise(StepReport& report);
 
-  // The parameter whose gradient had the largest norm in the last step.
-  std::string steepest_parameter();
+  // The name of the parameter whose gradient had the largest norm in the last step.
+  std::string largest_gradient();
 
  private:
   void describe(ParameterSummary& summary, std::span<const float> values, std::span<float> scratch,

@@ -7,12 +7,12 @@
 
 namespace lockstep {
 
-// Names a rank that keeps the others waiting.
+// Warns of a straggler: a rank that keeps the others waiting.
 class SlowRankWatch {
  public:
   SlowRankWatch(World& world, Observer& observer);
 
-  // After every step, with the grains that this rank ran. Collective.
+  // Call after every step, with the number of grains that this rank ran. Collective.
   void add(const TimeSplit& seconds, int64_t grains);
 
  private:
@@ -23,7 +23,7 @@ class SlowRankWatch {
   int64_t steps_ = 0;
   double busy_seconds_ = 0;
   int64_t grains_ = 0;
-  std::vector<int> slow_windows_;  // by rank: how many in a row
+  std::vector<int> slow_windows_;  // by rank: the consecutive windows in which it was slow
   std::vector<std::string> hosts_;
 };
 

@@ -18,49 +18,52 @@ namespace lockstep {
 struct Graph;
 struct Architecture;
 
+// What a graph computes.
 enum class Mode {
-  train,      // forward and backward, into the sums; its outputs are the taps, then the revision's
-  evaluate,   // forward with the running statistics, into the totals
-  predict,    // forward with the running statistics, to one output; it takes no targets
-  calibrate,  // forward on the first grain, to the first values of ModelTraits::calibrated
+  train,      // loss and gradients; it outputs Net::stats, then Net::extra_outputs
+  evaluate,   // loss and metrics, with the running statistics
+  predict,    // one output, with the running statistics; it takes no targets
+  calibrate,  // the initial values of ModelTraits::calibrated, from the run's first grain
 };
 
-// Of one sample.
+// The shapes of one sample.
 struct SampleShapes {
   Shape input;
-  Shape output;  // {classes} for a classifier, and else the targets'
+  Shape output;  // {classes} for a classifier, otherwise the target's shape
 };
 
-// A change that a model makes to its own state after an update, such as replacing unused codes.
+// A hook that edits the model's state after an update, for example to replace unused codes.
 struct Revision {
   int64_t every = 0;  // updates; 0 for never
-  // `outputs` holds those of every grain of the global batch, in order. It runs on every rank.
+  // Runs on every rank. `outputs` has the Net::extra_outputs of all the batch's grains, in order.
   std::function<void(std::span<const double> totals, const GrainOutputs& outputs, const ModelSpec&,
                      ModelState&)>
       apply;
 };
 
-// A parameter as people think of it, for the monitor: a correlation rather than its logit.
+// A function of a parameter that the monitor reports too, such as a correlation beside its logit.
 struct ParameterView {
   std::string name;
   std::string parameter;
-  std::function<double(double)> shown;
+  std::function<double(double)> transform;
   std::vector<double> thresholds;  // the monitor counts the values above each
 };
 
-// All that a model tells the trainer, which therefore needs no case for any one model.
+// Everything model-specific that the trainer needs, so that it has no case for any one model.
 struct ModelTraits {
   std::vector<std::string> monitored_layers;  // in the order of the forward pass
+  // Each computes metrics from the totals that Net::add_totals() requested.
   std::vector<std::function<std::vector<Metric>(std::span<const double> totals)>> reporters;
   std::vector<ParameterView> views;
-  std::vector<std::string> calibrated;  // tensors whose first values depend on the data
+  std::vector<std::string> calibrated;  // tensors whose initial values depend on the data
   Revision revision;
-  std::map<std::string, std::string> aliases;  // second names of tied tensors, and their first
-  std::string head;         // how the names of the last layer's tensors start; empty if it has none
-  bool classifies = false;  // it counts correct predictions
+  std::map<std::string, std::string> aliases;  // tied tensors: from an alias to the spec's name
+  std::string head;         // the name prefix of the last layer's tensors; empty if there is none
+  bool classifies = false;  // whether the graph counts correct predictions
   std::vector<std::string> warnings;
 };
 
+// An architecture with its recipe and sample shapes. It holds no weights; see ModelState.
 class Model {
  public:
   // Refuses samples that the model cannot take.
@@ -76,13 +79,13 @@ class Model {
   Graph graph(const GrainShape& grain, Mode mode) const;
   Shape prediction_shape() const;  // of one sample
 
-  // The model's own figures, from the totals of a step or a validation.
+  // The model's own metrics, from the totals of a step or a validation.
   std::vector<Metric> metrics(std::span<const double> totals) const;
 
-  // From the seed, or from the model's file. It has no optimizer slots.
+  // From the seed, or from an imported model's file. The state has no optimizer slots.
   ModelState initial_state() const;
 
-  // Brings the names and shapes of weights that other programs saved into the model's.
+  // Converts the names and shapes of weights that other programs saved to the model's.
   void adapt_weights(std::vector<NamedTensor>& tensors) const;
 
  private:

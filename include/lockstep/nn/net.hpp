@@ -1,21 +1,22 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "lockstep/graph/builder.hpp"
-#include "lockstep/nn/initial.hpp"
+#include "lockstep/nn/init.hpp"
 #include "lockstep/nn/model.hpp"
 
 namespace lockstep {
 
-// An unset Initial is PyTorch's default.
 struct LayerOptions {
   bool bias = true;
-  int64_t groups = 1;  // of a convolution
-  Initial initial_weight;
-  Initial initial_bias;
+  int64_t groups = 1;       // of a convolution
+  bool transposed = false;  // a linear layer's weight is {inputs, outputs}, as in GPT-2
+  Initial weight_init;      // if unset, PyTorch's default
+  Initial bias_init;
 };
 
 struct NormOptions {
@@ -26,66 +27,19 @@ struct NormOptions {
 struct NormTensors {
   ValueId weight;
   ValueId bias;
-  ValueId mean;  // these two are buffers
+  ValueId mean;  // the running statistics, which are buffers
   ValueId variance;
 };
 
-struct GraphOwner {
-  Graph owned;
-};
-
-// Builds one graph of a model, from layers with PyTorch's names. A model's first build, for
-// training, settles its spec and traits. Later ones find the tensors by name, so they may leave
-// some out. A layer's name stays in `layer` for the nodes that follow it.
-class Net : GraphOwner, public Builder {
+// What a model's code is written against: Builder's ops, plus named tensors, layers and losses.
+// Architecture::build is called with a new Net for each graph, that is, for each mode and grain
+// shape; models/cnn.cpp is a short example. The first call, in Mode::train, defines the model's
+// spec and traits. Later calls look tensors up by name, and may leave some out.
+class Net : public Builder {
  public:
   Net(const Model& of, GrainShape grain_shape, Mode for_mode);
 
-  bool training() const { return mode == Mode::train; }
-
-  // ---- Inputs and tensors (net.cpp)
-
-  ValueId samples();                 // the grain's first input, f32 {N, ...}
-  ValueId images(int64_t min_edge);  // the same, but it refuses samples that are no such images
-  // A name that is asked for twice gives one tied tensor. If --freeze matches, it is not trained.
-  ValueId parameter(const std::string& name, const Shape& shape, Initial initial);
-  ValueId buffer(const std::string& name, const Shape& shape, Initial initial);
-  bool is_trained(ValueId tensor) const {
-    return graph.values[tensor].region == Region::parameters;
-  }
-
-  // ---- Layers (layers.cpp). Those with trained weights tap their output.
-
-  ValueId linear(const std::string& name, ValueId x, int64_t outputs,
-                 const LayerOptions& = {});          // x {..., K}
-  ValueId head(const std::string& name, ValueId x);  // the last linear layer, to shapes.output
-  ValueId conv(const std::string& name, ValueId x, int64_t filters, const WindowDim& slide,
-               const LayerOptions& = {.bias = false});
-  // If its gain is frozen, it uses its stored statistics in training too.
-  ValueId batch_norm(const std::string& name, ValueId x, const NormOptions& = {});
-  ValueId batch_norm(const std::string& name, ValueId x, const NormTensors&, const NormOptions&);
-  ValueId layer_norm(const std::string& name, ValueId x, bool has_bias = true);
-  ValueId max_pool(const std::string& name, ValueId x, const WindowDim& slide);
-  ValueId dropout(const std::string& name, ValueId x,
-                  double probability);  // the name keys its mask
-  ValueId flatten(ValueId x);
-
-  // ---- Losses (losses.cpp). The loss is the sum of all terms over the count of all targets.
-
-  void add_loss(ValueId terms);
-  void count_targets(ValueId counts);
-  // Each adds its terms and counts its targets. This one returns the outputs of the op.
-  std::vector<ValueId> cross_entropy(ValueId logits, ValueId labels, double smoothing);
-  // Takes the targets as the next input. For mse and binary cross-entropy a target is a sample.
-  void add_recipe_loss(ValueId output);
-
-  // ---- What the trainer learns of the model (net.cpp)
-
-  void record_stats(const std::string& name, const std::vector<ValueId>& operands,
-                    float epsilon = 0);
-  // Sums element i of x over the global batch into total first + i % count, and returns `first`.
-  // Training and evaluation must make the same calls.
-  int64_t add_totals(ValueId x, int64_t count = 1);
+  // ---- What to build
 
   const Model& model;
   const ModelRecipe& recipe = model.recipe().model;
@@ -93,18 +47,77 @@ class Net : GraphOwner, public Builder {
   const GrainShape grain;
   const Mode mode;
 
+  bool training() const { return mode == Mode::train; }
+  bool has_loss() const { return mode == Mode::train || mode == Mode::evaluate; }
+
+  // ---- Inputs and tensors (net.cpp)
+
+  ValueId samples();                 // the grain's first input, f32 {N, ...}
+  ValueId images(int64_t min_edge);  // the same, but refuses samples that are not {C, H, W}
+  // Asking twice for a name gives one tied tensor. A parameter that --freeze matches is a buffer.
+  ValueId parameter(const std::string& name, const Shape& shape, Initial init);
+  ValueId buffer(const std::string& name, const Shape& shape, Initial init);
+  bool is_trained(ValueId tensor) const {
+    return graph.values[tensor].region == Region::parameters;
+  }
+
+  // ---- Layers (layers.cpp). Tensors get PyTorch's names, such as NAME.weight. NAME also stays in
+  // Builder::layer, and labels the nodes that follow. Trained layers call record_stats().
+
+  ValueId linear(const std::string& name, ValueId x, int64_t outputs, const LayerOptions& = {});
+  ValueId head(const std::string& name, ValueId x);  // the last linear layer, to shapes.output
+  ValueId conv(const std::string& name, ValueId x, int64_t filters, const WindowDim& window,
+               const LayerOptions& = {.bias = false});
+  // A batch norm whose weight is frozen uses its running statistics in training too.
+  ValueId batch_norm(const std::string& name, ValueId x, const NormOptions& = {});
+  ValueId batch_norm(const std::string& name, ValueId x, const NormTensors&, const NormOptions&);
+  ValueId layer_norm(const std::string& name, ValueId x, bool has_bias = true);
+  ValueId max_pool(const std::string& name, ValueId x, const WindowDim& window);
+  // `name` keys the random mask, so renaming a dropout changes the result.
+  ValueId dropout(const std::string& name, ValueId x, double probability);
+  ValueId flatten(ValueId x);
+
+  // ---- A loss of the model's own (loss.cpp): the sum of all terms over the count of all targets.
+  // A model that counts no targets gets the recipe's --loss on its output instead.
+
+  void add_loss(ValueId terms);
+  void count_targets(ValueId counts);
+  // Calls both of the above, and returns the outputs of the CrossEntropy op.
+  std::vector<ValueId> cross_entropy(ValueId logits, ValueId labels, double smoothing);
+
+  // ---- Monitoring and metrics (net.cpp)
+
+  // Adds an ActivationStats op with these operands, which the monitor reports as layer `name`.
+  void record_stats(const std::string& name, const std::vector<ValueId>& operands,
+                    float epsilon = 0);
+  // Sums element i of x over the global batch into total first + i % count, and returns `first`,
+  // for use in traits.reporters. Training and evaluation must make the same calls.
+  int64_t add_totals(ValueId x, int64_t count = 1);
+
+  // ---- Results of the build. The layers fill these in, and a model may add to them.
+
   ModelSpec spec = model.spec();
   ModelTraits traits;
+  std::vector<ValueId> stats;          // the outputs of record_stats()
   std::vector<ValueId> extra_outputs;  // for traits.revision, or for traits.calibrated
-  std::vector<ValueId> stats;
-  std::vector<ValueId> loss_terms;
-  bool counts_targets = false;
-  int64_t reported_totals = common_totals;
-  std::map<std::string, ValueId> tensors;
-  std::map<std::string, Initial> initials;
 
  private:
-  ValueId tensor(const std::string& name, const Shape& shape, Initial initial, Region region);
+  friend class Model;
+
+  // Builder needs its graph before the members of Net exist.
+  Net(std::unique_ptr<Graph> target, const Model& of, GrainShape grain_shape, Mode for_mode);
+
+  ValueId add_forward(const Architecture& architecture);
+  void add_recipe_loss(ValueId output);
+  void add_backward();
+  ValueId tensor(const std::string& name, const Shape& shape, Initial init, Region region);
+
+  std::unique_ptr<Graph> graph_;
+  std::map<std::string, ValueId> tensors_;
+  std::map<std::string, Initial> initializers_;
+  std::vector<ValueId> loss_terms_;
+  bool counts_targets_ = false;
+  int64_t reported_totals_ = common_totals;
 };
 
 }  // namespace lockstep

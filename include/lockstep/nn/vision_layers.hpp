@@ -27,7 +27,7 @@ struct NormedConv {
 // A convolution without bias, padded by half its size, and then batch norm.
 ValueId add_normed_conv(Net& net, ValueId x, const NormedConv& layers);
 
-// The mean of each feature map, dropout, and the head.
+// Global average pooling, dropout, and the head.
 ValueId add_pooled_head(Net& net, const std::string& name, ValueId x);
 
 }  // namespace lockstep
