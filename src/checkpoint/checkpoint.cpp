@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/record_text.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/version.hpp"
 #include "lockstep/formats/archive.hpp"
@@ -120,7 +119,7 @@ Checkpoint read_checkpoint(const std::string& path) {
     }
   }
 
-  // The file's own hash has passed; this one also covers the way from memory to the file.
+  // read_archive() has checked the file's hash. This one also detects corruption before the write.
   std::vector<TensorView> views(checkpoint.state.size());
   std::ranges::transform(checkpoint.state, views.begin(), &NamedTensor::view);
   checkpoint.state_hash = state_hash(checkpoint.record.step, views);

@@ -1,13 +1,15 @@
-#include "checkpoint/record_text.hpp"
+// A RunRecord as text, for files and for broadcasts.
 
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/ini.hpp"
 
 namespace lockstep {
 
+// These member names are the JSON keys. A renamed member would silently lose its stored value.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Departure, step, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleShapes, input, output)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScale, scale, clean_updates, skipped_steps, failed_forwards)

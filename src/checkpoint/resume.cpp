@@ -12,12 +12,12 @@ bool changes_length(const RecipeChange& change) {
   return change.name == "epochs" || change.name == "steps";
 }
 
-// What lies there is compared instead: by the fingerprint, and by init-hash.
-bool is_only_a_place(const RecipeChange& change) {
+// A path may change. Its content is compared instead, by the data fingerprint and by init-hash.
+bool is_only_a_path(const RecipeChange& change) {
   return only_locates_data(change.name) || change.name == "init-from" || change.name == "tokenizer";
 }
 
-bool shapes_model(std::string_view option) {
+bool changes_shapes(std::string_view option) {
   constexpr std::array options = {
       "model",           "hidden",      "classes",     "width-multiplier", "vq-codes", "vq-splits",
       "layers",          "heads",       "width",       "feed-forward",     "bias",     "vocabulary",
@@ -25,13 +25,26 @@ bool shapes_model(std::string_view option) {
   return std::ranges::find(options, option) != options.end();
 }
 
-// Changes after which the checkpoint's tensors would mean something else.
+std::vector<RecipeChange> changes_between(const RunRecord& stored, const RunRecord& next) {
+  std::vector<RecipeChange> changes = recipe_changes(stored.recipe, next.recipe);
+  // An ONNX file may move. Its content is compared instead.
+  if (stored.recipe.model.is_onnx() && next.recipe.model.is_onnx()) {
+    std::erase_if(changes, [](const RecipeChange& change) { return change.name == "model"; });
+    if (stored.assets != next.assets) {
+      changes.push_back({"model", "the graph and weights that the run began with",
+                         "others, in " + next.recipe.model.name});
+    }
+  }
+  return changes;
+}
+
+// Refuses changes after which the checkpoint's tensors would mean something else.
 void refuse_impossible(const RunRecord& stored, const RunRecord& next,
                        const std::vector<RecipeChange>& changes) {
   const bool both_adam = stored.recipe.optimizer.is_adam() && next.recipe.optimizer.is_adam();
   std::vector<std::string> impossible;
   for (const RecipeChange& change : changes) {
-    if (shapes_model(change.name) || (change.name == "optimizer" && !both_adam)) {
+    if (changes_shapes(change.name) || (change.name == "optimizer" && !both_adam)) {
       impossible.push_back(change.text());
     }
   }
@@ -48,22 +61,47 @@ void refuse_impossible(const RunRecord& stored, const RunRecord& next,
   }
 }
 
-}  // namespace
-
-RunRecord new_record(const TrainingPlan& job, const std::string& data_fingerprint) {
-  return {.total_steps = job.batches.total_steps(),
-          .recipe = job.recipe,
-          .shapes = job.model.shapes(),
-          .class_names = job.data->info().class_names,
-          .feature_names = job.data->info().feature_names,
-          .data_samples = job.data->info().samples,
-          .data_fingerprint = data_fingerprint,
-          .assets = job.model.assets()};
+// Describes the changes that alter the result, and so need --accept-changes.
+std::vector<std::string> changes_to_accept(const RunRecord& stored, const RunRecord& next,
+                                           const std::vector<RecipeChange>& changes,
+                                           bool past_warmup) {
+  // Only the cosine schedule depends on the run's length, and only after the warm-up.
+  const bool length_changes_lr = next.recipe.lr.schedule == LrSchedule::cosine &&
+                                 next.total_steps != stored.total_steps && past_warmup;
+  std::vector<std::string> lines;
+  for (const RecipeChange& change : changes) {
+    if (changes_length(change) && length_changes_lr) {
+      lines.push_back(change.text() + " (the cosine schedule depends on the length)");
+    } else if (!changes_length(change) && !is_only_a_path(change)) {
+      lines.push_back(change.text());
+    }
+  }
+  if (stored.data_fingerprint != next.data_fingerprint) {
+    const auto described = [](const RunRecord& record) {
+      return fmt::format("{} ({}, fingerprint {:.8})", record.recipe.data.path,
+                         counted(record.data_samples, "sample"), record.data_fingerprint);
+    };
+    lines.push_back(RecipeChange{"data", described(stored), described(next)}.text());
+  }
+  return lines;
 }
 
-RunRecord continued_record(const RunRecord& stored, const TrainingPlan& job,
+}  // namespace
+
+RunRecord new_record(const TrainingPlan& plan, const std::string& data_fingerprint) {
+  return {.total_steps = plan.batches.total_steps(),
+          .recipe = plan.recipe,
+          .shapes = plan.model.shapes(),
+          .class_names = plan.data->info().class_names,
+          .feature_names = plan.data->info().feature_names,
+          .data_samples = plan.data->info().samples,
+          .data_fingerprint = data_fingerprint,
+          .assets = plan.model.assets()};
+}
+
+RunRecord continued_record(const RunRecord& stored, const TrainingPlan& plan,
                            const std::string& data_fingerprint, bool accept_changes) {
-  RunRecord next = new_record(job, data_fingerprint);
+  RunRecord next = new_record(plan, data_fingerprint);
   next.step = stored.step;
   next.machine_fingerprint = stored.machine_fingerprint;
   next.departures = stored.departures;
@@ -72,36 +110,10 @@ RunRecord continued_record(const RunRecord& stored, const TrainingPlan& job,
   next.best_step = stored.best_step;
   next.best_loss = stored.best_loss;
 
-  std::vector<RecipeChange> changes = recipe_changes(stored.recipe, next.recipe);
-  // An ONNX file may move: what it holds is compared instead.
-  if (stored.recipe.model.is_onnx() && next.recipe.model.is_onnx()) {
-    std::erase_if(changes, [](const RecipeChange& change) { return change.name == "model"; });
-    if (stored.assets != next.assets) {
-      changes.push_back({"model", "the graph and weights that the run began with",
-                         "others, in " + next.recipe.model.name});
-    }
-  }
+  const std::vector<RecipeChange> changes = changes_between(stored, next);
   refuse_impossible(stored, next, changes);
-
-  // Only the cosine looks at the length, and only after the warm-up.
-  const bool length_sets_rates = next.recipe.lr.schedule == LrSchedule::cosine &&
-                                 next.total_steps != stored.total_steps &&
-                                 stored.step > job.lr.warmup_steps() + 1;
-  std::vector<std::string> differences;
-  for (const RecipeChange& change : changes) {
-    if (changes_length(change) && length_sets_rates) {
-      differences.push_back(change.text() + " (the cosine schedule depends on the length)");
-    } else if (!changes_length(change) && !is_only_a_place(change)) {
-      differences.push_back(change.text());
-    }
-  }
-  if (stored.data_fingerprint != data_fingerprint) {
-    const auto described = [](const RunRecord& record) {
-      return fmt::format("{} ({}, fingerprint {:.8})", record.recipe.data.path,
-                         counted(record.data_samples, "sample"), record.data_fingerprint);
-    };
-    differences.push_back(RecipeChange{"data", described(stored), described(next)}.text());
-  }
+  const std::vector<std::string> differences =
+      changes_to_accept(stored, next, changes, stored.step > plan.lr.warmup_steps() + 1);
   if (!differences.empty() && !accept_changes) {
     refuse(
         "the run in --out is at step {} of another recipe. Undo the change, use a new --out, or "
@@ -118,7 +130,7 @@ RunRecord continued_record(const RunRecord& stored, const TrainingPlan& job,
     next.departures.push_back({stored.step, "accepted a change of " + difference});
   }
 
-  // A fallen scale would need many windows to recover from what the change has mended.
+  // A change may have fixed the overflows, and a lowered loss scale would take long to grow back.
   const bool has_fallen = stored.loss_scale.scale < next.recipe.loss_scale;
   const bool restarts_scale = next.recipe.precision != stored.recipe.precision ||
                               next.recipe.loss_scale != stored.recipe.loss_scale ||

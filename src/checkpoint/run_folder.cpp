@@ -31,7 +31,7 @@ std::vector<fs::path> files_in(const std::string& folder) {
   return {fs::begin(files), fs::end(files)};
 }
 
-// Keeps a file that would be in the way, under a name that is free.
+// Renames a file to PATH + `ending`, with a number appended if that name is taken.
 void set_aside(const std::string& path, const std::string& ending) {
   std::string free_name = path + ending;
   for (int copy = 2; fs::exists(free_name); ++copy) {
@@ -48,7 +48,7 @@ void remove_file(const std::string& path) {
   check(error, "remove", path);
 }
 
-// A second name for the file, or a copy where the file system has no hard links.
+// Makes a hard link, or a copy where the file system has no hard links.
 void link_atomically(const std::string& path, const std::string& new_name) {
   const std::string partial = new_name + ".partial";
   std::error_code error;

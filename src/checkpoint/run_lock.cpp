@@ -21,8 +21,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view lock_prefix = ".lock_";
-constexpr auto beat_interval = std::chrono::seconds(1);
-constexpr double silence_of_the_dead_seconds = 15;
+constexpr auto heartbeat_interval = std::chrono::seconds(1);
+constexpr double heartbeat_timeout_seconds = 15;
 
 std::string contents(const fs::path& path) {
   std::ostringstream text;
@@ -30,12 +30,12 @@ std::string contents(const fs::path& path) {
   return text.str();
 }
 
-// An error such as a file server's hiccup does not count.
+// Other errors, such as a file server's timeout, do not mean that the file is gone.
 bool is_gone(const fs::path& path) {
   return access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ESTALE);
 }
 
-// Where a process id means something: this boot of this node, and this container.
+// The scope in which a process id is valid: this boot of this node, and this PID namespace.
 std::string process_space() {
   std::error_code ignored;
   const std::string container = fs::read_symlink("/proc/self/ns/pid", ignored);
@@ -43,7 +43,7 @@ std::string process_space() {
          std::to_string(std::hash<std::string>{}(container));
 }
 
-// Tells a process from a later one with its id. Empty for one that has ended or cannot be seen.
+// Distinguishes processes that reuse an id. Empty if the process has ended or is not visible.
 std::string start_time(const std::string& process) {
   const std::string stat = contents("/proc/" + process + "/stat");
   const std::vector<std::string> fields = split(stat.substr(stat.rfind(')') + 1), ' ');
@@ -52,7 +52,7 @@ std::string start_time(const std::string& process) {
   return fields.size() > started && fields[state] != "Z" ? fields[started] : "";
 }
 
-// A lock's name says who holds it, so it is complete from the moment it exists.
+// A lock file's name, not its content, identifies the holder, so a lock is never half written.
 struct Holder {
   enum Field { prefix, created, process, started, space, host };
   std::vector<std::string> fields;
@@ -63,7 +63,7 @@ struct Holder {
   }
 
   // /proc may hide the processes of other users.
-  bool can_be_seen() const {
+  bool is_visible() const {
     return fields[space] == process_space() && !fields[started].empty() &&
            (kill(std::atoi(fields[process].c_str()), 0) == 0 || errno == ESRCH);
   }
@@ -78,13 +78,13 @@ struct Holder {
 
 bool is_alive(const fs::path& lock) {
   const Holder holder(lock);
-  if (holder.can_be_seen()) {
+  if (holder.is_visible()) {
     return !is_gone(lock) &&
            start_time(holder.fields[Holder::process]) == holder.fields[Holder::started];
   }
-  // Clocks differ between nodes, so watch for a beat rather than read a time.
+  // Clocks differ between nodes, so wait for a heartbeat instead of comparing timestamps.
   const std::string before = contents(lock);
-  for (const Stopwatch watched; watched.seconds() < silence_of_the_dead_seconds; usleep(100'000)) {
+  for (const Stopwatch waited; waited.seconds() < heartbeat_timeout_seconds; usleep(100'000)) {
     const std::string now = contents(lock);
     if (is_gone(lock) || now != before) {
       return !is_gone(lock);
@@ -94,7 +94,7 @@ bool is_alive(const fs::path& lock) {
 }
 
 void clear_or_refuse(const fs::path& other, const fs::path& own) {
-  // Of two runs that start together the later gives way, so the earlier waits a moment for that.
+  // When two runs start together, the later one quits. The earlier one waits briefly for that.
   for (const Stopwatch waited; other > own && !is_gone(other) && waited.seconds() < 1;) {
     usleep(10'000);
   }
@@ -118,7 +118,7 @@ RunLock::RunLock(const std::string& folder)
            error ? error.message() : std::strerror(errno));
   }
   close(file);
-  thread_ = std::thread([this] { keep_alive(); });
+  thread_ = std::thread(&RunLock::keep_alive, this, stop_.get_future());
   try {
     for (const fs::path& other : fs::directory_iterator(folder)) {
       if (other.filename().string().starts_with(lock_prefix) && other != path_) {
@@ -136,11 +136,7 @@ RunLock::~RunLock() {
 }
 
 void RunLock::release() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  stop_.notify_one();
+  stop_.set_value();
   thread_.join();
   unlink(path_.c_str());
 }
@@ -151,11 +147,9 @@ void RunLock::check() const {
   }
 }
 
-// Opened and closed each time, because that is when NFS shows a change to other nodes.
-void RunLock::keep_alive() {
-  std::unique_lock lock(mutex_);
-  for (int64_t beats = 1; !stop_.wait_for(lock, beat_interval, [&] { return stopping_; });
-       ++beats) {
+// The file is reopened for each heartbeat, because NFS shows a change to other nodes on close.
+void RunLock::keep_alive(const std::future<void>& stop) {
+  for (int64_t beats = 1; stop.wait_for(heartbeat_interval) != std::future_status::ready; ++beats) {
     std::fstream(path_, std::ios::in | std::ios::out) << beats << '\n';
     lost_ = lost_ || is_gone(path_);
   }

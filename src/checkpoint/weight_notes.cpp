@@ -1,6 +1,6 @@
 #include "lockstep/checkpoint/weight_notes.hpp"
 
-#include <charconv>
+#include <boost/algorithm/hex.hpp>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/data/tokenizer.hpp"
@@ -8,12 +8,12 @@
 namespace lockstep {
 namespace {
 
-// Other programs write metadata too.
+// The prefix avoids the keys of other programs.
 std::string note_key(const std::string& name) {
   return "lockstep." + name;
 }
 
-// These change what a layer computes, and no shape.
+// The options that change what a layer computes without changing any shape.
 std::vector<OptionValue> noted_options(const Recipe& recipe) {
   std::vector<OptionValue> options = recipe_values(recipe);
   std::erase_if(options, [](const OptionValue& option) {
@@ -23,27 +23,13 @@ std::vector<OptionValue> noted_options(const Recipe& recipe) {
   return options;
 }
 
-// Metadata is text, and a SentencePiece model is not.
-std::string hex_of_bytes(const std::string& bytes) {
-  std::string digits;
-  for (const unsigned char byte : bytes) {
-    digits += fmt::format("{:02x}", byte);
-  }
-  return digits;
-}
-
-// Empty if the text is anything but pairs of digits.
+// Empty if the text is not pairs of hex digits.
 std::string bytes_of_hex(const std::string& digits) {
-  std::string bytes;
-  for (size_t at = 0; at < digits.size(); at += 2) {
-    const char* pair = &digits[at];
-    unsigned char byte = 0;
-    if (at + 1 == digits.size() || std::from_chars(pair, pair + 2, byte, 16).ptr != pair + 2) {
-      return {};
-    }
-    bytes += static_cast<char>(byte);
+  try {
+    return boost::algorithm::unhex(digits);
+  } catch (const boost::algorithm::hex_decode_error&) {
+    return {};
   }
-  return bytes;
 }
 
 }  // namespace
@@ -55,7 +41,9 @@ WeightNotes weight_notes(const RunRecord& record) {
   }
   if (record.assets.contains(tokenizer_kind_asset) && record.assets.contains(tokenizer_asset)) {
     notes[note_key(tokenizer_kind_asset)] = record.assets.at(tokenizer_kind_asset);
-    notes[note_key(tokenizer_asset)] = hex_of_bytes(record.assets.at(tokenizer_asset));
+    // Metadata must be text, and a SentencePiece model is binary.
+    notes[note_key(tokenizer_asset)] =
+        boost::algorithm::hex_lower(record.assets.at(tokenizer_asset));
   }
   return notes;
 }

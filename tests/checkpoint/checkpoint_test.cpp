@@ -40,7 +40,7 @@ struct TwoCheckpoints {
     CHECK_CONTAINS(newest.faults[0], newer_path);
   }
 
-  // The file's own hash is made anew, so only the checks behind it can object.
+  // The file's own hash is recomputed, so only the later checks can detect the change.
   void rewrite_newer(const std::function<void(Archive&)>& change) const {
     Archive archive = read_archive(newer_path);
     change(archive);

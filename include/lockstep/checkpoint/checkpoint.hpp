@@ -19,13 +19,13 @@ namespace lockstep {
 
 inline constexpr int64_t checkpoint_format = 2;
 
-// Something that makes a run differ from an undisturbed one of its recipe, from `step` on.
+// A reason why, from `step` on, the run may differ from an uninterrupted run of its recipe.
 struct Departure {
   int64_t step = 0;
   std::string text;
 };
 
-// All of a checkpoint but its arrays.
+// A checkpoint's metadata. Member names are keys in the file (record_text.cpp), so they must stay.
 struct RunRecord {
   int64_t step = 0;
   int64_t total_steps = 0;
@@ -56,10 +56,10 @@ struct History {
   struct Validation {
     double step;
     double loss;
-    double accuracy;  // NaN where there is none
+    double accuracy;  // NaN for a model that does not classify
     double samples;
   };
-  std::vector<Step> steps;  // all, from the first
+  std::vector<Step> steps;  // every step since the start of the run
   std::vector<Validation> validations;
 };
 
@@ -72,7 +72,7 @@ struct Checkpoint {
   std::vector<NamedTensor> state;  // "model/NAME" and "optimizer/NAME.SLOT"
 };
 
-// Thrown for a sound file of a later release, which must not be passed over as if it were damaged.
+// Thrown for a valid file from a later release, which a resume must not skip as if it were damaged.
 class NewerFormat : public Error {
  public:
   using Error::Error;
@@ -83,11 +83,12 @@ Checkpoint read_checkpoint(const std::string& path);
 inline const std::string model_prefix = "model/";
 std::string slot_name(const TensorSpec& parameter, const SlotSpec& slot);
 
-// A state under its names in files. `step` must outlive the views: the step counters show it.
+// Views of a state, with the names used in files. `step` must outlive them: the views of
+// num_batches_tracked point to it.
 std::vector<TensorView> name_tensors(const ModelSpec& spec, const ModelState& state,
                                      const std::vector<SlotSpec>& slots, const int64_t& step);
 
-// Of the step and of every tensor's name, shape and bits.
+// Hashes the step and every tensor's name, shape and bits.
 std::string state_hash(int64_t step, std::vector<TensorView> tensors);
 
 // Returns the state's hash.
@@ -95,10 +96,14 @@ std::string write_checkpoint(const std::string& path, const RunRecord& record,
                              const History& history, const std::vector<TensorView>& state,
                              const WriteProgress& progress = {});
 
-// Gives every rank rank 0's record.
-void share_record(World& world, RunRecord& record);
-
-// As in recipe.ini.
+// A record is stored as two texts: its recipe in the form of recipe.ini, and the rest as JSON.
+// Neither holds the assets. `origin` names the file in messages.
 std::string recipe_text(const Recipe& recipe);
+std::string record_json(const RunRecord& record);
+RunRecord parse_record(const std::string& json, const std::string& recipe,
+                       const std::string& origin);
+
+// Broadcasts rank 0's record.
+void share_record(World& world, RunRecord& record);
 
 }  // namespace lockstep

@@ -6,8 +6,8 @@
 
 namespace lockstep {
 
-// The tokenizer of the run or export that --init-from names, or nothing. With another one, the rows
-// of its token table would stand for other text. Collective.
+// The tokenizer of the run or export that --init-from names, or nothing. With another tokenizer,
+// the embedding's rows would stand for other text. Collective; defined in first_weights.cpp.
 Assets first_tokenizer(World& world, const ModelRecipe& recipe);
 
 }  // namespace lockstep

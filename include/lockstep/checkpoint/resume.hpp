@@ -6,15 +6,15 @@
 namespace lockstep {
 
 // The record of a run at step 0.
-RunRecord new_record(const TrainingPlan& job, const std::string& data_fingerprint);
+RunRecord new_record(const TrainingPlan& plan, const std::string& data_fingerprint);
 
-// The record for going on from `stored` with this job. A change of the recipe or the data is
-// refused with its old and new values, unless `accept_changes`; then it is recorded. Moving the
-// data is no change, nor is a new length that leaves the rates so far as they were.
-RunRecord continued_record(const RunRecord& stored, const TrainingPlan& job,
+// The record for resuming `stored` with this plan. A change of the recipe or the data is refused
+// with its old and new values, unless `accept_changes`; then it is recorded. Moving the data is not
+// a change, nor is a new length under which the learning rates so far would have been the same.
+RunRecord continued_record(const RunRecord& stored, const TrainingPlan& plan,
                            const std::string& data_fingerprint, bool accept_changes);
 
-// Records, from this step on, machines that differ from each other or from the run's last one.
+// Adds a Departure if the ranks' machines differ from each other, or from the run's previous one.
 void record_machines(RunRecord& record, const std::vector<std::string>& fingerprints_by_rank);
 
 }  // namespace lockstep

@@ -10,10 +10,11 @@ namespace lockstep {
 
 struct NewestCheckpoint {
   std::optional<Checkpoint> checkpoint;  // none if the folder has no checkpoint at all
-  std::vector<std::string> faults;       // why each newer file was passed over
-  std::vector<int64_t> steps;            // of all the files that were there
+  std::vector<std::string> faults;       // why each newer file was skipped
+  std::vector<int64_t> steps;            // of all checkpoint files, valid or not
 };
 
+// The files in --out.
 class RunFolder {
  public:
   explicit RunFolder(std::string path) : path_(std::move(path)) {}
@@ -31,15 +32,15 @@ class RunFolder {
   // Ascending.
   std::vector<int64_t> checkpoint_steps() const;
 
-  // Refuses a folder that has checkpoints but no valid one: that run must not start afresh.
+  // Refuses a folder that has checkpoints but no valid one: that run must not restart at step 0.
   NewestCheckpoint newest_checkpoint() const;
 
-  // The methods below write, so they are for the holder of the folder's lock.
+  // The methods below write, so the caller must hold the folder's RunLock.
 
-  // Readies the folder to go on from `step`: removes what a killed run left half written, sets
-  // aside the damaged checkpoints of later steps, and writes recipe.ini.
+  // Prepares to continue from `step`: removes a killed run's partial files, renames the damaged
+  // checkpoints of later steps, and writes recipe.ini.
   void prepare(int64_t step, const Recipe& recipe) const;
-  // Makes the checkpoint of `record` best.h5 as well, if its validation is the best.
+  // Links best.h5 to the checkpoint of `record`, if its validation loss is the best so far.
   void mark_best(const RunRecord& record) const;
   // Removes all other checkpoints; 0 keeps all.
   void keep_newest(int64_t keep) const;

@@ -1,17 +1,15 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
-#include <mutex>
+#include <future>
 #include <string>
 #include <thread>
 
 namespace lockstep {
 
 // Keeps a second live run out of a folder, without flock, which parallel file systems may refuse.
-// Each run makes a file of its own and then looks for others', so of two runs at least one sees the
-// other. A file counts while its process lives; from another node, while its content keeps
-// changing.
+// Each run creates a lock file and then looks for others, so at least one of two runs sees the
+// other. A lock is live while its process exists or, from another node, while its heartbeat lasts.
 class RunLock {
  public:
   // Creates the folder if need be. Refuses one that a live run holds.
@@ -22,19 +20,17 @@ class RunLock {
 
   // Throws if another run has taken the folder over, as it may while this one is suspended.
   void check() const;
-  // The same verdict without a look at the disk, and so up to a second late.
+  // The same test without file access, so it may be up to a second late.
   bool is_lost() const { return lost_; }
 
  private:
-  void keep_alive();
+  void keep_alive(const std::future<void>& stop);
   void release();
 
   std::string folder_;
   std::string path_;
   std::atomic<bool> lost_ = false;
-  std::mutex mutex_;
-  std::condition_variable stop_;
-  bool stopping_ = false;
+  std::promise<void> stop_;
   std::thread thread_;
 };
 

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "lockstep/checkpoint/checkpoint.hpp"
+
+// Loads named tensors into a ModelState, for a resume and for --init-from. Defined in state.cpp.
+
+namespace lockstep {
+
+using StateDict = std::map<std::string, TensorView>;
+
+// One line for each tensor that does not fit the model, starting with its name. All are collected
+// before refusing, so that one message shows everything to correct.
+using Mismatches = std::vector<std::string>;
+
+// As PyTorch's strict load_state_dict(), except that the tensors in `skipped` stay zero.
+ModelState load_state_dict(const ModelSpec& spec, StateDict tensors,
+                           const std::set<std::string>& skipped, Mismatches& mismatches);
+
+// Refuses the file `origin` unless `mismatches` is empty.
+void refuse_mismatches(const Model& model, const std::string& origin, const Mismatches& mismatches,
+                       const std::string& advice = "");
+
+void add_initial_slots(ModelState& state, const std::vector<SlotSpec>& slots);
+
+}  // namespace lockstep
