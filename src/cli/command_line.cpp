@@ -26,7 +26,7 @@ bool is_flag(const Setting& setting) {
   return setting.value_name.empty();
 }
 
-bool is_truth_word(const std::string& word) {
+bool is_boolean_word(const std::string& word) {
   static const std::set<std::string> words = {"true", "false", "yes", "no", "on", "off", "1", "0"};
   return words.contains(lower_case(word));
 }
@@ -56,12 +56,12 @@ CommandLine::CommandLine(const Invocation& invocation, std::vector<SettingGroup>
       }
     }
     const std::vector<Assignment> arguments = read_arguments(invocation);
-    const size_t most = command.operands.size();
-    if (operands_.size() > most) {
-      refuse("{} does not know what to do with '{}'. Example: {}", command.name, operands_[most],
-             command.example);
+    const size_t max_operands = command.operands.size();
+    if (operands_.size() > max_operands) {
+      refuse("{} does not know what to do with '{}'. Example: {}", command.name,
+             operands_[max_operands], command.example);
     }
-    if (operands_.size() < most && !command.operands[operands_.size()].starts_with('[')) {
+    if (operands_.size() < max_operands && !command.operands[operands_.size()].starts_with('[')) {
       refuse("{} needs {}. Example: {}", command.name, join(command.operands, " "),
              command.example);
     }
@@ -110,7 +110,7 @@ std::vector<CommandLine::Assignment> CommandLine::read_arguments(const Invocatio
   for (const SettingGroup& group : groups_) {
     options.add(describe(group));
   }
-  // A flag takes the next word only if that is a truth value, and --json never does: a run folder
+  // A flag takes the next word only if that is a Boolean, and --json never does: a run folder
   // may be named 1. Boost itself would refuse the empty value of `--val-data=`.
   const auto read_special = [&](std::vector<std::string>& words) -> std::vector<po::option> {
     const bool is_emptied = words[0].ends_with('=');
@@ -120,7 +120,7 @@ std::vector<CommandLine::Assignment> CommandLine::read_arguments(const Invocatio
       return {};
     }
     const bool takes_next =
-        !is_emptied && name != "--json" && words.size() > 1 && is_truth_word(words[1]);
+        !is_emptied && name != "--json" && words.size() > 1 && is_boolean_word(words[1]);
     const po::option option(setting->name, {takes_next ? words[1] : (is_emptied ? "" : "true")});
     words.erase(words.begin(), words.begin() + (takes_next ? 2 : 1));
     return {option};
@@ -177,7 +177,8 @@ std::vector<CommandLine::Assignment> CommandLine::read_recipe(const std::string&
   return assignments;
 }
 
-// A later layer overrides an earlier one. Within a layer, patterns add up.
+// A layer is the recipe file or the arguments, and the later one overrides. Within a layer, a
+// repeated option overrides too, except that globs accumulate.
 void CommandLine::add_layer(const std::vector<Assignment>& layer) {
   std::vector<Assignment> merged;
   for (const Assignment& assignment : layer) {

@@ -17,7 +17,7 @@ class CommandLine {
 
   const std::vector<std::string>& operands() const { return operands_; }
   bool has(const std::string& option) const;
-  bool has_argument(const std::string& option) const;  // as against a line of the recipe file
+  bool has_argument(const std::string& option) const;  // the recipe file does not count
 
   // Sets the fields again, after the caller has given them other defaults.
   void apply() const;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <nlohmann/json.hpp>
 
 #include "cli/command_line.hpp"
 #include "cli/open_run.hpp"
@@ -22,17 +23,17 @@ std::string distance_text(const Tensor& a, const Tensor& b) {
     return "differs";
   }
   double squared_difference = 0;
-  double squared_size = 0;
+  double squared_norm = 0;
   double largest = 0;
   for (size_t i = 0; i < a.as<float>().size(); ++i) {
     const double value = a.as<float>()[i];
     const double difference = b.as<float>()[i] - value;
     squared_difference += difference * difference;
-    squared_size += value * value;
+    squared_norm += value * value;
     largest = std::max(largest, std::abs(difference));
   }
   return fmt::format("relative L2 distance {:.3g}, largest difference {:.3g}",
-                     std::sqrt(squared_difference / squared_size), largest);
+                     std::sqrt(squared_difference / squared_norm), largest);
 }
 
 std::vector<TensorChange> tensor_changes(const Checkpoint& first, const Checkpoint& second) {
@@ -75,24 +76,24 @@ ExitCode run_diff(const Invocation& invocation) {
   const Checkpoint second = open_run_and_warn(line.operands()[1]);
   const bool identical = first.state_hash == second.state_hash;
 
-  Json::Members recipe;
-  Json::Members tensors;
+  Json recipe = Json::object();
+  Json tensors = Json::object();
   std::string text = identical ? fmt::format("identical at step {}: state hash {}\n",
                                              first.record.step, first.state_hash)
                                : "the states differ\n";
   for (const RecipeChange& change : run_changes(first.record, second.record)) {
-    recipe.emplace_back(change.name, std::vector{change.before, change.after});
+    recipe[change.name] = Json::array({change.before, change.after});
     text += "  " + change.text() + "\n";
   }
   for (const TensorChange& change : tensor_changes(first, second)) {
-    tensors.emplace_back(change.name, change.text);
+    tensors[change.name] = change.text;
     text += "  " + change.name + ": " + change.text + "\n";
   }
   if (json) {
     print_json({{"identical", identical},
-                {"state_hashes", std::vector{first.state_hash, second.state_hash}},
-                {"recipe", Json::object(recipe)},
-                {"tensors", Json::object(tensors)}});
+                {"state_hashes", Json::array({first.state_hash, second.state_hash})},
+                {"recipe", recipe},
+                {"tensors", tensors}});
   } else {
     fmt::print("{}", text);
   }

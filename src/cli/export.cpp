@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "cli/command_line.hpp"
 #include "cli/open_run.hpp"
@@ -13,9 +14,9 @@
 namespace lockstep {
 namespace {
 
-// All that a strict load_state_dict asks for: constant buffers, and both names of tied tensors.
-void complete_state(const RunRecord& record, const std::vector<NamedTensor>& buffers,
-                    std::vector<TensorView>& tensors) {
+// Adds what a strict load_state_dict expects: constant buffers, and both names of tied tensors.
+void complete_state_dict(const RunRecord& record, const std::vector<NamedTensor>& buffers,
+                         std::vector<TensorView>& tensors) {
   const auto find = [&](const std::string& name) {
     return std::ranges::find(tensors, name, &TensorView::name);
   };
@@ -25,9 +26,9 @@ void complete_state(const RunRecord& record, const std::vector<NamedTensor>& buf
     }
   }
   const Model model = make_model(record.recipe, record.shapes, record.assets);
-  for (const auto& [second, first] : model.traits().aliases) {
-    if (const auto tied = find(first); tied != tensors.end()) {
-      tensors.push_back({second, tied->dtype, tied->shape, tied->bytes});
+  for (const auto& [alias, name] : model.traits().aliases) {
+    if (const auto tied = find(name); tied != tensors.end()) {
+      tensors.push_back({alias, tied->dtype, tied->shape, tied->bytes});
     }
   }
 }
@@ -47,7 +48,7 @@ ExitCode run_export(const Invocation& invocation) {
   const RunRecord& record = checkpoint.record;
   const bool is_imported = record.recipe.model.is_onnx();
   const bool writes_onnx = lower_case(out).ends_with(".onnx");
-  // A run that resumes checks its model's file, so that must stay as it is.
+  // A resume checks the run's ONNX file, so the export must not overwrite that file.
   check_output(out,
                is_imported ? std::vector{record.recipe.model.name} : std::vector<std::string>());
   for (const std::string ending : {".onnx", ".h5", ".pt", ".pth"}) {
@@ -63,7 +64,7 @@ ExitCode run_export(const Invocation& invocation) {
     write_onnx(out, record.assets, tensors);
   } else {
     const auto buffers = is_imported ? onnx_buffers(record.assets) : std::vector<NamedTensor>();
-    complete_state(record, buffers, tensors);
+    complete_state_dict(record, buffers, tensors);
     WeightNotes metadata = weight_notes(record);
     metadata["format"] = "pt";
     metadata["step"] = std::to_string(step);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "cli/command_line.hpp"
 #include "cli/open_run.hpp"
@@ -27,66 +28,66 @@ double next_loss_scale(const RunRecord& record) {
 }
 
 Json history_json(const History& history) {
-  std::vector<Json> steps;
+  Json steps = Json::array();
   for (const History::Step& row : history.steps) {
-    steps.push_back(Json::object({{"step", std::ssize(steps) + 1},
-                                  {"loss", row.loss},
-                                  {"lr", row.lr},
-                                  {"gnorm", row.gradient_norm}}));
+    steps.push_back({{"step", steps.size() + 1},
+                     {"loss", row.loss},
+                     {"lr", row.lr},
+                     {"gnorm", row.gradient_norm}});
   }
-  std::vector<Json> validations;
+  Json validations = Json::array();
   for (const History::Validation& row : history.validations) {
-    validations.push_back(Json::object(evaluation_json(evaluation_of(row))));
+    validations.push_back(evaluation_json(evaluation_of(row)));
   }
-  return Json::object({{"train", steps}, {"val", validations}});
+  return {{"train", std::move(steps)}, {"val", std::move(validations)}};
 }
 
-void print_as_json(const Checkpoint& checkpoint, const std::vector<std::string>& damaged) {
+Json checkpoint_json(const Checkpoint& checkpoint, const std::vector<std::string>& damaged) {
   const RunRecord& record = checkpoint.record;
-  Json::Members recipe;
+  Json recipe = Json::object();
   for (const OptionValue& option : recipe_values(record.recipe)) {
     if (!option.value.empty()) {
-      recipe.emplace_back(option.name, option.value);
+      recipe[option.name] = option.value;
     }
   }
-  Json::Members tensors;
+  Json tensors = Json::object();
   for (const TensorView& tensor : model_tensors(checkpoint)) {
-    tensors.emplace_back(tensor.name, tensor.shape);
+    tensors[tensor.name] = tensor.shape;
   }
-  std::vector<Json> departures;
+  Json departures = Json::array();
   for (const Departure& departure : record.departures) {
-    departures.push_back(Json::object({{"step", departure.step}, {"text", departure.text}}));
+    departures.push_back({{"step", departure.step}, {"text", departure.text}});
   }
-  const Json best = Json::object({{"step", record.best_step}, {"loss", record.best_loss}});
-  Json::Members members = {{"checkpoint", checkpoint.path},
-                           {"format_version", checkpoint.format},
-                           {"step", record.step},
-                           {"total_steps", record.total_steps},
-                           {"finished", record.step == record.total_steps},
-                           {"state_hash", checkpoint.state_hash},
-                           {"damaged", damaged},
-                           {"data_fingerprint", record.data_fingerprint},
-                           {"machine_fingerprint", record.machine_fingerprint},
-                           {"class_names", record.class_names},
-                           {"departures", departures},
-                           {"best", record.best_step < 0 ? std::nullopt : std::optional(best)},
-                           {"recipe", Json::object(recipe)},
-                           {"tensors", Json::object(tensors)},
-                           {"history", history_json(checkpoint.history)}};
+  const Json best = {{"step", record.best_step}, {"loss", record.best_loss}};
+  Json json = {{"checkpoint", checkpoint.path},
+               {"format_version", checkpoint.format},
+               {"step", record.step},
+               {"total_steps", record.total_steps},
+               {"finished", record.step == record.total_steps},
+               {"state_hash", checkpoint.state_hash},
+               {"damaged", damaged},
+               {"data_fingerprint", record.data_fingerprint},
+               {"machine_fingerprint", record.machine_fingerprint},
+               {"class_names", record.class_names},
+               {"departures", departures},
+               {"best", record.best_step < 0 ? Json() : best},
+               {"recipe", recipe},
+               {"tensors", tensors},
+               {"history", history_json(checkpoint.history)}};
   if (record.recipe.precision == Precision::fp16) {
-    members.emplace_back("loss_scale", next_loss_scale(record));
-    members.emplace_back("skipped_steps", record.loss_scale.skipped_steps);
+    json["loss_scale"] = next_loss_scale(record);
+    json["skipped_steps"] = record.loss_scale.skipped_steps;
   }
-  print_json(members);
+  return json;
 }
 
 void print_history(const History& history, const std::string& unit) {
   constexpr int64_t max_rows = 10;
   const int64_t steps = std::ssize(history.steps);
-  const int64_t stretch = ceil_div(steps, max_rows);
+  const int64_t steps_per_row = ceil_div(steps, max_rows);
   fmt::print("\n{:>21} {:>10} {:>11} {:>10}\n", "steps", "mean loss", "last rate", "last gnorm");
-  for (int64_t first = 0; first < steps; first += stretch) {
-    const int64_t end = std::min(first + stretch, steps);
+  for (int64_t first = 0; first < steps; first += steps_per_row) {
+    const int64_t end = std::min(first + steps_per_row, steps);
     Tally tally;
     std::string norm = "-";
     for (int64_t step = first; step < end; ++step) {
@@ -108,8 +109,8 @@ void print_history(const History& history, const std::string& unit) {
   }
 }
 
-// The scale follows from which steps were skipped. There is no curve if the recipe's own options
-// do not lead to the stored scale, because they were changed on the way.
+// Replays the loss scale from the skipped steps. There is no curve if the replay misses the stored
+// scale, which means that the loss scale options changed during the run.
 std::vector<ChartPoint> loss_scale_curve(const Checkpoint& checkpoint) {
   const Recipe& recipe = checkpoint.record.recipe;
   LossScale scale = {.scale = recipe.loss_scale};
@@ -127,11 +128,11 @@ std::vector<ChartPoint> loss_scale_curve(const Checkpoint& checkpoint) {
 
 void print_curves(const Checkpoint& checkpoint) {
   std::vector<ChartPoint> losses;
-  std::vector<ChartPoint> rates;
+  std::vector<ChartPoint> lrs;
   for (const History::Step& row : checkpoint.history.steps) {
     const auto step = static_cast<double>(losses.size() + 1);
     losses.push_back({step, row.loss});
-    rates.push_back({step, row.lr});
+    lrs.push_back({step, row.lr});
   }
   std::vector<ChartPoint> validation_losses;
   std::vector<ChartPoint> accuracies;
@@ -148,7 +149,7 @@ void print_curves(const Checkpoint& checkpoint) {
   draw("training loss", losses, 10);
   draw("validation loss", validation_losses, 6);
   draw("validation accuracy, %", accuracies, 6);
-  draw("learning rate", rates, 5);
+  draw("learning rate", lrs, 5);
   if (checkpoint.record.recipe.precision == Precision::fp16) {
     draw("loss scale", loss_scale_curve(checkpoint), 5);
   }
@@ -190,7 +191,7 @@ void print_as_text(const Checkpoint& checkpoint, const std::vector<std::string>&
                 fmt::format("from step {}: {}", departure.step, departure.text));
   }
   fmt::print("\n{}", recipe_text(record.recipe));
-  print_history(checkpoint.history, target_unit(record.recipe, record.assets));
+  print_history(checkpoint.history, target_unit(record));
   fmt::print("\n");
   for (const TensorView& tensor : model_tensors(checkpoint)) {
     fmt::print("{:<32} {}\n", tensor.name, shape_text(tensor.shape));
@@ -206,7 +207,7 @@ ExitCode run_inspect(const Invocation& invocation) {
   std::vector<std::string> damaged;
   const Checkpoint checkpoint = open_run_and_warn(line.operands()[0], &damaged);
   if (json) {
-    print_as_json(checkpoint, damaged);
+    print_json(checkpoint_json(checkpoint, damaged));
   } else {
     print_as_text(checkpoint, damaged);
   }

@@ -101,16 +101,16 @@ void print_error(const std::string& message) {
   std::fprintf(stderr, "lockstep: %s\n", message.c_str());
 }
 
-// A launcher's own exit code is not to be trusted, so job scripts read this file.
+// Launchers do not pass exit codes on reliably, so job scripts read this file.
 void write_status(ExitCode code) {
   if (const char* path = std::getenv("LOCKSTEP_STATUS_FILE")) {
     std::ofstream(path) << static_cast<int>(code) << '\n';
   }
 }
 
-// Ends in good order on every rank, or throws on this rank alone.
-ExitCode run_and_leave(const std::vector<std::string>& arguments, World& world,
-                       const Stopwatch& start) {
+// Finalizes MPI on every rank, or throws an error that only this rank has.
+ExitCode run_and_finalize(const std::vector<std::string>& arguments, World& world,
+                          const Stopwatch& start) {
   ExitCode code = ExitCode::finished;
   try {
     code = run_command(arguments, world, start);
@@ -154,7 +154,7 @@ int main(int argc, char** argv) {
   std::string message;
   try {
     world = World::join();
-    return static_cast<int>(run_and_leave(arguments, *world, since_start));
+    return static_cast<int>(run_and_finalize(arguments, *world, since_start));
   } catch (const Error& error) {
     code = error.code();
     message = error.what();

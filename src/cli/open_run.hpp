@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// A RUN operand, with a warning for each damaged checkpoint that was passed over.
+// Opens a RUN operand, and warns of each damaged checkpoint that it skips.
 inline Checkpoint open_run_and_warn(const std::string& path,
                                     std::vector<std::string>* damaged = nullptr) {
   std::vector<std::string> faults;

@@ -1,6 +1,7 @@
 #include "lockstep/data/pack.hpp"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "cli/command_line.hpp"
@@ -25,10 +26,10 @@ class ProgressLine {
       return;
     }
     since_shown_.lap();
-    const double lr = static_cast<double>(done) / since_start_.seconds();
+    const double speed = static_cast<double>(done) / since_start_.seconds();
     const std::string text = fmt::format(
         "packed {} of {} ({}%)  {:.0f}/s  ETA {}", count_text(done), count_text(samples),
-        100 * done / samples, lr, duration_text(static_cast<double>(samples - done) / lr));
+        100 * done / samples, speed, duration_text(static_cast<double>(samples - done) / speed));
     std::fprintf(stderr, is_terminal_ ? "\r%s\033[K" : "%s\n", text.c_str());
     is_drawn_ = is_terminal_;
   }

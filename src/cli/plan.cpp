@@ -1,20 +1,21 @@
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "cli/command_line.hpp"
-#include "cli/memory.hpp"
 #include "cli/plan_scaling.hpp"
+#include "cli/summary.hpp"
 #include "cli/train_options.hpp"
-#include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/checkpoint/first_tokenizer.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/report/json.hpp"
+#include "lockstep/session/memory.hpp"
 
 namespace lockstep {
 namespace {
 
-// Where the rate turns, and else at even distances.
-std::vector<int64_t> telling_steps(const Recipe& recipe, const Batches& batches,
+// The steps at which the learning rate changes course, and some evenly spaced ones.
+std::vector<int64_t> steps_to_show(const Recipe& recipe, const Batches& batches,
                                    const LearningRate& lr) {
   constexpr int64_t max_rows = 10;
   const int64_t last = std::max<int64_t>(batches.total_steps() - 1, 0);
@@ -31,9 +32,9 @@ std::vector<int64_t> telling_steps(const Recipe& recipe, const Batches& batches,
   return {steps.begin(), steps.upper_bound(last)};
 }
 
-struct Plan {
+struct PlanReport {
   const Recipe& recipe;
-  const TrainingPlan* job;  // null where --samples stands in for the data and the model
+  const TrainingPlan* plan;  // null where --samples stands in for the data and the model
   Batches batches;
   LearningRate lr;
   Layout layout;
@@ -47,70 +48,70 @@ struct Plan {
   }
 };
 
-void print_as_json(const Plan& plan) {
-  Json::Members rates;
-  for (const int64_t step : plan.steps) {
-    rates.emplace_back(std::to_string(step), plan.lr.at(step));
+Json plan_json(const PlanReport& report) {
+  Json lr_at = Json::object();
+  for (const int64_t step : report.steps) {
+    lr_at[std::to_string(step)] = report.lr.at(step);
   }
-  Json::Members members = {{"samples", plan.batches.samples()},
-                           {"batch", plan.batches.batch()},
-                           {"grain", plan.batches.grain()},
-                           {"grains", plan.split.grains},
-                           {"ranks", plan.layout.ranks},
-                           {"micro_batch", plan.split.micro_batch},
-                           {"accumulate", plan.split.accumulate},
-                           {"idle_workers", plan.split.idle_workers},
-                           {"steps_per_epoch", plan.batches.steps_per_epoch()},
-                           {"total_steps", plan.batches.total_steps()},
-                           {"base_lr", plan.lr.base()},
-                           {"warmup_steps", plan.lr.warmup_steps()},
-                           {"decay_steps", plan.lr.decay_steps()},
-                           {"lr_at", Json::object(rates)}};
-  if (plan.job != nullptr) {
-    members.emplace_back("parameters", plan.job->model.spec().parameter_count());
-    members.emplace_back("memory_bytes", plan.rank_bytes());
+  Json json = {{"samples", report.batches.samples()},
+               {"batch", report.batches.batch()},
+               {"grain", report.batches.grain()},
+               {"grains", report.split.grains},
+               {"ranks", report.layout.ranks},
+               {"micro_batch", report.split.micro_batch},
+               {"accumulate", report.split.accumulate},
+               {"idle_workers", report.split.idle_workers},
+               {"steps_per_epoch", report.batches.steps_per_epoch()},
+               {"total_steps", report.batches.total_steps()},
+               {"base_lr", report.lr.base()},
+               {"warmup_steps", report.lr.warmup_steps()},
+               {"decay_steps", report.lr.decay_steps()},
+               {"lr_at", lr_at}};
+  if (report.plan != nullptr) {
+    json["parameters"] = report.plan->model.spec().parameter_count();
+    json["memory_bytes"] = report.rank_bytes();
   }
-  if (plan.scaling) {
-    members.emplace_back("estimate", plan.scaling->as_json());
+  if (report.scaling) {
+    json["estimate"] = report.scaling->as_json();
   }
-  print_json(members);
+  return json;
 }
 
-void print_costs(const Plan& plan) {
-  const Model& model = plan.job->model;
-  const RankMemory& memory = plan.memory;
+void print_costs(const PlanReport& report) {
+  const Model& model = report.plan->model;
+  const RankMemory& memory = report.memory;
   print_field(stdout, "memory",
               fmt::format("about {} a CPU rank: {} of state, {} for saving, {} for monitoring, "
                           "{} for each busy worker",
-                          bytes_text(plan.rank_bytes()), bytes_text(memory.state + memory.packed),
+                          bytes_text(report.rank_bytes()), bytes_text(memory.state + memory.packed),
                           bytes_text(memory.snapshot), bytes_text(memory.monitor),
                           bytes_text(memory.worker)));
   const int64_t pass_bytes = model.spec().parameter_floats * pass_bytes_per_float;
-  const double flops = count_flops(model.graph(plan.job->largest_grain(), Mode::train));
+  const double flops = count_flops(model.graph(report.plan->largest_grain(), Mode::train));
   print_field(
       stdout, "grain cost",
       fmt::format("at most {} busy; each grain moves {} to add its gradient, beside {:.3g} "
                   "GFLOP of work",
-                  counted(plan.split.grains, "worker"), bytes_text(pass_bytes), flops / 1e9));
+                  counted(report.split.grains, "worker"), bytes_text(pass_bytes), flops / 1e9));
 }
 
-void print_as_text(const Plan& plan) {
-  if (plan.job != nullptr) {
-    print_field(stdout, "data", plan.job->data->info().summary);
-    print_field(stdout, "model", model_text(plan.recipe, plan.job->model));
+void print_as_text(const PlanReport& report) {
+  if (report.plan != nullptr) {
+    print_field(stdout, "data", report.plan->data->info().summary);
+    print_field(stdout, "model", model_text(report.recipe, report.plan->model));
   }
-  print_derived(stdout, plan.recipe, plan.batches, plan.lr, plan.layout, plan.split,
-                counts_tokens(plan.recipe) ? "token" : "sample");
-  if (plan.job != nullptr) {
-    print_costs(plan);
+  print_derived(stdout, report.recipe, report.batches, report.lr, report.layout, report.split,
+                counts_tokens(report.recipe) ? "token" : "sample");
+  if (report.plan != nullptr) {
+    print_costs(report);
   }
   fmt::print("\n{:>14} {:>10}  {}\n", "after updates", "epochs", "rate");
-  for (const int64_t step : plan.steps) {
+  for (const int64_t step : report.steps) {
     fmt::print("{:>14} {:>10.2f}  {:.6g}\n", count_text(step),
-               double(step) / double(plan.batches.steps_per_epoch()), plan.lr.at(step));
+               double(step) / double(report.batches.steps_per_epoch()), report.lr.at(step));
   }
-  if (plan.scaling) {
-    plan.scaling->print();
+  if (report.scaling) {
+    report.scaling->print();
   }
 }
 
@@ -134,7 +135,7 @@ void check_estimate_options(const CommandLine& line, const SettingGroup& group, 
 
 ExitCode run_plan(const Invocation& invocation) {
   TrainOptions options;
-  Layout& layout = options.hardware.layout;
+  Layout& layout = options.session.hardware.layout;
   int64_t samples = 0;
   std::vector<int64_t> steps;
   std::vector<SettingGroup> groups = train_settings(options);
@@ -156,35 +157,35 @@ ExitCode run_plan(const Invocation& invocation) {
 
   Recipe& recipe = options.recipe;
   layout.threads = std::max<int64_t>(layout.threads, 1);
-  const int64_t stated = settle_recipe(recipe, layout);
-  const int64_t in_flight = stated > 0 ? stated : cpu_grains_per_worker * layout.threads;
+  const int64_t stated = complete_recipe(recipe, layout);
+  const int64_t in_flight = stated > 0 ? stated : default_cpu_grains_in_flight(layout.threads);
   if (samples == 0 && recipe.data.path.empty()) {
     refuse("plan needs the size of the data; give --data PATH or --samples N");
   }
-  std::optional<TrainingPlan> job;
+  std::optional<TrainingPlan> plan;
   if (samples == 0) {
     World alone;
-    job = open_plan(recipe, first_tokenizer(alone, recipe.model));
+    plan = open_plan(recipe, first_tokenizer(alone, recipe.model));
   }
-  const Batches batches = job ? job->batches : Batches(recipe, samples);
+  const Batches batches = plan ? plan->batches : Batches(recipe, samples);
   const LearningRate lr(recipe.lr, batches);
-  Plan plan = {recipe,
-               job ? &*job : nullptr,
-               batches,
-               lr,
-               layout,
-               split_of(batches, layout, in_flight),
-               steps.empty() ? telling_steps(recipe, batches, lr) : steps};
-  if (job) {
-    plan.memory = rank_memory(*job, options.operation.monitor.every > 0);
+  PlanReport report = {recipe,
+                       plan ? &*plan : nullptr,
+                       batches,
+                       lr,
+                       layout,
+                       split_of(batches, layout, in_flight),
+                       steps.empty() ? steps_to_show(recipe, batches, lr) : steps};
+  if (plan) {
+    report.memory = rank_memory(*plan, options.session.loop.monitor.every > 0);
   }
   if (line.has("throughput")) {
-    plan.scaling.emplace(*job, cluster, options.hardware);
+    report.scaling.emplace(*plan, cluster, options.session.hardware);
   }
   if (options.json) {
-    print_as_json(plan);
+    print_json(plan_json(report));
   } else {
-    print_as_text(plan);
+    print_as_text(report);
   }
   return ExitCode::finished;
 }

@@ -1,21 +1,21 @@
 #include "cli/plan_scaling.hpp"
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "cli/summary.hpp"
-#include "lockstep/compiler/gradient_place.hpp"
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep {
 namespace {
 
-constexpr int64_t max_tabled_ranks = 1024;
-constexpr double gpu_memory_speed = 3000;
+constexpr int64_t max_table_ranks = 1024;
+constexpr double gpu_memory_speed = 3000;  // GB/s
 constexpr double core_memory_speed = 40;
 
-Json::Members estimate_members(const StepEstimate& step) {
+Json estimate_json(const StepEstimate& step) {
   return {{"ranks", step.ranks},
           {"batch", step.batch},
           {"grain", step.grain},
@@ -47,46 +47,21 @@ SettingGroup cluster_settings(Cluster& cluster) {
                                   gpu_memory_speed, core_memory_speed))}};
 }
 
-Workload workload_of(const TrainingPlan& job) {
-  const ModelSpec& spec = job.model.spec();
-  const int64_t batch = job.batches.samples_in(0);
-  Workload workload = {.batch = batch,
-                       .grain = job.batches.span(0, 0).samples,
-                       .floats = spec.parameter_floats,
-                       .optimizer_slots = std::ssize(optimizer_slots(job.recipe.optimizer))};
-  if (counts_tokens(job.recipe)) {
-    workload.longest_sentence = job.recipe.model.text.context;
-  }
-  Graph graph = job.model.graph(job.largest_grain(), Mode::train);
-  const double all_flops = count_flops(graph);
-  double flops = 0;
-  for (const Node& node : std::vector(graph.nodes)) {
-    graph.nodes = {node};
-    flops += count_flops(graph);
-    if (const AddGradient* place = gradient_place(node.op)) {
-      const TensorSpec& tensor = spec.parameters[place->parameter];
-      workload.gradients.push_back(
-          {{tensor.offset, tensor.size()}, all_flops > 0 ? flops / all_flops : 1});
-    }
-  }
-  return workload;
-}
-
-ScalingPlan::ScalingPlan(const TrainingPlan& job, Cluster cluster, const HardwareOptions& hardware)
+ScalingPlan::ScalingPlan(const TrainingPlan& plan, Cluster cluster, const HardwareOptions& hardware)
     : on_cpu_(hardware.device == DeviceChoice::cpu),
-      unit_(job.data->info().unit),
+      unit_(plan.data->info().unit),
       cluster_(cluster) {
   cluster_.workers = on_cpu_ ? hardware.layout.threads : 1;
   if (cluster_.memory_speed == 0) {
     cluster_.memory_speed =
         on_cpu_ ? core_memory_speed * double(cluster_.workers) : gpu_memory_speed;
   }
-  const ScalingModel model(workload_of(job), cluster_);
+  const ScalingModel model(workload_of(plan), cluster_);
   planned_ = model.step(hardware.layout.ranks);
   at_best_grain_ = model.step_at_best_grain(planned_.ranks);
 
   std::set<int64_t> counts = {planned_.ranks};
-  for (int64_t ranks = 1; ranks <= max_tabled_ranks; ranks *= 2) {
+  for (int64_t ranks = 1; ranks <= max_table_ranks; ranks *= 2) {
     counts.insert(ranks);
   }
   const int64_t grain = planned_.grain;
@@ -97,17 +72,13 @@ ScalingPlan::ScalingPlan(const TrainingPlan& job, Cluster cluster, const Hardwar
 }
 
 Json ScalingPlan::as_json() const {
-  std::vector<Json> same_batch;
-  std::vector<Json> same_share;
+  Json json = estimate_json(planned_);
+  json["at_advised_grain"] = estimate_json(at_best_grain_);
   for (const Row& row : rows_) {
-    same_batch.push_back(Json::object(estimate_members(row.same_batch)));
-    same_share.push_back(Json::object(estimate_members(row.same_share)));
+    json["same_batch"].push_back(estimate_json(row.same_batch));
+    json["growing_batch"].push_back(estimate_json(row.growing_batch));
   }
-  Json::Members members = estimate_members(planned_);
-  members.emplace_back("at_advised_grain", Json::object(estimate_members(at_best_grain_)));
-  members.emplace_back("same_batch", same_batch);
-  members.emplace_back("growing_batch", same_share);
-  return Json::object(members);
+  return json;
 }
 
 std::string ScalingPlan::assumptions() const {

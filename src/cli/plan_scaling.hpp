@@ -1,9 +1,8 @@
 #pragma once
 
-#include "cli/hardware.hpp"
-#include "cli/scaling.hpp"
 #include "lockstep/report/json.hpp"
-#include "lockstep/runtime/training_plan.hpp"
+#include "lockstep/session/hardware.hpp"
+#include "lockstep/session/scaling.hpp"
 
 // The part of `plan` that estimates the speed on many ranks.
 
@@ -11,12 +10,10 @@ namespace lockstep {
 
 SettingGroup cluster_settings(Cluster& cluster);
 
-Workload workload_of(const TrainingPlan& job);
-
 class ScalingPlan {
  public:
   // A rank is a GPU, unless the options ask for the CPU.
-  ScalingPlan(const TrainingPlan& job, Cluster cluster, const HardwareOptions& hardware);
+  ScalingPlan(const TrainingPlan& plan, Cluster cluster, const HardwareOptions& hardware);
 
   Json as_json() const;
   void print() const;
@@ -27,7 +24,7 @@ class ScalingPlan {
 
   struct Row {
     StepEstimate same_batch;
-    StepEstimate same_share;  // each rank has as many grains as the busiest of the planned job
+    StepEstimate growing_batch;  // every rank has as many grains as the planned job's busiest
   };
 
   bool on_cpu_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <nlohmann/json.hpp>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -16,16 +17,16 @@ namespace {
 
 constexpr int64_t default_sampled_tokens = 200;
 
-SampleKind samples_of(const Model& model) {
+SampleKind sample_kind(const Model& model) {
   return data_needs(model.recipe().model, model.assets()).samples;
 }
 
-// A model of bytes may write any, and may stop within a character.
+// A byte-level model may write invalid UTF-8, or stop within a character.
 std::string with_replacement_characters(std::string_view bytes) {
   std::string text;
   while (!bytes.empty()) {
-    const int stated = std::countl_one(static_cast<unsigned char>(bytes[0]));
-    const std::string_view character = bytes.substr(0, std::max(stated, 1));
+    const int length = std::countl_one(static_cast<unsigned char>(bytes[0]));
+    const std::string_view character = bytes.substr(0, std::max(length, 1));
     const bool is_valid = valid_utf8(character) == character;
     text += is_valid ? character : "\uFFFD";
     bytes.remove_prefix(is_valid ? character.size() : 1);
@@ -62,12 +63,12 @@ bool TextPrediction::is_wanted(const CommandLine& line, const Model& model,
                                const std::string& out) {
   const std::string name = lower_case(out);
   const bool wants_logits = name.ends_with(".h5") || name.ends_with(".hdf5");
-  const bool samples = samples_of(model) == SampleKind::text && !wants_logits;
-  const bool translates = samples_of(model) == SampleKind::parallel_text;
+  const bool generates = sample_kind(model) == SampleKind::text && !wants_logits;
+  const bool translates = sample_kind(model) == SampleKind::parallel_text;
   if (translates && wants_logits) {
     refuse("transformer writes text, not HDF5; name --out *.txt, *.jsonl or *.csv");
   }
-  if (samples && model.recipe().model.is_onnx()) {
+  if (generates && model.recipe().model.is_onnx()) {
     refuse("an ONNX model gives logits, not text; name --out *.h5");
   }
   const auto allow = [&](bool applies, const std::vector<std::string>& options, const char* use) {
@@ -77,13 +78,13 @@ bool TextPrediction::is_wanted(const CommandLine& line, const Model& model,
       }
     }
   };
-  allow(samples || translates, {"prompt", "max-tokens"}, "text from gpt or transformer");
-  allow(samples, {"temperature", "top-k", "seed", "tokenizer"}, "text from gpt");
+  allow(generates || translates, {"prompt", "max-tokens"}, "text from gpt or transformer");
+  allow(generates, {"temperature", "top-k", "seed", "tokenizer"}, "text from gpt");
   allow(translates, {"beam", "length-penalty"}, "transformer");
   if (line.has("prompt") && line.has("data")) {
     refuse("--prompt and --data both name the input; keep one");
   }
-  return samples || translates;
+  return generates || translates;
 }
 
 void TextPrediction::choose_tokenizer(const Model& model) {
@@ -105,13 +106,13 @@ void TextPrediction::choose_tokenizer(const Model& model) {
 
 std::string TextPrediction::read(const CommandLine& line, const Model& model,
                                  const std::string& data) {
-  translates_ = samples_of(model) == SampleKind::parallel_text;
+  translates_ = sample_kind(model) == SampleKind::parallel_text;
   choose_tokenizer(model);
   InputLines input = line.has("prompt") ? prompt_as_input(prompt_) : read_input_lines(data);
   inputs_ = std::move(input.lines);
-  // A sentence's end token takes a place too.
+  // A sentence's end token counts towards the context too.
   const int64_t room = model.recipe().model.text.context - (translates_ ? 1 : 0);
-  std::vector<std::string> long_ones;
+  std::vector<std::string> too_long;
   for (const auto& [text, place] : inputs_) {
     try {
       tokens_.push_back(tokenizer_->encode(translates_ ? plain_sentence(text) : text));
@@ -119,7 +120,7 @@ std::string TextPrediction::read(const CommandLine& line, const Model& model,
       refuse("{}: {}", place, error.what());
     }
     if (std::ssize(tokens_.back()) > room) {
-      long_ones.push_back(place);
+      too_long.push_back(place);
       tokens_.back().resize(translates_ ? room : tokens_.back().size());
     }
   }
@@ -127,10 +128,10 @@ std::string TextPrediction::read(const CommandLine& line, const Model& model,
   if (input.legacy_lines > 0) {
     warnings.push_back(legacy_lines_text(input.legacy_lines));
   }
-  if (!long_ones.empty()) {
+  if (!too_long.empty()) {
     warnings.push_back(fmt::format("the model reads only the {} {} of {}, the first of which is {}",
                                    translates_ ? "first" : "last", counted(room, "token"),
-                                   counted(std::ssize(long_ones), "longer input"), long_ones[0]));
+                                   counted(std::ssize(too_long), "longer input"), too_long[0]));
   }
   return join(warnings, "; ");
 }
@@ -142,7 +143,7 @@ void TextPrediction::run(const RankContext& context, const Model& model) {
                          : continue_prompts(context, model, *tokenizer_, tokens_, sampling_);
   for (std::string& text : outputs_) {
     text = with_replacement_characters(text);
-    // A user's tokenizer may have a piece for the end of a line.
+    // A user's tokenizer may have a token for a newline.
     text = translates_ ? plain_sentence(text) : text;
   }
 }
@@ -153,14 +154,13 @@ void TextPrediction::write(const std::string& out) const {
   std::string content = is_csv ? "input,output\n" : "";
   for (size_t i = 0; i < outputs_.size(); ++i) {
     if (is_csv) {
-      content += csv_text_cell(inputs_[i].text) + "," + csv_text_cell(outputs_[i]);
+      content += csv_text_cell(inputs_[i].text) + "," + csv_text_cell(outputs_[i]) + "\n";
     } else if (is_json) {
-      content += Json::object({{"input", inputs_[i].text}, {"output", outputs_[i]}}).text();
+      content += json_line({{"input", inputs_[i].text}, {"output", outputs_[i]}});
     } else {
-      // Samples have line breaks of their own.
-      content += (i > 0 && !translates_ ? "--------\n" : "") + outputs_[i];
+      // Sampled texts contain line breaks, so a rule separates them.
+      content += (i > 0 && !translates_ ? "--------\n" : "") + outputs_[i] + "\n";
     }
-    content += '\n';
   }
   if (out.empty()) {
     fmt::print("{}", content);

@@ -42,7 +42,7 @@ std::string length_text(const Batches& batches, const std::string& unit) {
                      counted(batches.total_steps(), "step"), epochs, epochs == 1 ? "" : "s");
 }
 
-std::string base_rate_text(const Recipe& recipe, const LearningRate& lr) {
+std::string base_lr_text(const Recipe& recipe, const LearningRate& lr) {
   std::string text = fmt::format("{:.6g}", lr.base());
   if (recipe.lr.base_batch > 0 && recipe.lr.scaling != LrScaling::none) {
     text += fmt::format(" = {:.6g} x {}({} / {})", recipe.lr.lr,
@@ -122,8 +122,8 @@ std::string model_text(const Recipe& recipe, const Model& model) {
       frozen > 0 ? fmt::format(" ({} frozen)", count_text(frozen)) : "", precision_text(recipe));
 }
 
-std::string target_unit(const Recipe& recipe, const Assets& assets) {
-  const SampleKind kind = data_needs(recipe.model, assets).samples;
+std::string target_unit(const RunRecord& record) {
+  const SampleKind kind = data_needs(record.recipe.model, record.assets).samples;
   return kind == SampleKind::text || kind == SampleKind::parallel_text ? "token" : "sample";
 }
 
@@ -133,7 +133,7 @@ void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batch
   print_field(stream, "batch", batch_text(batches, split, unit));
   print_field(stream, "layout", layout_text(layout, split));
   print_field(stream, "length", length_text(batches, unit));
-  print_field(stream, "rate", base_rate_text(recipe, lr));
+  print_field(stream, "rate", base_lr_text(recipe, lr));
   const double floor = recipe.lr.min_lr;
   print_field(
       stream, "decay",
@@ -141,6 +141,33 @@ void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batch
   for (const std::string& warning : idle_options(recipe)) {
     print_warning(warning);
   }
+}
+
+void print_hardware(std::FILE* stream, const Hardware& hardware) {
+  print_field(stream, "device",
+              fmt::format("{} ({})", hardware.device->info().kind, hardware.reason));
+  for (size_t rank = 0; rank < hardware.ranks.size(); ++rank) {
+    print_field(stream, fmt::format("rank {}", rank), hardware.ranks[rank]);
+  }
+  for (const std::string& warning : hardware.warnings) {
+    print_warning(warning);
+  }
+}
+
+void print_start(std::FILE* stream, Session& session) {
+  const TrainingPlan& plan = session.plan();
+  const int64_t in_flight = session.runner().grains_in_flight();
+  Layout layout = session.layout();
+  // On a GPU a worker is a stream, and each grain in flight has one.
+  layout.threads = session.hardware().is_gpu ? in_flight : session.hardware().threads;
+  print_field(stream, "data", plan.data->info().summary);
+  print_field(stream, "model", model_text(plan.recipe, plan.model));
+  for (const std::string& warning : plan.model.traits().warnings) {
+    print_warning(warning);
+  }
+  print_derived(stream, plan.recipe, plan.batches, plan.lr, layout,
+                split_of(plan.batches, layout, in_flight), plan.data->info().unit);
+  print_hardware(stream, session.hardware());
 }
 
 }  // namespace lockstep

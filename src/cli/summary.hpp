@@ -3,18 +3,16 @@
 #include <cstdio>
 #include <string>
 
-#include "lockstep/config/layout.hpp"
-#include "lockstep/config/learning_rate.hpp"
-#include "lockstep/nn/model.hpp"
+#include "lockstep/session/session.hpp"
 
-// What follows from a recipe and a layout, in words: for `plan`, and for the start of `train`.
+// What follows from a recipe and a layout, in words: for `plan` and the start of a run.
 
 namespace lockstep {
 
 // A line with its label in a column of its own.
 void print_field(std::FILE* stream, const std::string& label, const std::string& text);
 
-// A full step on the busiest rank.
+// How a full step is split, as on the busiest rank.
 struct Split {
   int64_t grains = 0;
   int64_t grains_per_rank = 0;
@@ -28,11 +26,14 @@ Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_f
 
 std::string model_text(const Recipe& recipe, const Model& model);
 // What an evaluation of this model counts: "sample" or "token".
-std::string target_unit(const Recipe& recipe, const Assets& assets);
+std::string target_unit(const RunRecord& record);
 
 // `unit` is what the batch counts; see DataInfo.
 void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batches,
                    const LearningRate& lr, const Layout& layout, const Split& split,
-                   const std::string& unit = "sample");
+                   const std::string& unit);
+void print_hardware(std::FILE* stream, const Hardware& hardware);
+// The data, the model, and the two above.
+void print_start(std::FILE* stream, Session& session);
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "lockstep/core/error.hpp"
@@ -13,20 +14,23 @@
 namespace lockstep {
 namespace {
 
-// The lines that stay go into a new file. A suspended run whose folder was taken over still has the
-// old one open, so what it writes on waking is lost. So is a line that a kill or a crash has torn.
-std::string cut_back(const std::string& path, const LogPlan& plan) {
-  constexpr size_t piece_bytes = 1 << 20;
+// Copies the lines to keep into a new file, without any that a kill or a crash has torn. A
+// suspended run whose folder was taken over still has the old file open, so its later writes do no
+// harm.
+std::string rewind_log(const std::string& path, const LogPlan& plan) {
+  constexpr size_t chunk_bytes = 1 << 20;
   AtomicFile new_log(path);
   std::ifstream old_log(path);
   std::string kept;
   for (std::string line; std::getline(old_log, line);) {
-    const double step = json_number(line, "step").value_or(INFINITY);
+    const Json parsed = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    const bool has_step = parsed.contains("step") && parsed["step"].is_number();
+    const double step = has_step ? parsed["step"].get<double>() : INFINITY;
     if (std::abs(step) < 0x1p62 &&
         plan.keeps(std::llround(step), line.starts_with(R"({"kind":"val")"))) {
       kept += line + "\n";
     }
-    if (kept.size() >= piece_bytes) {
+    if (kept.size() >= chunk_bytes) {
       new_log.write(std::exchange(kept, {}));
     }
   }
@@ -38,75 +42,65 @@ std::string cut_back(const std::string& path, const LogPlan& plan) {
   return path;
 }
 
-// Many of a model's figures are counts, which read better without a point.
-Json figure_json(double value) {
-  const bool is_whole = std::abs(value) < 0x1p53 && value == std::trunc(value);
-  return is_whole ? Json(static_cast<int64_t>(value)) : Json(value);
+// Many of a model's metrics are counts, which read better without a decimal point.
+Json metric_json(double value) {
+  const bool is_integer = std::abs(value) < 0x1p53 && value == std::trunc(value);
+  return is_integer ? Json(static_cast<int64_t>(value)) : Json(value);
 }
 
-void add_figures(Json::Members& members, const std::vector<Metric>& metrics, bool with_lists) {
+void add_metrics(Json& json, const std::vector<Metric>& metrics, bool with_lists) {
   for (const Metric& metric : metrics) {
-    if (metric.values.size() != 1 && !with_lists) {
-      continue;
+    if (metric.values.size() == 1) {
+      json[metric.name] = metric_json(metric.values[0]);
+    } else if (with_lists) {
+      Json& list = json[metric.name] = Json::array();
+      for (const double value : metric.values) {
+        list.push_back(metric_json(value));
+      }
     }
-    std::vector<Json> values;
-    values.reserve(metric.values.size());
-    for (const double value : metric.values) {
-      values.push_back(figure_json(value));
-    }
-    members.emplace_back(metric.name, values.size() == 1 ? values[0] : Json(values));
   }
 }
 
-Json::Members train_json(const StepReport& report, bool with_lists) {
-  Json::Members members = {
-      {"kind", "train"},
-      {"step", report.step},
-      {"epoch", report.epoch},
-      {"loss", report.loss},
-      {"lr", report.lr},
-      {"gnorm", report.gradient_norm},
-      {"samples_per_s", static_cast<double>(report.samples) / report.seconds.total()}};
+Json train_json(const StepReport& report, bool with_lists) {
+  Json json = {{"kind", "train"},
+               {"step", report.step},
+               {"epoch", report.epoch},
+               {"loss", report.loss},
+               {"lr", report.lr},
+               {"gnorm", report.gradient_norm},
+               {"samples_per_s", static_cast<double>(report.samples) / report.seconds.total()}};
   if (report.loss_scale > 0) {
-    members.emplace_back("loss_scale", report.loss_scale);
-    members.emplace_back("skipped", report.skipped);
+    json["loss_scale"] = report.loss_scale;
+    json["skipped"] = report.skipped;
   }
-  add_figures(members, report.metrics, with_lists);
-  return members;
+  add_metrics(json, report.metrics, with_lists);
+  return json;
 }
 
-Json::Members parameter_json(int64_t step, const ParameterSummary& parameter) {
-  Json::Members members = {{"kind", "parameter"}, {"step", step}, {"name", parameter.name}};
+Json parameter_json(int64_t step, const ParameterSummary& parameter) {
+  Json json = {{"kind", "parameter"}, {"step", step}, {"name", parameter.name}};
   if (!parameter.is_view) {
-    members.emplace_back("gnorm", parameter.gradient_norm);
-    members.emplace_back("update_ratio", parameter.update_ratio);
+    json["gnorm"] = parameter.gradient_norm;
+    json["update_ratio"] = parameter.update_ratio;
   }
-  members.emplace_back("min", parameter.least);
-  members.emplace_back("median", parameter.median);
-  members.emplace_back("max", parameter.greatest);
-  Json::Members above;
+  json["min"] = parameter.least;
+  json["median"] = parameter.median;
+  json["max"] = parameter.greatest;
   for (const auto& [threshold, count] : parameter.above) {
-    above.emplace_back(fmt::format("{}", threshold), count);
+    json["above"][fmt::format("{}", threshold)] = count;
   }
-  if (!above.empty()) {
-    members.emplace_back("above", Json::object(above));
-  }
-  return members;
+  return json;
 }
 
-Json::Members alert_json(int64_t step, const Alert& alert) {
+Json alert_json(int64_t step, const Alert& alert) {
   if (alert.is_settled()) {
     return {{"kind", "settled"}, {"step", step}, {"text", alert.text}};
   }
   return {{"kind", "alert"},
           {"step", step},
           {"signal", alert.signal},
-          {"layer", alert.layer.empty() ? std::nullopt : std::optional(alert.layer)},
+          {"layer", alert.layer.empty() ? Json() : Json(alert.layer)},
           {"text", alert.text}};
-}
-
-std::string json_line(const Json::Members& members) {
-  return Json::object(members).text() + "\n";
 }
 
 std::string monitor_lines(const StepReport& report) {
@@ -129,25 +123,25 @@ std::string monitor_lines(const StepReport& report) {
 
 }  // namespace
 
-Json::Members evaluation_json(const Evaluation& evaluation) {
-  Json::Members members = {{"kind", "val"},
-                           {"step", evaluation.step},
-                           {"loss", evaluation.loss},
-                           {"accuracy", evaluation.accuracy},
-                           {"samples", evaluation.samples}};
-  add_figures(members, evaluation.metrics, true);
-  return members;
+Json evaluation_json(const Evaluation& evaluation) {
+  Json json = {{"kind", "val"},
+               {"step", evaluation.step},
+               {"loss", evaluation.loss},
+               {"accuracy", evaluation.accuracy ? Json(*evaluation.accuracy) : Json()},
+               {"samples", evaluation.samples}};
+  add_metrics(json, evaluation.metrics, true);
+  return json;
 }
 
 MetricsLog::MetricsLog(const std::string& path, const LogPlan& plan)
-    : plan_(plan), file_(cut_back(path, plan)) {}
+    : plan_(plan), file_(rewind_log(path, plan)) {}
 
 void MetricsLog::stepped(const StepReport& report) {
   std::string lines;
   if (plan_.takes(report.step)) {
     lines = json_line(train_json(report, plan_.takes_lists(report.step)));
   }
-  file_.append(plan_.logs_monitor ? lines + monitor_lines(report) : lines);
+  file_.append(lines + monitor_lines(report));
 }
 
 void MetricsLog::validated(const Evaluation& evaluation) {

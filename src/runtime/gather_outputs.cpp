@@ -1,5 +1,5 @@
-// Grains' outputs travel as bytes: for each grain its count of tensors, and for each of those its
-// type, rank, shape and elements.
+// Grains' outputs travel as bytes: for each grain its count of tensors, and for each tensor its
+// dtype, rank, shape and elements.
 
 #include <cstring>
 

@@ -10,16 +10,16 @@ namespace lockstep {
 GrainRunner::GrainRunner(const RankContext& context, const Model& model, Mode mode,
                          const Dataset& data, const Batches& batches)
     : context_(context), model_(model), mode_(mode), data_(data) {
-  const int64_t fitting =
+  const int64_t device_default =
       program(data.largest_grain(batches.span(0, 0).samples)).default_grains_in_flight();
-  const int64_t share = ceil_div(batches.grains_in(0), context.world.size());
-  grains_in_flight_ =
-      std::min(share, context.grains_in_flight > 0 ? context.grains_in_flight : fitting);
+  const int64_t grains_per_rank = ceil_div(batches.grains_in(0), context.world.size());
+  grains_in_flight_ = std::min(
+      grains_per_rank, context.grains_in_flight > 0 ? context.grains_in_flight : device_default);
 }
 
 Program& GrainRunner::program(const GrainShape& shape) {
-  for (const auto& [known, program] : programs_) {
-    if (known == shape) {
+  for (const auto& [compiled_shape, program] : programs_) {
+    if (compiled_shape == shape) {
       return *program;
     }
   }
@@ -27,7 +27,7 @@ Program& GrainRunner::program(const GrainShape& shape) {
 }
 
 void GrainRunner::read_ahead(Loader::Spans spans) {
-  // One micro-batch is read while the last one runs.
+  // One micro-batch is read while the previous one runs.
   const int depth = static_cast<int>(std::min<int64_t>(grains_in_flight_, 1 << 20));
   loader_.emplace(data_, std::move(spans), context_.loader_threads,
                   depth + context_.loader_threads);

@@ -56,10 +56,10 @@ TrainingPlan open_plan(const Recipe& recipe, Assets assets) {
   return make_plan(recipe, std::move(data), std::move(assets));
 }
 
-std::unique_ptr<Dataset> open_fitting_data(const Recipe& recipe, const Model& model,
-                                           const std::vector<std::string>& class_names,
-                                           const std::vector<std::string>& feature_names,
-                                           DataUse use) {
+std::unique_ptr<Dataset> open_matching_data(const Recipe& recipe, const Model& model,
+                                            const std::vector<std::string>& class_names,
+                                            const std::vector<std::string>& feature_names,
+                                            DataUse use) {
   const SampleShapes& shapes = model.shapes();
   DataRequest request = request_for(recipe, model.assets(), use);
   request.class_names = class_names;

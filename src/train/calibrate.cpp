@@ -7,9 +7,9 @@
 
 namespace lockstep {
 
-void calibrate(const RankContext& context, const TrainingPlan& job,
+void calibrate(const RankContext& context, const TrainingPlan& plan,
                const std::vector<std::string>& wanted, ModelState& state) {
-  const std::vector<std::string>& names = job.model.traits().calibrated;
+  const std::vector<std::string>& names = plan.model.traits().calibrated;
   if (names.empty()) {
     return;
   }
@@ -17,8 +17,8 @@ void calibrate(const RankContext& context, const TrainingPlan& job,
   std::unique_ptr<Program> program;
   context.device.begin({.sums_gradients = false});
   context.world.on_root([&] {
-    const Grain grain = job.data->read(job.batches.span(0, 0));
-    program = context.device.compile(job.model.graph(grain.shape(), Mode::calibrate));
+    const Grain grain = plan.data->read(plan.batches.span(0, 0));
+    program = context.device.compile(plan.model.graph(grain.shape(), Mode::calibrate));
     const GrainJob first = {program.get(), &grain, &values};
     context.device.run({&first, 1});
   });
@@ -27,7 +27,7 @@ void calibrate(const RankContext& context, const TrainingPlan& job,
     for (size_t i = 0; i < names.size(); ++i) {
       if (std::ranges::count(wanted, names[i]) > 0) {
         std::ranges::copy(values[i].as<float>(),
-                          tensor_in(state, job.model.spec(), names[i]).begin());
+                          tensor_in(state, plan.model.spec(), names[i]).begin());
       }
     }
     if (!is_finite(state)) {
@@ -36,7 +36,7 @@ void calibrate(const RankContext& context, const TrainingPlan& job,
           "data");
     }
   });
-  share_state(context.world, job.model.spec(), state.slots.size(), state);
+  share_state(context.world, plan.model.spec(), state.slots.size(), state);
   context.device.replace(state);
 }
 

@@ -41,7 +41,7 @@ std::optional<Evaluation> Evaluator::run(const std::function<bool()>& interrupte
 void predict(const RankContext& context, const Model& model, const Dataset& data, int64_t grain,
              const std::function<void(const Tensor&)>& sink) {
   // Rounds of a few grains a rank keep the outputs in order and the memory flat. Their size must
-  // be the same on every rank, so it cannot follow what a device has free.
+  // be the same on every rank, so it cannot depend on a device's free memory.
   constexpr int64_t max_round_bytes = int64_t{1} << 28;
   const int64_t row_bytes = element_count(model.prediction_shape()) * byte_size(DType::f32);
   const int64_t wanted = context.grains_in_flight > 0 ? context.grains_in_flight : 64;

@@ -11,15 +11,15 @@
 namespace lockstep {
 namespace {
 
-// A busy shared file system. It serves until a write has been timed.
+// The speed of a busy shared file system, assumed until a write has been timed.
 constexpr double assumed_bytes_per_second = 50e6;
 
 template <class Row>
-void catch_up(std::vector<Row>& copy, const std::vector<Row>& rows) {
+void append_new_rows(std::vector<Row>& copy, const std::vector<Row>& rows) {
   copy.insert(copy.end(), rows.begin() + std::ssize(copy), rows.end());
 }
 
-// So that a checkpoint which outlives a crash of the node finds the log up to its step.
+// If a checkpoint survives a crash of the node, the logs up to its step must survive too.
 void sync_log(const std::string& path) {
   const int file = open(path.c_str(), O_WRONLY | O_CLOEXEC);
   if (file >= 0) {
@@ -35,10 +35,12 @@ bool is_ready(const std::future<Result>& future) {
 
 }  // namespace
 
-Saver::Saver(const Training& training, RunState& run)
-    : training_(training),
+Saver::Saver(const RankContext& context, const ModelSpec& spec, int64_t keep, RunState& run)
+    : world_(context.world),
+      device_(context.device),
+      spec_(spec),
+      keep_(keep),
       run_(run),
-      world_(training.context.world),
       verified_step_(run.record.step) {
   if (world_.is_root()) {
     const size_t floats = run.state.parameters.size() * (1 + run.state.slots.size());
@@ -46,35 +48,35 @@ Saver::Saver(const Training& training, RunState& run)
   }
 }
 
-void Saver::save() {
+void Saver::start_save() {
   const Stopwatch pause;
   copy_state();
   run_.saved_step = run_.record.step;
   since_save_.lap();
   if (world_.is_root()) {
-    catch_up(history_.steps, run_.history.steps);
-    catch_up(history_.validations, run_.history.validations);
+    append_new_rows(history_.steps, run_.history.steps);
+    append_new_rows(history_.validations, run_.history.validations);
     to_write_ = run_.record;
   }
   if (world_.size() == 1) {
-    proceed();
+    advance();
   }
   run_.save_pauses.push_back(pause.seconds());
 }
 
-void Saver::verify() {
+void Saver::start_verify() {
   if (world_.size() > 1) {
     copy_state();
   }
 }
 
 void Saver::copy_state() {
-  settle();
-  training_.context.device.store(run_.state);
+  wait();
+  device_.store(run_.state);
   copied_step_ = run_.record.step;
   if (world_.size() > 1) {
-    hashing_ = std::async(std::launch::async, weights_hash, std::cref(training_.job.model.spec()),
-                          std::cref(run_.state));
+    hashing_ =
+        std::async(std::launch::async, weights_hash, std::cref(spec_), std::cref(run_.state));
   }
 }
 
@@ -82,7 +84,7 @@ bool Saver::is_hashing() const {
   return hashing_.valid() && !is_ready(hashing_);
 }
 
-void Saver::proceed() {
+void Saver::advance() {
   if (hashing_.valid()) {
     compare_ranks(hashing_.get());
   }
@@ -94,7 +96,7 @@ void Saver::proceed() {
 
 Saver::Written Saver::write(const RunRecord& record) {
   const Stopwatch stopwatch;
-  // Such a checkpoint would push the last good one out.
+  // A checkpoint with such weights would evict the last good one.
   if (!is_finite(run_.state)) {
     throw Error(ExitCode::diverged,
                 fmt::format("training diverged: the weights after step {} are NaN or infinite, and "
@@ -106,13 +108,12 @@ Saver::Written Saver::write(const RunRecord& record) {
     sync_log(path);
   }
   const std::vector<TensorView> state =
-      name_tensors(training_.job.model.spec(), run_.state, optimizer_slots(record.recipe.optimizer),
-                   record.step);
+      name_tensors(spec_, run_.state, optimizer_slots(record.recipe.optimizer), record.step);
   const std::string hash = write_checkpoint(run_.folder.checkpoint_path(record.step), record,
                                             history_, state, [this] { ++progress_; });
   run_.lock->check();
   run_.folder.mark_best(record);
-  run_.folder.keep_newest(training_.operation.keep);
+  run_.folder.keep_newest(keep_);
   return {hash, stopwatch.seconds()};
 }
 
@@ -138,8 +139,8 @@ bool Saver::has_failed() {
   return failure_ != nullptr || (run_.lock && run_.lock->is_lost());
 }
 
-void Saver::settle() {
-  proceed();
+void Saver::wait() {
+  advance();
   wait_for_write();
   world_.on_root([&] {
     if (run_.lock->is_lost()) {
@@ -169,9 +170,8 @@ void Saver::compare_ranks(const std::string& own_hash) {
       ExitCode::failure,
       fmt::format(
           "at step {} the ranks' weights differ, though all agreed at step {}: memory or a device "
-          "is "
-          "corrupting values. Nothing since was saved. Check the hardware of {}, and run the same "
-          "command again to resume",
+          "is corrupting values. Nothing since was saved. Check the hardware of {}, and run the "
+          "same command again to resume",
           copied_step_, verified_step_, join(suspects, " and ")));
 }
 

@@ -8,29 +8,29 @@
 
 namespace lockstep {
 
-// Saves behind the training, which is held up only for a copy of the state. Each rank hashes its
-// copy in the background, the ranks compare the hashes between two steps, and then rank 0 writes.
+// Asynchronous checkpoints: training waits only for a copy of the state. Each rank hashes its copy
+// in the background, the ranks compare the hashes between two steps, and then rank 0 writes.
 class Saver {
  public:
-  Saver(const Training& training, RunState& run);
+  Saver(const RankContext& context, const ModelSpec& spec, int64_t keep, RunState& run);
 
   // These four are collective. Each throws on every rank if the ranks' weights differ, and all but
-  // proceed() also if a write has failed or the folder is no longer this run's.
+  // advance() also if a write has failed or the folder is no longer this run's.
 
-  // Starts to save the run's present step, once the last save is over.
-  void save();
+  // Starts to save the run's current step, once the last save is over.
+  void start_save();
   // The same, but only as far as the comparison.
-  void verify();
-  // Compares and starts the write, if a copy waits for that. It is quick once no rank is hashing.
-  void proceed();
+  void start_verify();
+  // Compares the hashes and starts the write, if either is pending. Quick once no rank is hashing.
+  void advance();
   // Returns once the last save is over.
-  void settle();
+  void wait();
 
-  // These four are this rank's own view.
+  // These four are local to this rank.
   bool is_hashing() const;
   bool has_failed();
   double seconds_since_save() const { return since_save_.seconds(); }
-  // How long it would take from now to have the present step on the disk.
+  // How long it would take from now to have the current step on the disk.
   double expected_seconds() const;
 
  private:
@@ -44,10 +44,12 @@ class Saver {
   Written write(const RunRecord& record);
   void wait_for_write();
 
-  const Training& training_;
-  RunState& run_;
   World& world_;
-  History history_;  // the writer's own copy
+  Device& device_;
+  const ModelSpec& spec_;
+  int64_t keep_;  // newest checkpoints
+  RunState& run_;
+  History history_;  // the writing thread's own copy
   std::optional<RunRecord> to_write_;
   int64_t copied_step_ = -1;
   int64_t verified_step_;
@@ -55,7 +57,7 @@ class Saver {
   double write_seconds_ = 0;
   std::atomic<int64_t> progress_ = 0;
   std::exception_ptr failure_;
-  // Last, so that their destructors wait while the rest still lives.
+  // Last, so that their destructors join the threads before the other members are destroyed.
   std::future<std::string> hashing_;
   std::future<Written> writing_;
 };

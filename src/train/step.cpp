@@ -1,5 +1,12 @@
-// One training step: every rank sums its grains' gradients as integers, the ranks add their sums,
-// and each makes the same update. Only summed values are tested, so all come to the same verdicts.
+// One training step, in the order of this file. A sample's way to the update:
+//
+//   Batches::span()   puts it into a grain, which the Loader reads ahead with Dataset::read()
+//   Device::run()     runs the grain forward and backward, and adds its gradient to an integer sum
+//   Device::finish()  adds the sums of all ranks, and converts the total to fp32
+//   Device::update()  applies the optimizer, identically on every rank
+//
+// Integer addition is associative, so no layout can change the total. Every branch below tests only
+// values that were reduced over the ranks, so all ranks take the same branches.
 
 #include "lockstep/train/step.hpp"
 
@@ -11,56 +18,49 @@
 
 namespace lockstep {
 
-Stepper::Stepper(const RankContext& context, const TrainingPlan& job, Observer& observer)
+Stepper::Stepper(const RankContext& context, const TrainingPlan& plan, Observer& observer,
+                 const LossScale& loss_scale)
     : context_(context),
-      job_(job),
+      plan_(plan),
       observer_(observer),
-      runner_(context, job.model, Mode::train, *job.data, job.batches) {
-  resume_with({});
-  for (const TensorSpec& parameter : job.model.spec().parameters) {
-    lr_factors_.push_back(factors_of(parameter.name, job.recipe.lr_factors));
+      runner_(context, plan.model, Mode::train, *plan.data, plan.batches),
+      loss_scale_(loss_scale) {
+  if (plan.recipe.precision == Precision::fp16 && loss_scale.scale == 0) {
+    loss_scale_.scale = plan.recipe.loss_scale;
   }
-}
-
-void Stepper::resume_with(const LossScale& stored) {
-  loss_scale_ = stored;
-  if (job_.recipe.precision == Precision::fp16 && stored.scale == 0) {
-    loss_scale_.scale = job_.recipe.loss_scale;
+  for (const TensorSpec& parameter : plan.model.spec().parameters) {
+    lr_factors_.push_back(factors_of(parameter.name, plan.recipe.lr_factors));
   }
 }
 
 StepReport Stepper::run(int64_t step, StatsScope stats) {
   const Stopwatch stopwatch;
   StepReport report = {.step = step + 1,
-                       .epoch = step / job_.batches.steps_per_epoch() + 1,
-                       .samples = job_.batches.samples_in(step),
-                       .lr = job_.lr.at(step),
+                       .epoch = step / plan_.batches.steps_per_epoch() + 1,
+                       .samples = plan_.batches.samples_in(step),
+                       .lr = plan_.lr.at(step),
                        .loss_scale = loss_scale_.scale};
 
+  // 1. Sum the batch's gradients. If one was too large for the integers, repeat with a coarser
+  // quantum.
   Pass pass = plan_pass(step, stats);
-  sum_grains(pass, report.seconds);
-  const bool is_redone = not_finite_part(pass.sums).empty() && coarsen_quantum(pass);
+  sum_gradients(pass, report.seconds);
+  const bool is_redone = find_non_finite(pass.sums).empty() && coarsen_quantum(pass);
   if (is_redone) {
-    sum_grains(pass, report.seconds);
+    sum_gradients(pass, report.seconds);
   }
-  if (const std::string part = not_finite_part(pass.sums); !part.empty()) {
-    skip_or_stop(pass, part);
+
+  // 2. A NaN or an infinity ends the run, unless it is an fp16 overflow, which skips the update.
+  if (const std::string non_finite = find_non_finite(pass.sums); !non_finite.empty()) {
+    skip_or_throw(pass, non_finite);
     report.skipped = true;
     report.gradient_norm = NAN;
   } else if (!is_redone) {
-    warn_of_vanishing(pass);
+    warn_of_underflow(pass);
   }
+  report_loss(pass, report);
 
-  // Padding has no target, so the mean is over the targets that were counted.
-  const std::vector<double>& totals = pass.sums.totals;
-  report.targets = std::llround(totals[targets_total]);
-  report.loss = totals[not_finite_total] > 0
-                    ? NAN
-                    : totals[loss_total] / std::max(totals[targets_total], 1.0);
-  report.metrics = job_.model.metrics(totals);
-  if (stats != StatsScope::off) {
-    report.activations = pool_activations(context_.world, job_.model, pass.outputs);
-  }
+  // 3. Update. Until here, no weight has changed.
   if (!report.skipped) {
     update(pass, report);
   }
@@ -68,32 +68,34 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
   return report;
 }
 
-// Each grain adds its share of the mean over the whole batch, however short that batch is. In fp16
-// it adds its scaled sum instead, and the quantum grows by as much, which removes the scale.
+// Each target's loss is weighted by 1 / slots, so the sum over all grains is the batch's mean. In
+// fp16 the weight is the loss scale instead, and the quantum grows in proportion, so that the
+// integers do not depend on the scale.
 Stepper::Pass Stepper::plan_pass(int64_t step, StatsScope stats) const {
   const auto slots =
-      static_cast<double>(job_.batches.samples_in(step) * job_.data->info().targets_per_sample);
-  const bool scales = loss_scale_.scale > 0;
-  const double unit = scales ? loss_scale_.scale * slots : 1;
-  const double quantum = std::ldexp(unit, -static_cast<int>(job_.recipe.quantum_bits));
-  return {{.step = step,
-           .loss_seed = static_cast<float>(unit / slots),
-           .quantum = quantum,
-           .stats = stats},
-          unit};
+      static_cast<double>(plan_.batches.samples_in(step) * plan_.data->info().targets_per_sample);
+  const double scale = loss_scale_.scale > 0 ? loss_scale_.scale * slots : 1;
+  const double quantum = std::ldexp(scale, -static_cast<int>(plan_.recipe.quantum_bits));
+  return {.constants = {.step = step,
+                        .loss_seed = static_cast<float>(scale / slots),
+                        .quantum = quantum,
+                        .stats = stats},
+          .target_slots = slots,
+          .gradient_scale = scale};
 }
 
-void Stepper::sum_grains(Pass& pass, TimeSplit& seconds) {
+void Stepper::sum_gradients(Pass& pass, TimeSplit& seconds) {
   const int64_t step = pass.constants.step;
-  if (step != step_being_read_) {
-    runner_.read_ahead(own_spans(context_.world, job_.batches, step, INT64_MAX));
+  // The loader reads on across steps. It restarts only for a job's first step or a repeated one.
+  if (step != prefetched_step_) {
+    runner_.read_ahead(own_spans(context_.world, plan_.batches, step, INT64_MAX));
   }
-  step_being_read_ = step + 1;
+  prefetched_step_ = step + 1;
 
   const bool wants_outputs = pass.constants.stats != StatsScope::off || revision_is_due(step);
   pass.outputs.clear();
   context_.device.begin(pass.constants);
-  runner_.run(own_grains(context_.world, job_.batches, step).count,
+  runner_.run(own_grains(context_.world, plan_.batches, step).count,
               wants_outputs ? &pass.outputs : nullptr);
   pass.sums = context_.device.finish();
 
@@ -101,39 +103,55 @@ void Stepper::sum_grains(Pass& pass, TimeSplit& seconds) {
   seconds.communication += pass.sums.communication_seconds;
 }
 
-void Stepper::update(const Pass& pass, StepReport& report) {
-  const OptimizerRecipe& optimizer = job_.recipe.optimizer;
-  const int64_t step = pass.constants.step;
-  const auto slots = static_cast<double>(report.samples * job_.data->info().targets_per_sample);
-  report.gradient_unit = slots / std::max(pass.sums.totals[targets_total], 1.0) / pass.unit;
-  report.gradient_norm = pass.sums.gradient_norm * report.gradient_unit;
-  const double clipping = optimizer.clip_norm > 0
-                              ? std::min(1.0, optimizer.clip_norm / (report.gradient_norm + 1e-6))
-                              : 1;
-  context_.device.update({rule_runs(step, report.lr),
-                          static_cast<float>(report.gradient_unit * clipping),
-                          static_cast<float>(optimizer.weight_decay)});
-  if (loss_scale_.scale > 0) {
-    loss_scale_.updated(job_.recipe.loss_scale_window);
-  }
-  if (revision_is_due(step)) {
-    revise(pass);
+void Stepper::report_loss(const Pass& pass, StepReport& report) const {
+  // Padding has no target, so the mean is over the targets that the grains counted.
+  const std::vector<double>& totals = pass.sums.totals;
+  report.targets = std::llround(totals[targets_total]);
+  report.loss = totals[not_finite_total] > 0
+                    ? NAN
+                    : totals[loss_total] / std::max(totals[targets_total], 1.0);
+  report.metrics = plan_.model.metrics(totals);
+  if (pass.constants.stats != StatsScope::off) {
+    report.activations = pool_activations(context_.world, plan_.model, pass.outputs);
   }
 }
 
-// One run for each stretch of parameters with the same factor of the rate.
-std::vector<RuleRun> Stepper::rule_runs(int64_t step, double lr) const {
+void Stepper::update(const Pass& pass, StepReport& report) {
+  const OptimizerRecipe& optimizer = plan_.recipe.optimizer;
+  const int64_t step = pass.constants.step;
+  // Only now is the number of real targets known. One factor turns the sum into their mean gradient
+  // and removes the loss scale.
+  const double targets = std::max(pass.sums.totals[targets_total], 1.0);
+  report.gradient_unit = pass.target_slots / targets / pass.gradient_scale;
+  report.gradient_norm = pass.sums.gradient_norm * report.gradient_unit;
+  // As in torch.nn.utils.clip_grad_norm_.
+  const double clipping = optimizer.clip_norm > 0
+                              ? std::min(1.0, optimizer.clip_norm / (report.gradient_norm + 1e-6))
+                              : 1;
+  context_.device.update({update_rules(step, report.lr),
+                          static_cast<float>(report.gradient_unit * clipping),
+                          static_cast<float>(optimizer.weight_decay)});
+  if (loss_scale_.scale > 0) {
+    loss_scale_.updated(plan_.recipe.loss_scale_window);
+  }
+  if (revision_is_due(step)) {
+    apply_revision(pass);
+  }
+}
+
+// One rule for each range of consecutive parameters that have the same --lr-factor.
+std::vector<RuleRun> Stepper::update_rules(int64_t step, double lr) const {
   const int64_t updates = step - loss_scale_.skipped_steps;
   std::vector<RuleRun> runs;
   double last_factor = -1;
   for (size_t i = 0; i < lr_factors_.size(); ++i) {
     const double factor = factor_at(lr_factors_[i], step);
     if (factor != last_factor) {
-      const int64_t first = job_.model.spec().parameters[i].offset;
+      const int64_t first = plan_.model.spec().parameters[i].offset;
       if (!runs.empty()) {
         runs.back().end = first;
       }
-      runs.push_back({update_rule(job_.recipe.optimizer, lr * factor, updates), first});
+      runs.push_back({update_rule(plan_.recipe.optimizer, lr * factor, updates), first});
       last_factor = factor;
     }
   }
@@ -141,19 +159,20 @@ std::vector<RuleRun> Stepper::rule_runs(int64_t step, double lr) const {
 }
 
 bool Stepper::revision_is_due(int64_t step) const {
-  const int64_t every = job_.model.traits().revision.every;
+  const int64_t every = plan_.model.traits().revision.every;
   return every > 0 && (step + 1) % every == 0;
 }
 
-void Stepper::revise(const Pass& pass) {
-  const ModelTraits& traits = job_.model.traits();
-  GrainOutputs own;
+// Lets the model edit its own state on the host, for example to replace unused codes.
+void Stepper::apply_revision(const Pass& pass) {
+  const ModelTraits& traits = plan_.model.traits();
+  GrainOutputs own;  // without the monitor's statistics, which come first
   for (const std::vector<Tensor>& outputs : pass.outputs) {
     own.emplace_back(outputs.begin() + std::ssize(traits.monitored_layers), outputs.end());
   }
   ModelState state;
   context_.device.store(state);
-  traits.revision.apply(pass.sums.totals, gather_outputs(context_.world, own), job_.model.spec(),
+  traits.revision.apply(pass.sums.totals, gather_outputs(context_.world, own), plan_.model.spec(),
                         state);
   context_.device.replace(state);
 }

@@ -20,12 +20,12 @@ double finest_quantum(float largest, int64_t grains) {
   return largest == 0 ? 0 : std::ldexp(1.0, std::ilogb(largest) + 1 - bits);
 }
 
-// The 1st, 2nd, 4th, 8th and so on, so that a run full of them keeps a readable log.
-bool is_worth_a_line(int64_t occurrence) {
+// The 1st, 2nd, 4th, 8th and so on, so that a run with many keeps a readable log.
+bool should_warn(int64_t occurrence) {
   return std::has_single_bit(static_cast<uint64_t>(occurrence));
 }
 
-std::string advice_after(const LossScale& overflowed) {
+std::string divergence_advice(const LossScale& overflowed) {
   if (overflowed.scale == 0) {
     return "Lower --lr, or add a warm-up or --clip-norm";
   }
@@ -43,7 +43,8 @@ std::string advice_after(const LossScale& overflowed) {
 
 }  // namespace
 
-std::string Stepper::not_finite_part(const StepSums& sums) const {
+// Names the part of the sums that is NaN or infinite, or returns "".
+std::string Stepper::find_non_finite(const StepSums& sums) const {
   if (sums.totals[not_finite_total] > 0) {
     return "the loss or a batch-norm statistic";
   }
@@ -51,26 +52,26 @@ std::string Stepper::not_finite_part(const StepSums& sums) const {
   const auto bad = std::find_if(sums.largest.rbegin(), sums.largest.rend(),
                                 [](float largest) { return !std::isfinite(largest); });
   if (bad != sums.largest.rend()) {
-    return "the gradient of " + job_.model.spec().parameters[sums.largest.rend() - bad - 1].name;
+    return "the gradient of " + plan_.model.spec().parameters[sums.largest.rend() - bad - 1].name;
   }
   return std::isfinite(sums.gradient_norm) ? "" : "the averaged gradient";
 }
 
-void Stepper::skip_or_stop(const Pass& pass, const std::string& part) {
+void Stepper::skip_or_throw(const Pass& pass, const std::string& non_finite) {
   const int64_t step = pass.constants.step + 1;
   const bool is_forward = pass.sums.totals[not_finite_total] > 0;
   LossScale next = loss_scale_;
   next.overflowed(is_forward);
   // A run must not count as finished with weights that overflow on every batch.
-  const bool ends_badly = next.weights_are_suspect() && step == job_.batches.total_steps();
-  const bool can_skip = next.scale >= min_loss_scale && !ends_badly;
-  // A gradient that overflows is fp16's daily business, and is not worth a replay.
+  const bool is_suspect_end = next.weights_are_suspect() && step == plan_.batches.total_steps();
+  const bool can_skip = next.scale >= min_loss_scale && !is_suspect_end;
+  // Gradient overflows are routine in fp16, so they are not replayed to find their cause.
   const Fault fault =
-      can_skip && !is_forward ? Fault{} : replay_step(context_, job_, runner_, pass.constants);
+      can_skip && !is_forward ? Fault{} : replay_step(context_, plan_, runner_, pass.constants);
   const std::string found = fault.text.empty() ? "" : "\n" + fault.text;
   if (can_skip && !fault.is_in_data) {
     loss_scale_ = next;
-    if (is_forward && is_worth_a_line(++forward_overflows_)) {
+    if (is_forward && should_warn(++forward_overflows_)) {
       observer_.warn(
           fmt::format("step {} is skipped: its forward pass overflowed ({} so far), which no loss "
                       "scale can mend. If this goes on, use --precision bf16{}",
@@ -78,39 +79,42 @@ void Stepper::skip_or_stop(const Pass& pass, const std::string& part) {
     }
     return;
   }
-  const std::string advice = fault.is_in_data ? "Mend or remove that sample" : advice_after(next);
+  const std::string advice =
+      fault.is_in_data ? "Mend or remove that sample" : divergence_advice(next);
   throw SharedError(ExitCode::diverged,
                     fmt::format("training diverged in step {}: {} is NaN or infinite.{}{}{}", step,
-                                part, found, found.empty() ? " " : "\n", advice));
+                                non_finite, found, found.empty() ? " " : "\n", advice));
 }
 
+// Returns whether the quantum had to grow, in which case the pass must be repeated.
 bool Stepper::coarsen_quantum(Pass& pass) {
   const int64_t step = pass.constants.step;
   const float largest = std::ranges::max(pass.sums.largest);
-  const double quantum = finest_quantum(largest, job_.batches.grains_in(step));
+  const double quantum = finest_quantum(largest, plan_.batches.grains_in(step));
   if (quantum <= pass.constants.quantum) {
     return false;
   }
   pass.constants.quantum = quantum;
-  if (is_worth_a_line(++steps_redone_)) {
+  if (should_warn(++steps_redone_)) {
     observer_.warn(fmt::format(
         "step {}: a gradient of {:.3g} is too large for the integer sum, so the step is done again "
         "with a quantum of 2^{} ({} so far). If this goes on, lower --quantum-bits",
-        step + 1, largest / pass.unit, std::ilogb(quantum / pass.unit), steps_redone_));
+        step + 1, largest / pass.gradient_scale, std::ilogb(quantum / pass.gradient_scale),
+        steps_redone_));
   }
   return true;
 }
 
-void Stepper::warn_of_vanishing(const Pass& pass) {
+void Stepper::warn_of_underflow(const Pass& pass) {
   const std::vector<float>& largest = pass.sums.largest;
   for (size_t i = 0; i < largest.size(); ++i) {
     if (largest[i] > 0 && largest[i] < 256 * pass.constants.quantum &&
-        vanishing_.insert(i).second) {
+        underflowed_.insert(i).second) {
       observer_.warn(fmt::format(
           "step {}: the whole gradient of {} is at most {:.3g}, so the quantum of 2^-{} leaves it "
           "under 8 bits. If that matters, raise --quantum-bits",
-          pass.constants.step + 1, job_.model.spec().parameters[i].name, largest[i] / pass.unit,
-          job_.recipe.quantum_bits));
+          pass.constants.step + 1, plan_.model.spec().parameters[i].name,
+          largest[i] / pass.gradient_scale, plan_.recipe.quantum_bits));
     }
   }
 }

@@ -16,7 +16,7 @@ constexpr std::pair<int, const char*> stop_signals[] = {
 
 std::atomic<int> caught_signal = 0;
 
-extern "C" void note_signal(int signal) {
+extern "C" void record_signal(int signal) {
   caught_signal.store(signal);
 }
 
@@ -24,7 +24,7 @@ extern "C" void note_signal(int signal) {
 
 void catch_stop_signals() {
   struct sigaction action = {};
-  action.sa_handler = note_signal;
+  action.sa_handler = record_signal;
   action.sa_flags = SA_RESTART;
   sigset_t caught;
   sigemptyset(&caught);
@@ -60,9 +60,9 @@ Deadline::Deadline(double limit_seconds, const Stopwatch& since_start)
   }
 }
 
-bool Deadline::is_near(double work_seconds, double save_seconds) const {
+bool Deadline::is_near(double step_seconds, double save_seconds) const {
   const double reserve = std::min(seconds_ / 10, 30.0);
-  return since_start_.seconds() + 2 * (work_seconds + save_seconds) + reserve > seconds_;
+  return since_start_.seconds() + 2 * (step_seconds + save_seconds) + reserve > seconds_;
 }
 
 }  // namespace lockstep

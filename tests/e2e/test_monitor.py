@@ -78,10 +78,11 @@ def test_monitoring_changes_no_bit_whether_off_on_or_alerting(lockstep, tmp_path
     assert metrics(tmp_path / "50", "alert")
 
 
-def test_unasked_the_monitor_warns_but_adds_no_kind_of_line_to_the_log(lockstep, tmp_path):
+def test_with_no_option_the_monitor_warns_and_writes_its_lines_to_the_log(lockstep, tmp_path):
     recipe = JOLTED | {"lr_factor": "fc1.*:30000@12,fc1.*:1@13", "steps": 100, "clip_norm": 1}
     assert "warning: alert at step 14" in lockstep("train", out=tmp_path, **recipe).stderr
-    assert {line["kind"] for line in metrics(tmp_path)} == {"train"}
+    assert metrics(tmp_path, "alert")[0]["step"] == 14
+    assert steps_of(tmp_path, "activation")[-1] == steps_of(tmp_path, "parameter")[-1] == 100
 
 
 def test_an_alert_names_the_first_layer_and_samples_each_step_until_it_settles(lockstep, tmp_path):

@@ -51,19 +51,19 @@ struct Warnings : Observer {
 
 struct Trial {
   World world;
-  TrainingPlan job;
+  TrainingPlan plan;
   std::unique_ptr<Device> device;
   RankContext context;
   Warnings warnings;
   std::optional<Stepper> stepper;
 
   Trial(TrainingPlan to_train, const ModelState& start, int threads, int64_t grains_in_flight)
-      : job(std::move(to_train)),
+      : plan(std::move(to_train)),
         device(make_cpu_device(world, threads)),
         context{world, *device, grains_in_flight} {
-    device->load(job.model.spec(),
-                 start.parameters.empty() ? starting_state(job.model, job.recipe) : start);
-    stepper.emplace(context, job, warnings);
+    device->load(plan.model.spec(),
+                 start.parameters.empty() ? starting_state(plan.model, plan.recipe) : start);
+    stepper.emplace(context, plan, warnings);
   }
 
   ModelState state() const {
@@ -80,10 +80,10 @@ struct Trial {
 Trial linear_trial(std::vector<float> values, std::vector<int32_t> labels, Recipe recipe) {
   recipe.lr.lr = recipe.lr.lr < 0 ? 1 : recipe.lr.lr;
   resolve(recipe);
-  TrainingPlan job =
+  TrainingPlan plan =
       make_plan(recipe, std::make_unique<Column>(std::move(values), std::move(labels)));
-  const ModelState zeros = {std::vector<float>(job.model.spec().parameter_floats)};
-  return {std::move(job), zeros, 2, 0};
+  const ModelState zeros = {std::vector<float>(plan.model.spec().parameter_floats)};
+  return {std::move(plan), zeros, 2, 0};
 }
 
 }  // namespace
@@ -113,7 +113,7 @@ BOOST_AUTO_TEST_CASE(a_batch_of_nothing_but_padding_changes_nothing) {
 BOOST_AUTO_TEST_CASE(the_short_last_batch_is_divided_by_its_own_size) {
   Trial trial = linear_trial({0, 0, 0, 0, 0, 0, 0, 0, 3, 5}, {0, 1, 0, 1, 0, 1, 0, 1, 0, 0},
                              {.batch = 4, .grain = 3});
-  BOOST_CHECK_EQUAL(trial.job.batches.total_steps(), 3);
+  BOOST_CHECK_EQUAL(trial.plan.batches.total_steps(), 3);
   trial.stepper->run(0);
   trial.stepper->run(1);
   BOOST_CHECK_EQUAL(trial.stepper->run(2).samples, 2);
@@ -173,7 +173,7 @@ BOOST_AUTO_TEST_CASE(threads_micro_batches_and_validation_change_no_bit) {
     resolve(recipe);
     Trial plain(open_plan(recipe), {}, 1, 1);
     Trial other(open_plan(recipe), {}, 2 + static_cast<int>(random.below(3)), 2 + random.below(5));
-    Evaluator evaluator(other.context, other.job.model, *other.job.data, recipe.grain);
+    Evaluator evaluator(other.context, other.plan.model, *other.plan.data, recipe.grain);
     for (int64_t step = 0; step < 6; ++step) {
       BOOST_CHECK_EQUAL(plain.stepper->run(step).loss, other.stepper->run(step).loss);
       BOOST_CHECK_EQUAL(evaluator.run()->samples, recipe.data.synthetic_samples);

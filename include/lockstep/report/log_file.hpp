@@ -8,14 +8,13 @@
 
 namespace lockstep {
 
-// Which steps a job's logs keep and take.
+// Which old steps a job's logs keep, and which new steps they record.
 struct LogPlan {
-  int64_t start_step = 0;         // of the checkpoint that the job goes on from
+  int64_t start_step = 0;         // of the checkpoint that the job resumes from
   bool keeps_validation = false;  // whether that checkpoint has the validation of its own step
   int64_t every = 0;              // 0 for every step
   int64_t total_steps = 0;
   int64_t monitor_every = 0;
-  bool logs_monitor = false;  // in metrics.jsonl, whose readers may expect a loss on every line
 
   bool keeps(int64_t step, bool is_validation) const {
     return step < start_step || (step == start_step && (keeps_validation || !is_validation));
@@ -23,7 +22,7 @@ struct LogPlan {
 
   bool takes(int64_t step) const { return every == 0 || step % every == 0 || step == total_steps; }
 
-  // A model's lists may be long, so of the steps only the monitored ones log them.
+  // A metric that is a list may be long, so only monitored steps log it.
   bool takes_lists(int64_t step) const { return monitor_every > 0 && step % monitor_every == 0; }
 };
 

@@ -9,12 +9,12 @@
 namespace lockstep {
 
 // The keys of a `val` line, which `eval --json` has too.
-Json::Members evaluation_json(const Evaluation& evaluation);
+Json evaluation_json(const Evaluation& evaluation);
 
 // metrics.jsonl. A step's lines reach the operating system before the next step starts.
 class MetricsLog : public Observer {
  public:
-  // Drops the lines that are about to be written again, so that each step stands once.
+  // Drops the lines that are about to be written again, so that each step appears once.
   MetricsLog(const std::string& path, const LogPlan& plan);
 
   void stepped(const StepReport& report) override;

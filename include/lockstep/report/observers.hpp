@@ -1,38 +1,30 @@
 #pragma once
 
-#include <optional>
+#include <vector>
 
-#include "lockstep/report/console.hpp"
-#include "lockstep/report/metrics_log.hpp"
-#include "lockstep/report/tensorboard.hpp"
+#include "lockstep/report/events.hpp"
 
 namespace lockstep {
 
-// Passes events on to those that are set; on ranks other than 0, to nobody.
+// Passes each event on to a list of observers, in the order in which they were added.
 class Observers : public Observer {
  public:
-  std::optional<MetricsLog> metrics;
-  std::optional<TensorBoardLog> tensorboard;
-  std::optional<Console> console;
+  void add(Observer& observer) { observers_.push_back(&observer); }
 
-  void stepped(const StepReport& report) override { tell(&Observer::stepped, report); }
-  void validated(const Evaluation& evaluation) override { tell(&Observer::validated, evaluation); }
-  void note(const std::string& text) override { tell(&Observer::note, text); }
-  void warn(const std::string& text) override { tell(&Observer::warn, text); }
+  void stepped(const StepReport& report) override { notify(&Observer::stepped, report); }
+  void validated(const Evaluation& result) override { notify(&Observer::validated, result); }
+  void note(const std::string& text) override { notify(&Observer::note, text); }
+  void warn(const std::string& text) override { notify(&Observer::warn, text); }
 
  private:
   template <class Event>
-  void tell(void (Observer::*method)(const Event&), const Event& event) {
-    if (metrics) {
-      (*metrics.*method)(event);
-    }
-    if (tensorboard) {
-      (*tensorboard.*method)(event);
-    }
-    if (console) {
-      (*console.*method)(event);
+  void notify(void (Observer::*method)(const Event&), const Event& event) {
+    for (Observer* observer : observers_) {
+      (observer->*method)(event);
     }
   }
+
+  std::vector<Observer*> observers_;
 };
 
 }  // namespace lockstep

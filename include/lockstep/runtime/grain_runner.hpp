@@ -13,7 +13,7 @@
 
 namespace lockstep {
 
-// This rank's means of computing.
+// What this rank computes with: its communicator, its device and its part of the layout.
 struct RankContext {
   World& world;
   Device& device;
@@ -56,7 +56,8 @@ class GrainRunner {
 // The outputs of all ranks' grains, in the order of the batch, on every rank. Collective.
 GrainOutputs gather_outputs(World& world, const GrainOutputs& own);
 
-// The grains of a step that fall to this rank. Cut first, then handed out.
+// This rank's grains of a step. The batch is cut into grains before they are dealt to the ranks, so
+// no grain depends on the layout.
 Range own_grains(const World& world, const Batches& batches, int64_t step);
 
 // This rank's grains of the steps [first_step, end_step).

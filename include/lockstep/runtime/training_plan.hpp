@@ -21,13 +21,13 @@ struct TrainingPlan {
 
 // Takes the number of classes from the data where the recipe names none.
 TrainingPlan make_plan(Recipe recipe, std::unique_ptr<Dataset> data, Assets assets = {});
-// `assets` are those of the run that the job goes on with.
+// Opens the recipe's data first. `assets` are those of the run being resumed, if any.
 TrainingPlan open_plan(const Recipe& recipe, Assets assets = {});
 
-// Other data, which has to fit a model. `recipe.data` has that data's path.
-std::unique_ptr<Dataset> open_fitting_data(const Recipe& recipe, const Model& model,
-                                           const std::vector<std::string>& class_names,
-                                           const std::vector<std::string>& feature_names,
-                                           DataUse use);
+// Opens `recipe.data` for an existing model, and refuses samples or targets that do not match it.
+std::unique_ptr<Dataset> open_matching_data(const Recipe& recipe, const Model& model,
+                                            const std::vector<std::string>& class_names,
+                                            const std::vector<std::string>& feature_names,
+                                            DataUse use);
 
 }  // namespace lockstep

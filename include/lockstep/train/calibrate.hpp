@@ -5,10 +5,10 @@
 
 namespace lockstep {
 
-// Data-dependent initialisation: sets the `wanted` ones of the model's calibrated tensors from the
-// run's first grain, in `state` and on the device, which holds that state. Collective; rank 0's
-// `wanted` counts.
-void calibrate(const RankContext& context, const TrainingPlan& job,
+// Data-dependent initialisation. Computes the model's calibrated tensors from the run's first
+// grain, and writes those in rank 0's `wanted` to `state` and to the device, which must hold that
+// state. Collective.
+void calibrate(const RankContext& context, const TrainingPlan& plan,
                const std::vector<std::string>& wanted, ModelState& state);
 
 }  // namespace lockstep

@@ -13,7 +13,7 @@ class Evaluator {
  public:
   Evaluator(const RankContext& context, const Model& model, const Dataset& data, int64_t grain);
 
-  // Collective. If `interrupted` turns true on any rank, every rank gets nothing.
+  // Collective. If `interrupted` turns true on any rank, every rank gets nullopt.
   std::optional<Evaluation> run(const std::function<bool()>& interrupted = {});
 
  private:

@@ -9,52 +9,55 @@
 
 namespace lockstep {
 
-// Makes the updates of a job on a device that holds its model.
+// Runs training steps on a device that holds the plan's model.
 class Stepper {
  public:
-  Stepper(const RankContext& context, const TrainingPlan& job, Observer& observer);
+  // `loss_scale` is that of the checkpoint, for a resumed run.
+  Stepper(const RankContext& context, const TrainingPlan& plan, Observer& observer,
+          const LossScale& loss_scale = {});
 
-  // The step that follows `step` finished ones. Collective, and `taps` is the same on every rank.
+  // The step that follows `step` finished ones. Collective, and `stats` is the same on every rank.
   // If the model diverges it throws on every rank, and no state has changed.
   StepReport run(int64_t step, StatsScope stats = StatsScope::off);
 
-  // With the model's state, all that one step leaves to the next.
+  // The only state, beside the device's, that one step leaves to the next.
   const LossScale& loss_scale() const { return loss_scale_; }
-  void resume_with(const LossScale& stored);
-
   GrainRunner& runner() { return runner_; }
 
  private:
+  // A forward and backward pass over the global batch.
   struct Pass {
     StepConstants constants;
-    double unit = 1;  // what the sum holds for a gradient of 1
+    double target_slots = 0;    // the batch's targets, padding included
+    double gradient_scale = 1;  // the summed gradient, over the mean gradient of those slots
     StepSums sums;
-    GrainOutputs outputs;  // of this rank's grains, if anything asks for them
+    GrainOutputs outputs;  // of this rank's grains, if the monitor or a revision needs them
   };
 
   Pass plan_pass(int64_t step, StatsScope stats) const;
-  void sum_grains(Pass& pass, TimeSplit& seconds);
+  void sum_gradients(Pass& pass, TimeSplit& seconds);
+  void report_loss(const Pass& pass, StepReport& report) const;
   void update(const Pass& pass, StepReport& report);
-  std::vector<RuleRun> rule_runs(int64_t step, double lr) const;
+  std::vector<RuleRun> update_rules(int64_t step, double lr) const;
   bool revision_is_due(int64_t step) const;
-  void revise(const Pass& pass);
+  void apply_revision(const Pass& pass);
 
   // step_checks.cpp
-  std::string not_finite_part(const StepSums& sums) const;
-  void skip_or_stop(const Pass& pass, const std::string& part);
+  std::string find_non_finite(const StepSums& sums) const;
+  void skip_or_throw(const Pass& pass, const std::string& non_finite);
   bool coarsen_quantum(Pass& pass);
-  void warn_of_vanishing(const Pass& pass);
+  void warn_of_underflow(const Pass& pass);
 
   RankContext context_;
-  const TrainingPlan& job_;
+  const TrainingPlan& plan_;
   Observer& observer_;
   GrainRunner runner_;
   LossScale loss_scale_;
   std::vector<std::vector<GroupFactor>> lr_factors_;  // by parameter
-  int64_t step_being_read_ = -1;
+  int64_t prefetched_step_ = -1;  // the step whose grains the loader yields next
   int64_t steps_redone_ = 0;
   int64_t forward_overflows_ = 0;
-  std::set<size_t> vanishing_;  // parameters that have had their warning
+  std::set<size_t> underflowed_;  // parameters that have had their warning
 };
 
 }  // namespace lockstep

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/checkpoint/run_lock.hpp"
-#include "lockstep/monitor/options.hpp"
+#include "lockstep/monitor/monitor.hpp"
 #include "lockstep/train/evaluate.hpp"
 #include "lockstep/train/step.hpp"
 #include "lockstep/train/stopping.hpp"
@@ -27,10 +28,10 @@ struct RunState {
   RunFolder folder;
   RunRecord record;
   History history;
-  ModelState state;         // as it was loaded; the trainer copies into it for each save
-  int64_t saved_step = -1;  // of the newest checkpoint that says all that `record` does
+  ModelState state;         // the host's copy: as it was loaded, and then as of the last save
+  int64_t saved_step = -1;  // of the newest checkpoint; -1 if `record` has changed since
   std::string saved_hash;
-  std::vector<double> save_pauses;  // the seconds for which each save of this job held training up
+  std::vector<double> save_pauses;  // the seconds for which each save of this job blocked training
   std::unique_ptr<RunLock> lock;
 };
 
@@ -39,17 +40,49 @@ struct Outcome {
   std::string reason;  // why the run stopped before its end; empty if it finished
 };
 
-struct Training {
-  const RankContext& context;
-  const TrainingPlan& job;
-  Stepper& stepper;
-  Evaluator* validation;  // may be null
-  const LoopOptions& operation;
-  const Deadline& deadline;
-  Observer& observer;
-};
+class Saver;
 
-// Trains from the run's step until the end or a stop, and returns once that step is saved.
-Outcome train(const Training& training, RunState& run);
+// The loop around the step: monitoring, validation, checkpoints and stopping.
+class Trainer {
+ public:
+  // The device must hold the run's state. `validation` may be null. Not collective.
+  Trainer(const RankContext& context, const TrainingPlan& plan, const Dataset* validation,
+          const LoopOptions& options, RunState& run, Observer& observer);
+  ~Trainer();
+
+  // These three are collective. Session describes them.
+  Outcome train(const Deadline& deadline);
+  StepReport step();
+  void save();
+
+  GrainRunner& runner() { return stepper_.runner(); }
+
+ private:
+  struct Agreement;
+
+  StatsScope wanted_stats() const;
+  StepReport run_step(StatsScope stats);
+  StepReport run_step_or_save(StatsScope stats);
+  bool validation_is_due() const;
+  bool validate(const Deadline& deadline);
+  bool is_out_of_time(const Deadline& deadline);
+  Agreement agree(const Deadline& deadline);
+  std::optional<Outcome> reason_to_stop(const Agreement& agreed, bool validated) const;
+  void save_or_verify(const Agreement& agreed);
+
+  World& world_;
+  const TrainingPlan& plan_;
+  const LoopOptions& options_;
+  RunState& run_;
+  RunRecord& record_;
+  Observer& observer_;
+  const int64_t first_step_;
+  Stepper stepper_;
+  std::optional<Evaluator> validator_;
+  std::unique_ptr<Saver> saver_;
+  std::optional<Monitor> monitor_;  // on rank 0
+  double step_seconds_ = 0;
+  bool out_of_time_ = false;
+};
 
 }  // namespace lockstep

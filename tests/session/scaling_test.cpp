@@ -1,4 +1,4 @@
-#include "cli/scaling.hpp"
+#include "lockstep/session/scaling.hpp"
 
 #include <boost/test/unit_test.hpp>
 

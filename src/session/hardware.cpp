@@ -1,4 +1,4 @@
-#include "cli/hardware.hpp"
+#include "lockstep/session/hardware.hpp"
 
 #include <sched.h>
 #include <unistd.h>
@@ -6,12 +6,10 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "cli/summary.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/core/version.hpp"
-#include "lockstep/report/console.hpp"
 
 namespace lockstep {
 namespace {
@@ -21,7 +19,7 @@ struct Cores {
   std::string list;  // "0-3,8"
 };
 
-// Those that the launcher bound this rank to, which may be far fewer than the node has.
+// The cores that the launcher bound this rank to, which may be far fewer than the node has.
 Cores bound_cores() {
   constexpr int max_cores = 8 * CPU_SETSIZE;
   cpu_set_t sets[max_cores / CPU_SETSIZE] = {};
@@ -29,23 +27,23 @@ Cores bound_cores() {
     return {1, "unknown"};
   }
   const auto is_bound = [&](int core) { return CPU_ISSET_S(core, sizeof(sets), sets) != 0; };
-  std::vector<std::string> runs;
+  std::vector<std::string> ranges;
   for (int first = 0; first < max_cores; ++first) {
     int end = first;
     while (is_bound(end)) {
       ++end;
     }
     if (end > first) {
-      runs.push_back(end - first > 1 ? fmt::format("{}-{}", first, end - 1)
-                                     : std::to_string(first));
+      ranges.push_back(end - first > 1 ? fmt::format("{}-{}", first, end - 1)
+                                       : std::to_string(first));
     }
     first = end;
   }
-  return {CPU_COUNT_S(sizeof(sets), sets), join(runs, ",")};
+  return {CPU_COUNT_S(sizeof(sets), sets), join(ranges, ",")};
 }
 
-// The variable that shows that this job was given GPUs; empty if none does.
-std::string sign_of_gpus() {
+// The environment variable that shows that this job was given GPUs, as NAME=VALUE, or "".
+std::string gpu_variable() {
   for (const char* name :
        {"SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES"}) {
     const char* found = std::getenv(name);
@@ -58,7 +56,8 @@ std::string sign_of_gpus() {
   return "";
 }
 
-void choose_kind(World& world, DeviceChoice choice, Hardware& hardware) {
+// Sets `is_gpu` and `reason`. All ranks must make the same choice.
+void choose_back_end(World& world, DeviceChoice choice, Hardware& hardware) {
   world.together([&] {
     const std::string obstacle = choice == DeviceChoice::cpu ? "--device cpu" : why_no_gpu();
     hardware.is_gpu = obstacle.empty();
@@ -70,53 +69,33 @@ void choose_kind(World& world, DeviceChoice choice, Hardware& hardware) {
     if (choice == DeviceChoice::cuda) {
       refuse("--device cuda needs a GPU, but {}. Use --device cpu, or a node with a GPU", obstacle);
     }
-    if (const std::string sign = sign_of_gpus(); choice != DeviceChoice::cpu && !sign.empty()) {
-      refuse("this job was given GPUs ({}), but {}. Mend that, or say --device cpu", sign,
+    if (const std::string variable = gpu_variable();
+        choice != DeviceChoice::cpu && !variable.empty()) {
+      refuse("this job was given GPUs ({}), but {}. Mend that, or say --device cpu", variable,
              obstacle);
     }
   });
-  const std::vector<std::string> kinds = world.gather(hardware.is_gpu ? "" : hardware.reason);
-  const auto on_cpu = std::ranges::find_if_not(kinds, &std::string::empty);
-  if (on_cpu != kinds.end() && std::ranges::count(kinds, "") > 0) {
+  const std::vector<std::string> cpu_reasons = world.gather(hardware.is_gpu ? "" : hardware.reason);
+  const auto on_cpu = std::ranges::find_if_not(cpu_reasons, &std::string::empty);
+  if (on_cpu != cpu_reasons.end() && std::ranges::count(cpu_reasons, "") > 0) {
     throw SharedError(ExitCode::bad_input,
                       fmt::format("some ranks have a GPU, but on rank {} {}. Give every rank one, "
                                   "or say --device cpu",
-                                  on_cpu - kinds.begin(), *on_cpu));
+                                  on_cpu - cpu_reasons.begin(), *on_cpu));
   }
 }
 
 }  // namespace
 
-SettingGroup hardware_settings(HardwareOptions& options) {
-  constexpr Bounds thread_count = {1, 4096};
-  constexpr Bounds count = {1, 1 << 30};
-  Layout& layout = options.layout;
-  return {
-      "Layout (speed and memory only; free to change on every restart)",
-      {choice_setting("device", options.device, {"auto", "cpu", "cuda"},
-                      "auto takes a GPU if there is one"),
-       integer_setting("threads", layout.threads, thread_count,
-                       "CPU workers of each rank (default: its share of its cores)"),
-       integer_setting("micro-batch", layout.micro_batch, count,
-                       "samples that a rank holds at once, in whole grains (default: what fits)"),
-       integer_setting("accumulate", layout.accumulate, count, "micro-batches of a rank in a step"),
-       integer_setting("update-freq", layout.accumulate, count, "another name for --accumulate"),
-       integer_setting("loader-threads", options.loader_threads, thread_count,
-                       "threads of each rank that read data (default: by its cores)"),
-       choice_setting("transport", options.cuda.transport, {"nccl", "mpi"},
-                      "between GPUs; mpi lets several ranks share one"),
-       duration_setting("hang-timeout", options.hang_timeout,
-                        "end the job when a rank keeps the others waiting this long; 0 never")}};
-}
-
-Hardware take_hardware(World& world, const HardwareOptions& options, Precision precision) {
+Hardware open_hardware(World& world, const HardwareOptions& options, Precision precision) {
   Hardware hardware;
-  choose_kind(world, options.device, hardware);
+  choose_back_end(world, options.device, hardware);
 
   const Cores cores = bound_cores();
+  // Ranks that are bound to the same cores split them.
   const std::string place = host_name() + " " + cores.list;
-  const int64_t sharing = std::ranges::count(world.gather(place), place);
-  const int64_t own_cores = std::max<int64_t>(cores.count / sharing, 1);
+  const int64_t ranks_on_cores = std::ranges::count(world.gather(place), place);
+  const int64_t own_cores = std::max<int64_t>(cores.count / ranks_on_cores, 1);
   hardware.threads = options.layout.threads > 0 ? options.layout.threads : own_cores;
   const int64_t spare_cores = hardware.is_gpu ? own_cores - 1 : hardware.threads / 2;
   hardware.loader_threads =
@@ -133,11 +112,11 @@ Hardware take_hardware(World& world, const HardwareOptions& options, Precision p
   }
 
   std::vector<std::string> warnings = hardware.device->info().warnings;
-  if (!hardware.is_gpu && hardware.threads * sharing > cores.count) {
+  if (!hardware.is_gpu && hardware.threads * ranks_on_cores > cores.count) {
     warnings.push_back(fmt::format(
         "{} share {}, which slows them down. Lower --threads, or give each rank more cores "
         "(mpirun --bind-to none, srun --cpus-per-task)",
-        counted(hardware.threads * sharing, "thread"), counted(cores.count, "core")));
+        counted(hardware.threads * ranks_on_cores, "thread"), counted(cores.count, "core")));
   }
   if (!hardware.is_gpu && precision == Precision::tf32) {
     warnings.emplace_back("a CPU has no TF32, so this job computes in fp32");
@@ -161,15 +140,8 @@ std::string machine_fingerprint(const Device& device) {
   return fmt::format("{}, {}, {}", build_fingerprint(), c_library, device.info().fingerprint);
 }
 
-void print_hardware(std::FILE* stream, const Hardware& hardware) {
-  print_field(stream, "device",
-              fmt::format("{} ({})", hardware.device->info().kind, hardware.reason));
-  for (size_t rank = 0; rank < hardware.ranks.size(); ++rank) {
-    print_field(stream, fmt::format("rank {}", rank), hardware.ranks[rank]);
-  }
-  for (const std::string& warning : hardware.warnings) {
-    print_warning(warning);
-  }
+int64_t default_cpu_grains_in_flight(int64_t threads) {
+  return cpu_grains_per_worker * threads;
 }
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "lockstep/comm/world.hpp"
+#include "lockstep/runtime/training_plan.hpp"
 
 // An estimate of a step's time on many ranks, from the speed of one. docs/performance.md gives the
 // model, what it leaves out, and how it compares with measurements.
@@ -39,6 +40,8 @@ struct Workload {
   int64_t longest_sentence = 0;
 };
 
+Workload workload_of(const TrainingPlan& plan);
+
 struct StepEstimate {
   int64_t ranks = 1;
   int64_t batch = 0;
@@ -47,7 +50,7 @@ struct StepEstimate {
   double seconds = 0;
   double exposed_seconds = 0;  // of communication that the backward pass does not hide
   double pass_share = 0;       // of the step, for the grains' passes over the gradient
-  double efficiency = 0;       // the speed, over that of as many ranks alone
+  double efficiency = 0;       // the speed, over `ranks` times that of one rank
 
   double samples_per_second() const { return static_cast<double>(batch) / seconds; }
 };

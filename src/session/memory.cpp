@@ -1,4 +1,4 @@
-#include "cli/memory.hpp"
+#include "lockstep/session/memory.hpp"
 
 #include <algorithm>
 #include <fstream>
@@ -12,15 +12,15 @@ namespace lockstep {
 namespace {
 
 // What a checkpoint holds.
-int64_t saved_bytes(const TrainingPlan& job) {
-  const ModelSpec& spec = job.model.spec();
-  const int64_t copies = 1 + std::ssize(optimizer_slots(job.recipe.optimizer));
+int64_t saved_bytes(const TrainingPlan& plan) {
+  const ModelSpec& spec = plan.model.spec();
+  const int64_t copies = 1 + std::ssize(optimizer_slots(plan.recipe.optimizer));
   return (spec.parameter_floats * copies + spec.buffer_floats) * byte_size(DType::f32);
 }
 
-int64_t state_bytes(const TrainingPlan& job) {
+int64_t state_bytes(const TrainingPlan& plan) {
   const int64_t sum_and_gradient = byte_size(DType::i64) + byte_size(DType::f32);
-  return saved_bytes(job) + job.model.spec().parameter_floats * sum_and_gradient;
+  return saved_bytes(plan) + plan.model.spec().parameter_floats * sum_and_gradient;
 }
 
 }  // namespace
@@ -31,39 +31,39 @@ int64_t RankMemory::total(int64_t threads, int64_t grains_in_flight) const {
          std::min(threads, grains_in_flight) * worker + 2 * grains_in_flight * grain;
 }
 
-RankMemory rank_memory(const TrainingPlan& job, bool monitors) {
-  const int64_t parameter_bytes = job.model.spec().parameter_floats * byte_size(DType::f32);
+RankMemory rank_memory(const TrainingPlan& plan, bool has_monitor) {
+  const int64_t parameter_bytes = plan.model.spec().parameter_floats * byte_size(DType::f32);
   const CpuFootprint footprint =
-      cpu_footprint(job.model.spec(), job.model.graph(job.largest_grain(), Mode::train));
-  // By now this process holds all else that one of a run does.
+      cpu_footprint(plan.model.spec(), plan.model.graph(plan.largest_grain(), Mode::train));
+  // With the data open, this process holds all that a run does beside the parts below.
   return {.process = peak_resident_bytes(),
-          .state = state_bytes(job),
+          .state = state_bytes(plan),
           .packed = footprint.packed_bytes,
-          .snapshot = 2 * saved_bytes(job),
-          .monitor = monitors ? saved_bytes(job) + 2 * parameter_bytes : 0,
+          .snapshot = 2 * saved_bytes(plan),
+          .monitor = has_monitor ? saved_bytes(plan) + 2 * parameter_bytes : 0,
           .worker = footprint.worker_bytes,
           .grain = footprint.input_bytes};
 }
 
-void check_memory(const TrainingPlan& job, const World& world, DeviceChoice device) {
+void check_memory(const TrainingPlan& plan, const World& world, DeviceChoice device) {
   const NodeMemory node = node_memory();
   const int64_t ranks = world.local_size();
   // Every rank keeps a copy of the state on the host. The rest lies on its GPU, if it has one.
-  const int64_t beside_gpus = ranks * saved_bytes(job);
-  const int64_t on_cpus = beside_gpus + ranks * state_bytes(job);
+  const int64_t beside_gpus = ranks * saved_bytes(plan);
+  const int64_t on_cpus = beside_gpus + ranks * state_bytes(plan);
   if (on_cpus <= node.bytes) {
     return;
   }
   const bool has_gpu = device != DeviceChoice::cpu && why_no_gpu().empty();
   if (const int64_t needed = has_gpu ? beside_gpus : on_cpus; needed > node.bytes) {
     refuse("a model of {} needs at least {}{} and {}; make it smaller, or {}",
-           counted(job.model.spec().parameter_count(), "parameter"), bytes_text(needed),
+           counted(plan.model.spec().parameter_count(), "parameter"), bytes_text(needed),
            ranks > 1 ? fmt::format(" for {} ranks", ranks) : "", node.text(),
            ranks > 1 ? "run fewer ranks a node, with more threads" : "ask for more memory");
   }
 }
 
-// Not from getrusage(), which also counts the program that this process was before its exec.
+// getrusage() would also count the peak of the launcher that exec'd this program.
 int64_t peak_resident_bytes() {
   std::ifstream status("/proc/self/status");
   std::string word;

@@ -1,10 +1,13 @@
-#include "cli/scaling.hpp"
+#include "lockstep/session/scaling.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
+#include "lockstep/compiler/gradient_place.hpp"
+#include "lockstep/config/layout.hpp"
 #include "lockstep/core/shape.hpp"
+#include "lockstep/optim/optimizer.hpp"
 
 namespace lockstep {
 namespace {
@@ -29,6 +32,31 @@ std::vector<int64_t> grains_to_try(const Workload& workload, int64_t one_each) {
 
 }  // namespace
 
+Workload workload_of(const TrainingPlan& plan) {
+  const ModelSpec& spec = plan.model.spec();
+  const int64_t batch = plan.batches.samples_in(0);
+  Workload workload = {.batch = batch,
+                       .grain = plan.batches.span(0, 0).samples,
+                       .floats = spec.parameter_floats,
+                       .optimizer_slots = std::ssize(optimizer_slots(plan.recipe.optimizer))};
+  if (counts_tokens(plan.recipe)) {
+    workload.longest_sentence = plan.recipe.model.text.context;
+  }
+  Graph graph = plan.model.graph(plan.largest_grain(), Mode::train);
+  const double all_flops = count_flops(graph);
+  double flops = 0;
+  for (const Node& node : std::vector(graph.nodes)) {
+    graph.nodes = {node};
+    flops += count_flops(graph);
+    if (const AddGradient* place = gradient_place(node.op)) {
+      const TensorSpec& tensor = spec.parameters[place->parameter];
+      workload.gradients.push_back(
+          {{tensor.offset, tensor.size()}, all_flops > 0 ? flops / all_flops : 1});
+    }
+  }
+  return workload;
+}
+
 ScalingModel::ScalingModel(Workload workload, const Cluster& cluster)
     : workload_(std::move(workload)), cluster_(cluster) {
   // The sums are read and cleared, the gradient is written and read, and the state is rewritten.
@@ -38,8 +66,8 @@ ScalingModel::ScalingModel(Workload workload, const Cluster& cluster)
   pass_seconds_ =
       double(workload_.floats * pass_bytes_per_float) * double(cluster.workers) / bytes_per_second;
 
-  // What these leave of the measured step is the samples' work. If they leave next to nothing, the
-  // model's state must fit in a cache, where the passes are faster.
+  // The rest of the measured step is the samples' work. If next to nothing is left, the model's
+  // state must fit in a cache, where the update and the passes are faster.
   const double alone = double(workload_.batch) / cluster.throughput;
   const auto own_rounds = double(rounds(1, workload_.batch, workload_.grain));
   const double fit = std::min(1.0, 0.9 * alone / (update_seconds_ + own_rounds * pass_seconds_));
@@ -65,7 +93,7 @@ StepEstimate ScalingModel::step(int64_t ranks, int64_t batch, int64_t grain) con
   return step;
 }
 
-// A bucket leaves when the last round has completed it and the bucket before it has arrived.
+// A bucket is sent when the last round has completed it and the bucket before it has arrived.
 double ScalingModel::exposed_seconds(int64_t ranks, double round_seconds) const {
   // A ring enters and leaves each node once, and runs at the speed of its slowest link.
   const double between_nodes = ranks > cluster_.ranks_per_node ? cluster_.link_speed : INFINITY;
@@ -75,12 +103,12 @@ double ScalingModel::exposed_seconds(int64_t ranks, double round_seconds) const 
 
   double clock = 0;
   for (const Range& bucket : gradient_buckets(workload_.floats, ranks)) {
-    // In each of ranks - 1 turns a piece travels as 64-bit sums, and in as many more as fp32.
-    const double piece_bytes = double(bucket.count) / double(ranks) * (8 + 4);
+    // The reduce-scatter sends ranks - 1 shards of 64-bit sums, and the all-gather as many in fp32.
+    const double shard_bytes = double(bucket.count) / double(ranks) * (8 + 4);
     clock = std::max(clock, complete_at(bucket) * round_seconds);
-    clock += double(ranks - 1) * (2 * latency + piece_bytes / bytes_per_second);
+    clock += double(ranks - 1) * (2 * latency + shard_bytes / bytes_per_second);
   }
-  // The totals, the largest magnitudes and the agreement to go on each go up and down a tree.
+  // The totals, the largest magnitudes and the agreement to go on each take a tree all-reduce.
   const double small_sums = 3 * 2 * std::ceil(std::log2(double(ranks))) * latency;
   return std::max(clock - round_seconds, 0.0) + small_sums;
 }
@@ -102,8 +130,8 @@ StepEstimate ScalingModel::step_at_best_grain(int64_t ranks) const {
   for (const int64_t grain : grains_to_try(workload_, one_each)) {
     steps.push_back(step(ranks, batch, grain));
   }
-  const double least = std::ranges::min(steps, {}, &StepEstimate::seconds).seconds;
-  std::erase_if(steps, [&](const StepEstimate& other) { return other.seconds > 1.03 * least; });
+  const double fastest = std::ranges::min(steps, {}, &StepEstimate::seconds).seconds;
+  std::erase_if(steps, [&](const StepEstimate& other) { return other.seconds > 1.03 * fastest; });
   return std::ranges::min(steps, {}, [&](const StepEstimate& other) {
     return std::abs(std::log(double(other.grain) / double(workload_.grain)));
   });

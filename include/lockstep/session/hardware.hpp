@@ -17,14 +17,12 @@ struct HardwareOptions {
   CudaOptions cuda;
   Layout layout;
   int64_t loader_threads = 0;
-  double hang_timeout = default_hang_timeout;
+  double hang_timeout = default_hang_timeout;  // for the World's owner to set
 };
 
-SettingGroup hardware_settings(HardwareOptions& options);
-
-// The device that this rank took, and why.
+// The device that this rank uses, and why.
 struct Hardware {
-  std::unique_ptr<Device> device;
+  std::shared_ptr<Device> device;
   bool is_gpu = false;
   std::string reason;
   int64_t threads = 1;  // workers of the CPU back end
@@ -34,11 +32,12 @@ struct Hardware {
 };
 
 // Collective.
-Hardware take_hardware(World& world, const HardwareOptions& options, Precision precision);
+Hardware open_hardware(World& world, const HardwareOptions& options, Precision precision);
 
-// What has to be alike for the promise to hold.
+// The build, the C library and the device: all that must match for equal bits.
 std::string machine_fingerprint(const Device& device);
 
-void print_hardware(std::FILE* stream, const Hardware& hardware);
+// The micro-batch of a CPU rank whose layout leaves it open.
+int64_t default_cpu_grains_in_flight(int64_t threads);
 
 }  // namespace lockstep
