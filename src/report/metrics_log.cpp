@@ -15,8 +15,7 @@ namespace lockstep {
 namespace {
 
 // Copies the lines to keep into a new file, without any that a kill or a crash has torn. A
-// suspended run whose folder was taken over still has the old file open, so its later writes do no
-// harm.
+// suspended run whose folder was taken over still has the old file open, so it cannot write here.
 std::string rewind_log(const std::string& path, const LogPlan& plan) {
   constexpr size_t chunk_bytes = 1 << 20;
   AtomicFile new_log(path);

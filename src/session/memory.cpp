@@ -11,8 +11,7 @@
 namespace lockstep {
 namespace {
 
-// What a checkpoint holds.
-int64_t saved_bytes(const TrainingPlan& plan) {
+int64_t checkpoint_bytes(const TrainingPlan& plan) {
   const ModelSpec& spec = plan.model.spec();
   const int64_t copies = 1 + std::ssize(optimizer_slots(plan.recipe.optimizer));
   return (spec.parameter_floats * copies + spec.buffer_floats) * byte_size(DType::f32);
@@ -20,7 +19,7 @@ int64_t saved_bytes(const TrainingPlan& plan) {
 
 int64_t state_bytes(const TrainingPlan& plan) {
   const int64_t sum_and_gradient = byte_size(DType::i64) + byte_size(DType::f32);
-  return saved_bytes(plan) + plan.model.spec().parameter_floats * sum_and_gradient;
+  return checkpoint_bytes(plan) + plan.model.spec().parameter_floats * sum_and_gradient;
 }
 
 }  // namespace
@@ -39,8 +38,8 @@ RankMemory rank_memory(const TrainingPlan& plan, bool has_monitor) {
   return {.process = peak_resident_bytes(),
           .state = state_bytes(plan),
           .packed = footprint.packed_bytes,
-          .snapshot = 2 * saved_bytes(plan),
-          .monitor = has_monitor ? saved_bytes(plan) + 2 * parameter_bytes : 0,
+          .snapshot = 2 * checkpoint_bytes(plan),
+          .monitor = has_monitor ? checkpoint_bytes(plan) + 2 * parameter_bytes : 0,
           .worker = footprint.worker_bytes,
           .grain = footprint.input_bytes};
 }
@@ -49,13 +48,13 @@ void check_memory(const TrainingPlan& plan, const World& world, DeviceChoice dev
   const NodeMemory node = node_memory();
   const int64_t ranks = world.local_size();
   // Every rank keeps a copy of the state on the host. The rest lies on its GPU, if it has one.
-  const int64_t beside_gpus = ranks * saved_bytes(plan);
-  const int64_t on_cpus = beside_gpus + ranks * state_bytes(plan);
-  if (on_cpus <= node.bytes) {
+  const int64_t with_gpus = ranks * checkpoint_bytes(plan);
+  const int64_t without_gpus = with_gpus + ranks * state_bytes(plan);
+  if (without_gpus <= node.bytes) {
     return;
   }
   const bool has_gpu = device != DeviceChoice::cpu && why_no_gpu().empty();
-  if (const int64_t needed = has_gpu ? beside_gpus : on_cpus; needed > node.bytes) {
+  if (const int64_t needed = has_gpu ? with_gpus : without_gpus; needed > node.bytes) {
     refuse("a model of {} needs at least {}{} and {}; make it smaller, or {}",
            counted(plan.model.spec().parameter_count(), "parameter"), bytes_text(needed),
            ranks > 1 ? fmt::format(" for {} ranks", ranks) : "", node.text(),

@@ -21,8 +21,8 @@ bool names_same_file(const std::filesystem::path& path, const std::filesystem::p
 }
 
 // Each node may have its own copy of the recipe and the data. Their paths may differ.
-void check_ranks_agree(World& world, const TrainingPlan& plan, std::string data_fingerprints) {
-  std::string inputs = std::move(data_fingerprints);
+void check_ranks_agree(World& world, const TrainingPlan& plan, const std::string& fingerprints) {
+  std::string inputs = fingerprints;
   for (const OptionValue& option : recipe_values(plan.recipe)) {
     const bool is_path = only_locates_data(option.name) || option.name == "init-from" ||
                          option.name == "tokenizer" ||

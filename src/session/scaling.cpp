@@ -7,6 +7,7 @@
 #include "lockstep/compiler/gradient_place.hpp"
 #include "lockstep/config/layout.hpp"
 #include "lockstep/core/shape.hpp"
+#include "lockstep/graph/graph.hpp"
 #include "lockstep/optim/optimizer.hpp"
 
 namespace lockstep {

@@ -111,7 +111,8 @@ SelfTest::SelfTest(World& world, const HardwareOptions& options)
 Faults SelfTest::check_promise() {
   Faults faults;
   for (const Recipe& recipe : small_recipes()) {
-    const std::string expected = hash_of_training(*alone_, alone_hardware_, recipe, 1, 0);
+    std::string expected;
+    world_.together([&] { expected = hash_of_training(*alone_, alone_hardware_, recipe, 1, 0); });
     for (const auto& [in_flight, restart_step] : {std::pair(5, 0), {2, 2}}) {
       if (hash_of_training(world_, hardware_, recipe, in_flight, restart_step) != expected) {
         faults.push_back(fmt::format(

@@ -41,8 +41,7 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
                        .lr = plan_.lr.at(step),
                        .loss_scale = loss_scale_.scale};
 
-  // 1. Sum the batch's gradients. If one was too large for the integers, repeat with a coarser
-  // quantum.
+  // 1. Sum the batch's gradients, and again with a coarser quantum if the integers overflowed.
   Pass pass = plan_pass(step, stats);
   sum_gradients(pass, report.seconds);
   const bool is_redone = find_non_finite(pass.sums).empty() && coarsen_quantum(pass);

@@ -30,8 +30,7 @@ struct SessionOptions {
   // A device to use in place of a new one. It serves one session at a time.
   std::optional<Hardware> shared_hardware;
   LoopOptions loop;
-  // "" is none, unless the training data has a held-out part. If unset, a resumed run keeps its
-  // own.
+  // If unset, a resumed run keeps its own. If "", there is only the data's held-out part.
   std::optional<std::string> validation_data;
   int64_t log_every = 0;  // steps; 0 logs all
   // If set, a resumed run takes its recipe from this function instead of the constructor.

@@ -5,9 +5,8 @@
 
 namespace lockstep {
 
-// Data-dependent initialisation. Computes the model's calibrated tensors from the run's first
-// grain, and writes those in rank 0's `wanted` to `state` and to the device, which must hold that
-// state. Collective.
+// Data-dependent initialisation: computes the tensors that rank 0 names in `wanted` from the run's
+// first grain, and writes them to `state` and to the device, which holds that state. Collective.
 void calibrate(const RankContext& context, const TrainingPlan& plan,
                const std::vector<std::string>& wanted, ModelState& state);
 
