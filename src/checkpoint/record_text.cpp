@@ -72,7 +72,7 @@ RunRecord parse_record(const std::string& json, const std::string& recipe,
   return record;
 }
 
-void share_record(World& world, RunRecord& record) {
+void broadcast_record(World& world, RunRecord& record) {
   std::string json = record_json(record);
   std::string recipe = recipe_text(record.recipe);
   world.broadcast(json);

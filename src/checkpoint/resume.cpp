@@ -99,8 +99,8 @@ RunRecord new_record(const TrainingPlan& plan, const std::string& data_fingerpri
           .assets = plan.model.assets()};
 }
 
-RunRecord continued_record(const RunRecord& stored, const TrainingPlan& plan,
-                           const std::string& data_fingerprint, bool accept_changes) {
+RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
+                         const std::string& data_fingerprint, bool accept_changes) {
   RunRecord next = new_record(plan, data_fingerprint);
   next.step = stored.step;
   next.machine_fingerprint = stored.machine_fingerprint;

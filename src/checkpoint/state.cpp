@@ -108,7 +108,7 @@ ModelState restored_state(const Model& model, const std::vector<SlotSpec>& slots
   return state;
 }
 
-void share_state(World& world, const ModelSpec& spec, size_t slots, ModelState& state) {
+void broadcast_state(World& world, const ModelSpec& spec, size_t slots, ModelState& state) {
   const auto share = [&](std::vector<float>& values, int64_t floats) {
     values.resize(floats);
     world.broadcast(std::as_writable_bytes(std::span(values)));

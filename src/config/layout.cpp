@@ -42,7 +42,7 @@ int64_t implied_batch(const Layout& layout, int64_t grain) {
   return static_cast<int64_t>(batch);
 }
 
-void settle_batch(Recipe& recipe, const Layout& layout) {
+void resolve_batch(Recipe& recipe, const Layout& layout) {
   if (recipe.batch == 0) {
     const bool needs_grain = recipe.grain == 0 && counts_tokens(recipe);
     recipe.batch = implied_batch(layout, needs_grain ? default_token_grain(0) : recipe.grain);

@@ -195,7 +195,7 @@ std::vector<SettingGroup> recipe_settings(Recipe& recipe) {
           {"Learning rate", lr_settings(recipe.lr)}};
 }
 
-std::string rival_option(const std::string& name) {
+std::string alternative_option(const std::string& name) {
   constexpr std::pair<const char*, const char*> rivals[] = {{"epochs", "steps"},
                                                             {"warmup-epochs", "warmup-steps"},
                                                             {"lr-change-epochs", "lr-change-steps"},
@@ -227,7 +227,7 @@ void resolve(Recipe& recipe) {
   check_piecewise(recipe.lr);
 }
 
-std::vector<std::string> idle_options(const Recipe& recipe) {
+std::vector<std::string> ineffective_options(const Recipe& recipe) {
   const LrRecipe& lr = recipe.lr;
   const OptimizerRecipe& optimizer = recipe.optimizer;
   const bool decays = lr.schedule == LrSchedule::exponential ||

@@ -160,7 +160,7 @@ Scan scan(const Source& source, const DataRequest& request) {
   } else {
     findings.push_back(scan_inputs(source, request.input_dtype, hasher));
     if (info.has_targets && request.targets == TargetKind::values) {
-      findings.push_back(scan_values(source, request.takes_probabilities, hasher));
+      findings.push_back(scan_values(source, request.binary_targets, hasher));
     } else if (info.has_targets) {
       const Extremes<int32_t> labels = scan_labels(source, hasher);
       if (result.classes == 0) {

@@ -130,7 +130,7 @@ std::vector<std::span<const float>> farthest_vectors(const GrainOutputs& grains,
 
 // Moves the least-used codes to the vectors that lie farthest from any code, and resets their
 // optimizer state. The grains' outputs are their vectors {M, D} and distances {M, 2}.
-Revision code_replacement(const Recipe& recipe, int64_t first_usage) {
+PostUpdateHook code_replacement(const Recipe& recipe, int64_t first_usage) {
   const int64_t count = recipe.model.vision.replaced_codes;
   const std::vector<SlotSpec> slots = optimizer_slots(recipe.optimizer);
   const auto replace = [=](std::span<const double> totals, const GrainOutputs& grains,
@@ -166,7 +166,7 @@ void add_codebook_loss(Net& net, ValueId vectors, ValueId codebook,
              codebook_name);
     }
     net.extra_outputs = {vectors, found[0]};
-    net.traits.revision = code_replacement(net.model.recipe(), first_usage);
+    net.traits.post_update_hook = code_replacement(net.model.recipe(), first_usage);
   }
 }
 

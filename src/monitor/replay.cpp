@@ -226,11 +226,11 @@ class FaultTracer {
   OriginPointer fault_;
 };
 
-Fault replay_grain(const RankContext& context, const TrainingPlan& job, GrainRunner& runner,
+Fault replay_grain(const RankContext& context, const TrainingPlan& plan, GrainRunner& runner,
                    const GrainSpan& span) {
-  const Grain grain = job.data->read(span);
+  const Grain grain = plan.data->read(span);
   Program& program = runner.program(grain.shape());
-  FaultTracer tracer(job.model.spec(), program.schedule(), grain);
+  FaultTracer tracer(plan.model.spec(), program.schedule(), grain);
   context.device.trace(program, grain, [&](const Instruction& instruction, const auto& read) {
     return tracer.follow(instruction, read);
   });
@@ -241,23 +241,23 @@ Fault replay_grain(const RankContext& context, const TrainingPlan& job, GrainRun
   if (origin.kind == Origin::Kind::weights) {
     return {origin.text};
   }
-  return {origin.text + "\n" + rows_text(grain, job.data->places(span), origin.rows),
+  return {origin.text + "\n" + rows_text(grain, plan.data->places(span), origin.rows),
           origin.kind == Origin::Kind::data};
 }
 
 }  // namespace
 
-Fault replay_step(const RankContext& context, const TrainingPlan& job, GrainRunner& runner,
+Fault replay_step(const RankContext& context, const TrainingPlan& plan, GrainRunner& runner,
                   const StepConstants& constants) {
   StepConstants untapped = constants;
   untapped.stats = StatsScope::off;
   Fault fault;
   context.world.together([&] {
-    const Range own = own_grains(context.world, job.batches, constants.step);
+    const Range own = own_grains(context.world, plan.batches, constants.step);
     context.device.begin(untapped);
     for (int64_t i = 0; i < own.count && fault.text.empty(); ++i) {
       context.world.heartbeat();
-      fault = replay_grain(context, job, runner, job.batches.span(constants.step, own.first + i));
+      fault = replay_grain(context, plan, runner, plan.batches.span(constants.step, own.first + i));
     }
   });
   // Ranks hold consecutive grains, so every layout finds the same one first.

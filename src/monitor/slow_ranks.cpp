@@ -15,13 +15,13 @@ constexpr double min_lag_nanoseconds = 1e6;
 
 }  // namespace
 
-SlowRankWatch::SlowRankWatch(World& world, Observer& observer)
+StragglerDetector::StragglerDetector(World& world, Observer& observer)
     : world_(world),
       observer_(observer),
       slow_windows_(world.size()),
       hosts_(world.gather(host_name())) {}
 
-void SlowRankWatch::add(const TimeSplit& seconds, int64_t grains) {
+void StragglerDetector::add(const TimeSplit& seconds, int64_t grains) {
   busy_seconds_ += seconds.compute + seconds.data_wait;
   grains_ += grains;
   if (++steps_ % window_steps == 0 && world_.size() > 1) {
@@ -33,7 +33,7 @@ void SlowRankWatch::add(const TimeSplit& seconds, int64_t grains) {
 
 // A rank is slow only if its time is high both per step and per grain. A healthy rank with more
 // grains takes longer per step; one with fewer, whose threads idle, takes longer per grain.
-void SlowRankWatch::compare_ranks() {
+void StragglerDetector::compare_ranks() {
   const int ranks = world_.size();
   // Each rank fills in its own two entries, so the sum below is an all-gather.
   std::vector<uint64_t> nanoseconds(2 * static_cast<size_t>(ranks));

@@ -21,7 +21,7 @@ DataRequest request_for(const Recipe& recipe, const Assets& assets, DataUse use)
           .text = recipe.model.text,
           .grain = recipe.grain,
           .sequence_length = recipe.model.flow.sequence_length,
-          .takes_probabilities = recipe.model.loss == Loss::binary_cross_entropy};
+          .binary_targets = recipe.model.loss == Loss::binary_cross_entropy};
 }
 
 }  // namespace
@@ -56,10 +56,10 @@ TrainingPlan open_plan(const Recipe& recipe, Assets assets) {
   return make_plan(recipe, std::move(data), std::move(assets));
 }
 
-std::unique_ptr<Dataset> open_fitting_data(const Recipe& recipe, const Model& model,
-                                           const std::vector<std::string>& class_names,
-                                           const std::vector<std::string>& feature_names,
-                                           DataUse use) {
+std::unique_ptr<Dataset> open_matching_data(const Recipe& recipe, const Model& model,
+                                            const std::vector<std::string>& class_names,
+                                            const std::vector<std::string>& feature_names,
+                                            DataUse use) {
   const SampleShapes& shapes = model.shapes();
   DataRequest request = request_for(recipe, model.assets(), use);
   request.class_names = class_names;

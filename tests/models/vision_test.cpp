@@ -66,7 +66,7 @@ std::vector<float> codes_after_replacement(const std::vector<double>& usage,
   std::vector<double> totals(model.spec().reported_totals);
   std::ranges::copy(usage, totals.end() - 5);
   ModelState state = {std::vector<float>(model.spec().parameter_floats)};
-  model.traits().revision.apply(totals, grains, model.spec(), state);
+  model.traits().post_update_hook.apply(totals, grains, model.spec(), state);
   return {state.parameters.begin(), state.parameters.begin() + 5};
 }
 

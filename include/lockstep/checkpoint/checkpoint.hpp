@@ -104,6 +104,6 @@ RunRecord parse_record(const std::string& json, const std::string& recipe,
                        const std::string& origin);
 
 // Broadcasts rank 0's record.
-void share_record(World& world, RunRecord& record);
+void broadcast_record(World& world, RunRecord& record);
 
 }  // namespace lockstep

@@ -18,7 +18,7 @@ ModelState restored_state(const Model& model, const std::vector<SlotSpec>& slots
                           const Checkpoint& checkpoint);
 
 // Broadcasts rank 0's state.
-void share_state(World& world, const ModelSpec& spec, size_t slots, ModelState& state);
+void broadcast_state(World& world, const ModelSpec& spec, size_t slots, ModelState& state);
 
 // The model's tensors under PyTorch's names.
 std::vector<TensorView> model_tensors(const Checkpoint& checkpoint);

@@ -21,7 +21,7 @@ bool counts_tokens(const Recipe& recipe);
 int64_t implied_batch(const Layout& layout, int64_t grain);
 
 // Fills in an unset batch size, and the default grain of a model that counts tokens.
-void settle_batch(Recipe& recipe, const Layout& layout);
+void resolve_batch(Recipe& recipe, const Layout& layout);
 
 // How many grains a rank holds at once; 0 if the device is to choose. Refuses a micro-batch below
 // the grain, and a layout that contradicts the batch.

@@ -92,14 +92,14 @@ std::vector<SettingGroup> recipe_settings(Recipe& recipe);
 
 // The mutually exclusive alternative to an option, as "steps" for "epochs"; empty if there is none.
 // Setting one of such a pair unsets the other.
-std::string rival_option(const std::string& name);
+std::string alternative_option(const std::string& name);
 
 // Fills in the defaults that depend on other options, and refuses options that contradict each
 // other. The batch must be set.
 void resolve(Recipe& recipe);
 
 // Warnings about options that are set but have no effect.
-std::vector<std::string> idle_options(const Recipe& recipe);
+std::vector<std::string> ineffective_options(const Recipe& recipe);
 
 struct OptionValue {
   std::string name;

@@ -49,7 +49,7 @@ struct DataRequest {
   TextRecipe text;
   int64_t grain = 0;  // for parallel text, in tokens
   int64_t sequence_length = 0;
-  bool takes_probabilities = false;  // the targets are values from 0 to 1
+  bool binary_targets = false;  // the targets are values from 0 to 1
   // Of Grain::inputs[0] for SampleKind::arrays: f32, or i32. With i32 the values must be whole
   // numbers, and bytes are not divided by 255. The fingerprint is the same for both.
   DType input_dtype = DType::f32;

@@ -14,7 +14,7 @@ struct Fault {
 
 // Runs a step's grains again, op by op, to find where its first NaN or infinity arose. Collective;
 // every rank gets the fault of the first grain that has one. It spoils the sums.
-Fault replay_step(const RankContext& context, const TrainingPlan& job, GrainRunner& runner,
+Fault replay_step(const RankContext& context, const TrainingPlan& plan, GrainRunner& runner,
                   const StepConstants& constants);
 
 }  // namespace lockstep

@@ -8,9 +8,9 @@
 namespace lockstep {
 
 // Warns of a straggler: a rank that keeps the others waiting.
-class SlowRankWatch {
+class StragglerDetector {
  public:
-  SlowRankWatch(World& world, Observer& observer);
+  StragglerDetector(World& world, Observer& observer);
 
   // Call after every step, with the number of grains that this rank ran. Collective.
   void add(const TimeSplit& seconds, int64_t grains);

@@ -33,7 +33,7 @@ struct SampleShapes {
 };
 
 // A hook that edits the model's state after an update, for example to replace unused codes.
-struct Revision {
+struct PostUpdateHook {
   int64_t every = 0;  // updates; 0 for never
   // Runs on every rank. `outputs` has the Net::extra_outputs of all the batch's grains, in order.
   std::function<void(std::span<const double> totals, const GrainOutputs& outputs, const ModelSpec&,
@@ -56,7 +56,7 @@ struct ModelTraits {
   std::vector<std::function<std::vector<Metric>(std::span<const double> totals)>> reporters;
   std::vector<ParameterView> views;
   std::vector<std::string> calibrated;  // tensors whose initial values depend on the data
-  Revision revision;
+  PostUpdateHook post_update_hook;
   std::map<std::string, std::string> aliases;  // tied tensors: from an alias to the spec's name
   std::string head;         // the name prefix of the last layer's tensors; empty if there is none
   bool classifies = false;  // whether the graph counts correct predictions

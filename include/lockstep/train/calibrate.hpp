@@ -5,10 +5,9 @@
 
 namespace lockstep {
 
-// Data-dependent initialisation: sets the `wanted` ones of the model's calibrated tensors from the
-// run's first grain, in `state` and on the device, which holds that state. Collective; rank 0's
-// `wanted` counts.
-void calibrate(const RankContext& context, const TrainingPlan& job,
+// Data-dependent initialisation: computes the tensors that rank 0 names in `wanted` from the run's
+// first grain, and writes them to `state` and to the device, which holds that state. Collective.
+void calibrate(const RankContext& context, const TrainingPlan& plan,
                const std::vector<std::string>& wanted, ModelState& state);
 
 }  // namespace lockstep

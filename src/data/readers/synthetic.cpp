@@ -103,7 +103,7 @@ class Targets final : public Array {
       : Array({"synthetic", DType::f64, {samples}}),
         generator_(generator),
         kind_(request.targets),
-        are_probabilities_(request.takes_probabilities) {}
+        are_probabilities_(request.binary_targets) {}
 
   void read(int /*axis*/, int64_t first, int64_t count, std::byte* out) const override {
     for (int64_t i = 0; i < count; ++i) {
