@@ -1,32 +1,6 @@
 #include "lockstep/compiler/schedule.hpp"
 
-#include "compiler/memory_plan.hpp"
-
 namespace lockstep {
-
-Schedule lower(Graph graph, const std::vector<Pass>& passes) {
-  for (const Pass pass : passes) {
-    pass(graph);
-  }
-  Schedule schedule = {.arena_bytes = plan_memory(graph)};
-  const auto operands = [&](const std::vector<ValueId>& ids) {
-    std::vector<Operand> list;
-    for (const ValueId id : ids) {
-      // An alias has its own type, but its base's place.
-      Operand& operand = list.emplace_back(graph.values[graph.storage(id)]);
-      static_cast<TensorType&>(operand) = graph.values[id];
-      operand.base = graph.storage(id);
-    }
-    return list;
-  };
-  for (const Node& node : graph.nodes) {
-    schedule.instructions.push_back(
-        {node.op, operands(node.inputs), operands(node.outputs), node.layer, node.epilogues});
-  }
-  schedule.inputs = operands(graph.inputs);
-  schedule.outputs = operands(graph.outputs);
-  return schedule;
-}
 
 std::vector<int> accumulated_parameters(const Instruction& instruction) {
   std::vector<int> parameters;

@@ -13,7 +13,7 @@ enum class Region { arena, parameters, buffers };
 
 struct Value : TensorType {
   Region region = Region::arena;
-  int64_t offset = 0;  // of its storage in the region, in bytes; in the arena, set by plan_memory()
+  int64_t offset = 0;  // of its storage in the region, in bytes; in the arena, set by lower()
 
   // The rest is set by the compiler's passes.
   ValueId base = no_value;        // for a view, the value whose storage it shares

@@ -1,7 +1,6 @@
 #include "lockstep/backend/reference/reference.hpp"
 
 #include <algorithm>
-#include <boost/mp11/algorithm.hpp>
 #include <cmath>
 
 #include "backend/reference/node.hpp"
@@ -58,18 +57,12 @@ ReferenceValues reference_leaves(const Graph& graph, const ModelState& state, co
 
 void run_reference(const Graph& graph, const StepConstants& constants, const GrainSpan& span,
                    ReferenceValues& values) {
-  using WithoutOutputs = std::variant<AddGradient, AddTotal, AddMoments>;
   for (const Node& node : graph.nodes) {
     for (const ValueId id : node.outputs) {
       values[id].assign(element_count(graph.shape(id)), 0);
     }
     const ReferenceNode reference = {graph, node, constants, span, values};
-    const auto compute = [&]<class OpType>(const OpType& op) {
-      if constexpr (!boost::mp11::mp_contains<WithoutOutputs, OpType>::value) {
-        reference.compute(op);
-      }
-    };
-    std::visit(compute, node.op);
+    std::visit([&](const auto& op) { reference.compute(op); }, node.op);
   }
 }
 

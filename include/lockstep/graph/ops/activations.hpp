@@ -11,9 +11,8 @@ namespace lockstep {
 
 struct ReluGrad {
   static constexpr FunctionInfo info = {"relu_grad", 2, Signature::floats, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T gradient, T output) const {
-    return output <= 0 ? T(0) : gradient;
+  LOCKSTEP_PORTABLE auto operator()(auto gradient, auto output) const {
+    return output <= 0 ? 0 : gradient;
   }
 
   ValueId vjp(auto& b, int i) const { return i == 0 ? b.map(*this, b.dy, b.in(1)) : no_value; }
@@ -21,9 +20,8 @@ struct ReluGrad {
 
 struct Relu {
   static constexpr FunctionInfo info = {"relu", 1, Signature::numbers, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a < 0 ? T(0) : a;  // in this form a NaN passes through
+  LOCKSTEP_PORTABLE auto operator()(auto a) const {
+    return a < 0 ? 0 : a;  // in this form a NaN passes through
   }
 
   ValueId vjp(auto& b, int /*i*/) const { return b.map(ReluGrad{}, b.dy, b.out(0)); }
@@ -47,10 +45,7 @@ struct Clip {
 struct LeakyRelu {
   static constexpr FunctionInfo info = {"leaky_relu", 1, Signature::floats, Autocast::promote};
   float leak = 0.01F;
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a < 0 ? a * leak : a;
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return a < 0 ? a * leak : a; }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
     return a > 0 ? T(1) : T(leak);
@@ -60,52 +55,36 @@ struct LeakyRelu {
 struct Elu {
   static constexpr FunctionInfo info = {"elu", 1, Signature::floats, Autocast::promote};
   float alpha = 1;
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    const T below = alpha * (exponential(a) - 1);
+  LOCKSTEP_PORTABLE auto operator()(auto a) const {
+    const auto below = alpha * (exponential(a) - 1);
     return a > 0 ? a : below;
   }
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    const T below = alpha * exponential(a);
-    return a > 0 ? T(1) : below;
+  LOCKSTEP_PORTABLE auto derivative(auto a) const {
+    const auto below = alpha * exponential(a);
+    return a > 0 ? 1 : below;
   }
 };
 
 struct Sigmoid {
   static constexpr FunctionInfo info = {"sigmoid", 1, Signature::floats, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return logistic(a);
-  }
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    const T power = exponential(-std::fabs(a));
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return logistic(a); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const {
+    const auto power = exponential(-std::fabs(a));
     return power / ((1 + power) * (1 + power));
   }
 };
 
 struct Tanh {
   static constexpr FunctionInfo info = {"tanh", 1, Signature::floats, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return hyperbolic_tangent(a);
-  }
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    return 4 * Sigmoid{}.derivative(2 * a);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return hyperbolic_tangent(a); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const { return 4 * Sigmoid{}.derivative(2 * a); }
 };
 
 struct Silu {
   static constexpr FunctionInfo info = {"silu", 1, Signature::floats, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a * logistic(a);
-  }
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    const T gate = logistic(a);
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return a * logistic(a); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const {
+    const auto gate = logistic(a);
     return gate * (1 + a * (1 - gate));
   }
 };
@@ -113,22 +92,15 @@ struct Silu {
 struct Softplus {
   static constexpr FunctionInfo info = {"softplus", 1, Signature::floats,
                                         Autocast::fp32_before_product};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return (a > 0 ? a : T(0)) + std::log1p(exponential(-std::fabs(a)));
+  LOCKSTEP_PORTABLE auto operator()(auto a) const {
+    return (a > 0 ? a : 0) + std::log1p(exponential(-std::fabs(a)));
   }
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    return logistic(a);
-  }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const { return logistic(a); }
 };
 
 struct HardSwish {
   static constexpr FunctionInfo info = {"hard_swish", 1, Signature::floats, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a * Clip{0, 6}(a + 3) / 6;
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return a * Clip{0, 6}(a + 3) / 6; }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
     return a <= -3 ? T(0) : (a < 3 ? a / 3 + T(0.5) : T(1));

@@ -12,19 +12,13 @@ struct Constant {
   DType dtype = DType::f32;
 
   LOCKSTEP_PORTABLE float operator()() const { return value; }
-
   static constexpr auto vjp = no_gradient;
 };
 
 // With Elementwise::shape it broadcasts, and on a view it makes the view dense.
 struct Copy {
   static constexpr FunctionInfo info = {"copy", 1, Signature::numbers, Autocast::promote};
-
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a;
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return a; }
   ValueId vjp(auto& b, int /*i*/) const { return b.dy; }
 };
 
@@ -33,11 +27,7 @@ struct Cast {
   static constexpr FunctionInfo info = {"cast", 1, Signature::typed, Autocast::promote};
   DType dtype = DType::f32;
 
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a;
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return a; }
   ValueId vjp(auto& b, int /*i*/) const { return b.dy; }
 };
 
@@ -65,31 +55,19 @@ struct Shift {
 
 struct Add {
   static constexpr FunctionInfo info = {"add", 2, Signature::numbers, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a, T b) const {
-    return a + b;
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return a + b; }
   ValueId vjp(auto& b, int /*i*/) const { return b.dy; }
 };
 
 struct Subtract {
   static constexpr FunctionInfo info = {"subtract", 2, Signature::numbers, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a, T b) const {
-    return a - b;
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return a - b; }
   ValueId vjp(auto& b, int i) const { return i == 0 ? b.dy : b.scale(b.dy, -1); }
 };
 
 struct Multiply {
   static constexpr FunctionInfo info = {"multiply", 2, Signature::numbers, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a, T b) const {
-    return a * b;
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return a * b; }
   ValueId vjp(auto& b, int i) const { return b.multiply(b.dy, b.in(1 - i)); }
 };
 
@@ -114,28 +92,19 @@ struct Divide {
 
 struct Less {
   static constexpr FunctionInfo info = {"less", 2, Signature::comparison, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a, T b) const {
-    return a < b ? T(1) : T(0);
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return a < b; }
   static constexpr auto vjp = no_gradient;
 };
 
 struct Equal {
   static constexpr FunctionInfo info = {"equal", 2, Signature::comparison, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a, T b) const {
-    return a == b ? T(1) : T(0);
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return a == b; }
   static constexpr auto vjp = no_gradient;
 };
 
 struct Maximum {
   static constexpr FunctionInfo info = {"maximum", 2, Signature::numbers, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a, T b) const {
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const {
     return a < b || std::isnan(static_cast<float>(b)) ? b : a;
   }
 
@@ -150,11 +119,7 @@ struct Maximum {
 // Unlike a product with 0, it also removes an infinity.
 struct KeepWhere {
   static constexpr FunctionInfo info = {"keep_where", 2, Signature::masked, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a, T condition) const {
-    return condition != 0 ? a : T(0);
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto condition) const { return condition != 0 ? a : 0; }
   ValueId vjp(auto& b, int /*i*/) const { return b.map(*this, b.dy, b.in(1)); }
 };
 
@@ -162,11 +127,7 @@ struct KeepWhere {
 struct StraightThrough {
   static constexpr FunctionInfo info = {"straight_through", 2, Signature::floats,
                                         Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T /*a*/, T b) const {
-    return b;
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto /*a*/, auto b) const { return b; }
   ValueId vjp(auto& b, int i) const { return i == 0 ? b.dy : no_value; }
 };
 

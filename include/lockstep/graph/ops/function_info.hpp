@@ -4,7 +4,7 @@
 
 // An element-wise function is a struct, written once for the CPU, CUDA and the float64 reference:
 //   info        see FunctionInfo;
-//   operator()  the value, from `arity` arguments of type float, double or int64_t;
+//   operator()  the value, from `arity` arguments of one type: float, double or int64_t;
 //   derivative  of a function of one float, as a number. Any other function has a vjp instead,
 //               which composes the gradient of input i from ops.
 // Listing it at the end of its file puts it on both back ends and into the op checks. These draw

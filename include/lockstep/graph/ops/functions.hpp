@@ -12,10 +12,7 @@ namespace lockstep {
 
 struct Abs {
   static constexpr FunctionInfo info = {"abs", 1, Signature::numbers, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return std::abs(a);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::abs(a); }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
     return T(a > 0) - T(a < 0);
@@ -24,21 +21,14 @@ struct Abs {
 
 struct Floor {
   static constexpr FunctionInfo info = {"floor", 1, Signature::floats, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return std::floor(a);
-  }
-
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::floor(a); }
   ValueId vjp(auto& /*b*/, int /*i*/) const { return no_value; }
 };
 
 struct Sqrt {
   static constexpr FunctionInfo info = {"sqrt", 1, Signature::floats, Autocast::promote};
   static constexpr float checked_near = 2;
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return std::sqrt(a);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::sqrt(a); }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
     return T(0.5) / std::sqrt(a);
@@ -50,10 +40,7 @@ struct InverseSqrt {
                                         Autocast::fp32_before_product};
   static constexpr float checked_near = 2;
   float epsilon = 0;  // added first
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return T(1) / std::sqrt(a + epsilon);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return 1 / std::sqrt(a + epsilon); }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
     return T(-0.5) / (std::sqrt(a + epsilon) * (a + epsilon));
@@ -77,49 +64,28 @@ struct Power {
 
 struct Exp {
   static constexpr FunctionInfo info = {"exp", 1, Signature::floats, Autocast::fp32_before_product};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return exponential(a);
-  }
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    return exponential(a);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return exponential(a); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const { return exponential(a); }
 };
 
 struct Log {
   static constexpr FunctionInfo info = {"log", 1, Signature::floats, Autocast::fp32_before_product};
   static constexpr float checked_near = 2;
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return std::log(a);
-  }
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    return 1 / a;
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::log(a); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const { return 1 / a; }
 };
 
 struct Log1p {
   static constexpr FunctionInfo info = {"log1p", 1, Signature::floats,
                                         Autocast::fp32_before_product};
   static constexpr float checked_near = 1;
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return std::log1p(a);
-  }
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    return 1 / (1 + a);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::log1p(a); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const { return 1 / (1 + a); }
 };
 
 struct Erf {
   static constexpr FunctionInfo info = {"erf", 1, Signature::floats, Autocast::promote};
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return error_function(a);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return error_function(a); }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
     return T(M_2_SQRTPI) * exponential(-a * a);
@@ -145,30 +111,14 @@ LOCKSTEP_PORTABLE T shifted_sine(T x, int quarters) {
 
 struct Sin {
   static constexpr FunctionInfo info = {"sin", 1, Signature::floats, Autocast::promote};
-
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return shifted_sine(a, 0);
-  }
-
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    return shifted_sine(a, 1);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return shifted_sine(a, 0); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const { return shifted_sine(a, 1); }
 };
 
 struct Cos {
   static constexpr FunctionInfo info = {"cos", 1, Signature::floats, Autocast::promote};
-
-  template <class T>
-  LOCKSTEP_PORTABLE T operator()(T a) const {
-    return shifted_sine(a, 1);
-  }
-
-  template <class T>
-  LOCKSTEP_PORTABLE T derivative(T a) const {
-    return -shifted_sine(a, 0);
-  }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return shifted_sine(a, 1); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const { return -shifted_sine(a, 0); }
 };
 
 // The log density at 0 of Student's t with variance 1 and a > 2 degrees of freedom:

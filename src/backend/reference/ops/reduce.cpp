@@ -35,4 +35,12 @@ void ReferenceNode::compute(const ActivationStats& op) const {
             std::ranges::max(seen), count};
 }
 
+// check_op() works the sums out itself.
+template <>
+void ReferenceNode::compute(const AddGradient& /*op*/) const {}
+template <>
+void ReferenceNode::compute(const AddTotal& /*op*/) const {}
+template <>
+void ReferenceNode::compute(const AddMoments& /*op*/) const {}
+
 }  // namespace lockstep

@@ -1,7 +1,8 @@
-#include "compiler/memory_plan.hpp"
+// lower(): the passes, and then the plan of the arena.
 
 #include <algorithm>
 
+#include "lockstep/compiler/schedule.hpp"
 #include "lockstep/graph/model_spec.hpp"
 
 namespace lockstep {
@@ -68,15 +69,32 @@ int64_t place_blocks(std::vector<Block>& blocks) {
 
 }  // namespace
 
-int64_t plan_memory(Graph& graph) {
-  std::vector<Block> blocks = find_lifetimes(graph);
-  const int64_t arena_bytes = place_blocks(blocks);
-  for (size_t id = 0; id < blocks.size(); ++id) {
-    if (blocks[id].bytes > 0) {
-      graph.values[id].offset = blocks[id].offset;
-    }
+Schedule lower(Graph graph, const std::vector<Pass>& passes) {
+  for (const Pass pass : passes) {
+    pass(graph);
   }
-  return arena_bytes;
+  std::vector<Block> blocks = find_lifetimes(graph);
+  Schedule schedule = {.arena_bytes = place_blocks(blocks)};
+  const auto operands = [&](const std::vector<ValueId>& ids) {
+    std::vector<Operand> list;
+    for (const ValueId id : ids) {
+      // An alias has its own type, but its base's place.
+      Operand& operand = list.emplace_back(graph.values[graph.storage(id)]);
+      static_cast<TensorType&>(operand) = graph.values[id];
+      operand.base = graph.storage(id);
+      if (operand.region == Region::arena) {
+        operand.offset = blocks[operand.base].offset;
+      }
+    }
+    return list;
+  };
+  for (const Node& node : graph.nodes) {
+    schedule.instructions.push_back(
+        {node.op, operands(node.inputs), operands(node.outputs), node.layer, node.epilogues});
+  }
+  schedule.inputs = operands(graph.inputs);
+  schedule.outputs = operands(graph.outputs);
+  return schedule;
 }
 
 }  // namespace lockstep
