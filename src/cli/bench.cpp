@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "cli/command_line.hpp"
 #include "cli/summary.hpp"
@@ -15,9 +14,9 @@ namespace lockstep {
 namespace {
 
 Json bench_json(const BenchResult& result, const std::string& device) {
-  const TimeSplit& split = result.timing.split;
+  const TimeSplit& split = result.split;
   Json json = {{"device", device},
-               {"steps", result.timing.steps},
+               {"steps", result.steps},
                {"samples_per_s", result.samples_per_second()},
                {"step_seconds", result.step_seconds()},
                {"gflop_per_s", result.gigaflops()},
@@ -73,12 +72,12 @@ void print_profile(const std::vector<BenchResult::OpTime>& profile) {
 }
 
 void print_as_text(const BenchResult& result, const std::string& unit) {
-  print_field(stdout, "speed",
-              fmt::format("{} {}s/s, {:.2f} ms a step, {:.1f} GFLOP/s, over {}",
-                          count_text(std::llround(result.samples_per_second())), unit,
-                          1e3 * result.step_seconds(), result.gigaflops(),
-                          counted(result.timing.steps, "step")));
-  print_field(stdout, "time", split_text(result.timing.split));
+  print_field(
+      stdout, "speed",
+      fmt::format("{} {}s/s, {:.2f} ms a step, {:.1f} GFLOP/s, over {}",
+                  count_text(std::llround(result.samples_per_second())), unit,
+                  1e3 * result.step_seconds(), result.gigaflops(), counted(result.steps, "step")));
+  print_field(stdout, "time", split_text(result.split));
   if (result.cpu) {
     print_cpu_fields(result, *result.cpu);
   }

@@ -6,13 +6,12 @@
 #include <filesystem>
 #include <set>
 #include <sstream>
-#include <utility>
 
-#include "lockstep/config/recipe.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/data/dataset.hpp"
 #include "lockstep/formats/archive.hpp"
 #include "lockstep/formats/ini.hpp"
+#include "lockstep/report/console.hpp"
 
 namespace lockstep {
 namespace {
@@ -44,18 +43,30 @@ po::options_description describe(const SettingGroup& group) {
   return options;
 }
 
+std::string help_text(const Command& command, const std::vector<SettingGroup>& groups) {
+  std::ostringstream text;
+  text << command.summary << "\n\nUsage:   lockstep " << command.name << ' '
+       << join(command.operands, " ") << " [OPTIONS]\nExample: " << command.example << '\n';
+  for (const SettingGroup& group : groups) {
+    text << '\n' << describe(group);
+  }
+  return std::string(trimmed(text.str()));
+}
+
 }  // namespace
 
-CommandLine::CommandLine(const Invocation& invocation, std::vector<SettingGroup> groups)
-    : groups_(std::move(groups)) {
+CommandLine::CommandLine(const Invocation& invocation, const std::vector<SettingGroup>& groups) {
+  for (const SettingGroup& group : groups) {
+    settings_.insert(settings_.end(), group.settings.begin(), group.settings.end());
+  }
   const Command& command = invocation.command;
   invocation.world.together([&] {
     for (const std::string& argument : invocation.arguments) {
       if (argument == "--help" || argument == "-h") {
-        throw Error(ExitCode::finished, help(command));
+        throw Error(ExitCode::finished, help_text(command, groups));
       }
     }
-    const std::vector<Assignment> arguments = read_arguments(invocation);
+    const std::vector<Assignment> arguments = read_arguments(invocation.arguments);
     const size_t max_operands = command.operands.size();
     if (operands_.size() > max_operands) {
       refuse("{} does not know what to do with '{}'. Example: {}", command.name,
@@ -74,42 +85,21 @@ CommandLine::CommandLine(const Invocation& invocation, std::vector<SettingGroup>
 }
 
 const Setting* CommandLine::find(const std::string& name) const {
-  for (const SettingGroup& group : groups_) {
-    const auto found = std::ranges::find(group.settings, name, &Setting::name);
-    if (found != group.settings.end()) {
-      return &*found;
-    }
-  }
-  return nullptr;
+  const auto found = std::ranges::find(settings_, name, &Setting::name);
+  return found == settings_.end() ? nullptr : &*found;
 }
 
 std::string CommandLine::unknown_option(const std::string& name) const {
-  std::vector<std::string> names;
-  for (const SettingGroup& group : groups_) {
-    for (const Setting& setting : group.settings) {
-      names.push_back(setting.name);
-    }
-  }
+  std::vector<std::string> names(settings_.size());
+  std::ranges::transform(settings_, names.begin(), &Setting::name);
   const std::string nearest = name == "learning-rate" ? "lr" : nearest_name(name, names);
   return fmt::format("unknown option '{:.80}'; the nearest is --{}, and --help lists all", name,
                      nearest);
 }
 
-std::string CommandLine::help(const Command& command) const {
-  std::ostringstream text;
-  text << command.summary << "\n\nUsage:   lockstep " << command.name << ' '
-       << join(command.operands, " ") << " [OPTIONS]\nExample: " << command.example << '\n';
-  for (const SettingGroup& group : groups_) {
-    text << '\n' << describe(group);
-  }
-  return std::string(trimmed(text.str()));
-}
-
-std::vector<CommandLine::Assignment> CommandLine::read_arguments(const Invocation& invocation) {
-  po::options_description options;
-  for (const SettingGroup& group : groups_) {
-    options.add(describe(group));
-  }
+std::vector<CommandLine::Assignment> CommandLine::read_arguments(
+    const std::vector<std::string>& arguments) {
+  const po::options_description options = describe({"", settings_});
   // A flag takes the next word only if that is a Boolean, and --json never does: a run folder
   // may be named 1. Boost itself would refuse the empty value of `--val-data=`.
   const auto read_special = [&](std::vector<std::string>& words) -> std::vector<po::option> {
@@ -128,7 +118,7 @@ std::vector<CommandLine::Assignment> CommandLine::read_arguments(const Invocatio
   namespace style = po::command_line_style;
   std::vector<po::option> parsed;
   try {
-    parsed = po::command_line_parser(invocation.arguments)
+    parsed = po::command_line_parser(arguments)
                  .options(options)
                  .style(style::allow_long | style::long_allow_adjacent | style::long_allow_next)
                  .extra_style_parser(read_special)
@@ -221,6 +211,18 @@ void CommandLine::apply() const {
 
 Setting json_setting(bool& json) {
   return flag_setting("json", json, "print one JSON object on standard output");
+}
+
+Checkpoint open_run_and_warn(const std::string& path, std::vector<std::string>* damaged) {
+  std::vector<std::string> faults;
+  Checkpoint checkpoint = open_run(path, faults);
+  for (const std::string& fault : faults) {
+    print_warning(fault + "; using an older checkpoint");
+  }
+  if (damaged != nullptr) {
+    *damaged = faults;
+  }
+  return checkpoint;
 }
 
 void check_output(const std::string& out, const std::vector<std::string>& inputs) {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cli/commands.hpp"
-#include "lockstep/config/recipe.hpp"
+#include "lockstep/checkpoint/run_folder.hpp"
 
 namespace lockstep {
 
@@ -13,7 +13,7 @@ class CommandLine {
  public:
   // Sets the fields that `groups` are bound to. A first operand named RECIPE.ini is read as one.
   // For --help it throws the help, with exit code 0. Collective.
-  CommandLine(const Invocation& invocation, std::vector<SettingGroup> groups);
+  CommandLine(const Invocation& invocation, const std::vector<SettingGroup>& groups);
 
   const std::vector<std::string>& operands() const { return operands_; }
   bool has(const std::string& option) const;
@@ -31,17 +31,19 @@ class CommandLine {
 
   const Setting* find(const std::string& name) const;
   std::string unknown_option(const std::string& name) const;
-  std::string help(const Command& command) const;
-  std::vector<Assignment> read_arguments(const Invocation& invocation);
+  std::vector<Assignment> read_arguments(const std::vector<std::string>& arguments);
   std::vector<Assignment> read_recipe(const std::string& path) const;
   void add_layer(const std::vector<Assignment>& layer);
 
-  std::vector<SettingGroup> groups_;
+  std::vector<Setting> settings_;
   std::vector<std::string> operands_;
   std::vector<Assignment> assignments_;
 };
 
 Setting json_setting(bool& json);
+
+// Opens a RUN operand, and warns of each damaged checkpoint that it skips.
+Checkpoint open_run_and_warn(const std::string& path, std::vector<std::string>* damaged = nullptr);
 
 // Refuses an output that is not named, whose folder is missing, or that would overwrite an input or
 // a checkpoint.

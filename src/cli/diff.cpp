@@ -1,19 +1,12 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <nlohmann/json.hpp>
 
 #include "cli/command_line.hpp"
-#include "cli/open_run.hpp"
 #include "lockstep/report/json.hpp"
 
 namespace lockstep {
 namespace {
-
-struct TensorChange {
-  std::string name;
-  std::string text;
-};
 
 std::string distance_text(const Tensor& a, const Tensor& b) {
   if (a.shape != b.shape) {
@@ -36,21 +29,21 @@ std::string distance_text(const Tensor& a, const Tensor& b) {
                      std::sqrt(squared_difference / squared_norm), largest);
 }
 
-std::vector<TensorChange> tensor_changes(const Checkpoint& first, const Checkpoint& second) {
-  std::map<std::string, std::pair<const Tensor*, const Tensor*>> pairs;
-  for (const NamedTensor& named : first.state) {
-    pairs[named.name].first = &named.tensor;
-  }
+// How each tensor that is not the same in both differs, by name.
+std::map<std::string, std::string> tensor_changes(const Checkpoint& first,
+                                                  const Checkpoint& second) {
+  std::map<std::string, std::string> changes;
   for (const NamedTensor& named : second.state) {
-    pairs[named.name].second = &named.tensor;
+    changes[named.name] = "only in the second";
   }
-  std::vector<TensorChange> changes;
-  for (const auto& [name, pair] : pairs) {
-    const auto [a, b] = pair;
-    if (a == nullptr || b == nullptr) {
-      changes.push_back({name, a == nullptr ? "only in the second" : "only in the first"});
-    } else if (a->shape != b->shape || a->bytes != b->bytes) {
-      changes.push_back({name, distance_text(*a, *b)});
+  for (const auto& [name, tensor] : first.state) {
+    const auto other = std::ranges::find(second.state, name, &NamedTensor::name);
+    if (other == second.state.end()) {
+      changes[name] = "only in the first";
+    } else if (tensor.shape != other->tensor.shape || tensor.bytes != other->tensor.bytes) {
+      changes[name] = distance_text(tensor, other->tensor);
+    } else {
+      changes.erase(name);
     }
   }
   return changes;
@@ -77,7 +70,7 @@ ExitCode run_diff(const Invocation& invocation) {
   const bool identical = first.state_hash == second.state_hash;
 
   Json recipe = Json::object();
-  Json tensors = Json::object();
+  const std::map<std::string, std::string> tensors = tensor_changes(first, second);
   std::string text = identical ? fmt::format("identical at step {}: state hash {}\n",
                                              first.record.step, first.state_hash)
                                : "the states differ\n";
@@ -85,9 +78,8 @@ ExitCode run_diff(const Invocation& invocation) {
     recipe[change.name] = Json::array({change.before, change.after});
     text += "  " + change.text() + "\n";
   }
-  for (const TensorChange& change : tensor_changes(first, second)) {
-    tensors[change.name] = change.text;
-    text += "  " + change.name + ": " + change.text + "\n";
+  for (const auto& [name, change] : tensors) {
+    text += fmt::format("  {}: {}\n", name, change);
   }
   if (json) {
     print_json({{"identical", identical},

@@ -1,8 +1,6 @@
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "cli/command_line.hpp"
-#include "cli/open_run.hpp"
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/checkpoint/weight_notes.hpp"
 #include "lockstep/core/text.hpp"

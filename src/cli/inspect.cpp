@@ -1,14 +1,13 @@
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "cli/command_line.hpp"
-#include "cli/open_run.hpp"
 #include "cli/summary.hpp"
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/report/chart.hpp"
-#include "lockstep/report/metrics_log.hpp"
+#include "lockstep/report/console.hpp"
+#include "lockstep/report/json.hpp"
 
 namespace lockstep {
 namespace {
@@ -95,12 +94,12 @@ void print_history(const History& history, const std::string& unit) {
       tally.add({.loss = row.loss, .skipped = was_skipped(row)});
       norm = was_skipped(row) ? norm : fmt::format("{:.3g}", row.gradient_norm);
     }
-    const char* loss_format = std::abs(tally.loss()) < 1e5 ? "{:.4f}" : "{:.3e}";
-    fmt::print(
-        "{:>21} {:>10} {:>11.4g} {:>10}{}\n", fmt::format("{}-{}", first + 1, end),
-        std::isnan(tally.loss()) ? "-" : fmt::format(fmt::runtime(loss_format), tally.loss()),
-        history.steps[end - 1].lr, norm,
-        tally.skipped() > 0 ? fmt::format("  {} skipped", tally.skipped()) : "");
+    const double loss = tally.loss.value();
+    const char* loss_format = std::abs(loss) < 1e5 ? "{:.4f}" : "{:.3e}";
+    fmt::print("{:>21} {:>10} {:>11.4g} {:>10}{}\n", fmt::format("{}-{}", first + 1, end),
+               std::isnan(loss) ? "-" : fmt::format(fmt::runtime(loss_format), loss),
+               history.steps[end - 1].lr, norm,
+               tally.skipped > 0 ? fmt::format("  {} skipped", tally.skipped) : "");
   }
   const int64_t count = std::ssize(history.validations);
   for (int64_t i = std::max<int64_t>(count - max_rows, 0); i < count; ++i) {

@@ -1,7 +1,6 @@
 #include "lockstep/data/pack.hpp"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "cli/command_line.hpp"

@@ -1,7 +1,5 @@
 #include "lockstep/session/selftest.hpp"
 
-#include <nlohmann/json.hpp>
-
 #include "cli/command_line.hpp"
 #include "cli/summary.hpp"
 #include "cli/train_options.hpp"
@@ -19,15 +17,17 @@ ExitCode run_selftest(const Invocation& invocation) {
   world.set_hang_timeout(options.hang_timeout);
   std::FILE* stream = json ? stderr : stdout;
 
-  SelfTest test(world, options);
-  const Device& device = *test.hardware().device;
+  HardwareOptions with_transport = options;
+  with_transport.cuda.transport_when_alone = true;
+  const Hardware hardware = open_hardware(world, with_transport, Precision::fp32);
+  const Device& device = *hardware.device;
   if (world.is_root()) {
-    print_hardware(stream, test.hardware());
+    print_hardware(stream, hardware);
     print_field(stream, "machine", machine_fingerprint(device));
   }
   bool passed = true;
   Json checks;
-  test.run([&](const SelfTest::Check& check) {
+  selftest(world, hardware, options, [&](const MachineCheck& check) {
     const bool is_ok = check.faults.empty();
     passed = passed && is_ok;
     checks[check.name] = {{"passed", is_ok}, {"faults", check.faults}};

@@ -138,9 +138,7 @@ void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batch
   print_field(
       stream, "decay",
       decay_text(recipe.lr, lr) + (floor > 0 ? fmt::format(", down to {:.6g}", floor) : ""));
-  for (const std::string& warning : ineffective_options(recipe)) {
-    print_warning(warning);
-  }
+  std::ranges::for_each(ineffective_options(recipe), print_warning);
 }
 
 void print_hardware(std::FILE* stream, const Hardware& hardware) {
@@ -149,9 +147,7 @@ void print_hardware(std::FILE* stream, const Hardware& hardware) {
   for (size_t rank = 0; rank < hardware.ranks.size(); ++rank) {
     print_field(stream, fmt::format("rank {}", rank), hardware.ranks[rank]);
   }
-  for (const std::string& warning : hardware.warnings) {
-    print_warning(warning);
-  }
+  std::ranges::for_each(hardware.warnings, print_warning);
 }
 
 void print_start(std::FILE* stream, Session& session) {
@@ -162,9 +158,7 @@ void print_start(std::FILE* stream, Session& session) {
   layout.threads = session.hardware().is_gpu ? in_flight : session.hardware().threads;
   print_field(stream, "data", plan.data->info().summary);
   print_field(stream, "model", model_text(plan.recipe, plan.model));
-  for (const std::string& warning : plan.model.traits().warnings) {
-    print_warning(warning);
-  }
+  std::ranges::for_each(plan.model.traits().warnings, print_warning);
   print_derived(stream, plan.recipe, plan.batches, plan.lr, layout,
                 split_of(plan.batches, layout, in_flight), plan.data->info().unit);
   print_hardware(stream, session.hardware());

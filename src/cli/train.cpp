@@ -1,4 +1,3 @@
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "cli/command_line.hpp"
@@ -89,9 +88,9 @@ ExitCode run_train(const Invocation& invocation) {
   std::optional<Console> console;
   if (world.is_root()) {
     std::FILE* stream = options.json ? stderr : stdout;
-    const ConsoleUnits units = {session.plan().data->info().unit, target_unit(session.record())};
-    session.add_observer(console.emplace(stream, options.progress, session.record().total_steps,
-                                         options.session.log_every, units));
+    session.add_observer(console.emplace(
+        stream, options.progress, session.record().total_steps, options.session.log_every,
+        session.plan().data->info().unit, target_unit(session.record())));
     if (!session.was_already_finished()) {
       print_introduction(stream, session, line.has("batch"), *console);
     }

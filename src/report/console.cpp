@@ -50,13 +50,46 @@ std::string split_text(const TimeSplit& seconds) {
                      seconds.data_wait * percent);
 }
 
+void RunningMean::add(double term, double weight) {
+  if (std::isfinite(term)) {
+    sum += term * weight;
+    weights += weight;
+  }
+}
+
+void Tally::add(const StepReport& report) {
+  ++steps;
+  skipped += report.skipped ? 1 : 0;
+  samples += report.samples;
+  seconds += report.seconds;
+  loss.add(report.loss, 1);
+  is_translation = std::ranges::count(report.metrics, "wpb", &Metric::name) > 0;
+  for (const auto& [name, values] : report.metrics) {
+    if (values.size() != 1) {
+      continue;
+    }
+    auto mean = std::ranges::find(metrics, name, &RunningMean::name);
+    if (mean == metrics.end()) {
+      mean = metrics.insert(mean, {name});
+    }
+    const bool is_per_token = is_translation && name != "wpb" && name != "bsz";
+    mean->add(values[0], is_per_token ? static_cast<double>(report.targets) : 1);
+  }
+}
+
+double Tally::metric(const std::string& name) const {
+  const auto mean = std::ranges::find(metrics, name, &RunningMean::name);
+  return mean == metrics.end() ? NAN : mean->value();
+}
+
 Console::Console(std::FILE* stream, Progress progress, int64_t total_steps, int64_t line_every,
-                 ConsoleUnits units)
+                 std::string batch_unit, std::string target_unit)
     : stream_(stream),
       columns_(progress == Progress::lines ? 0 : terminal_columns(stream)),
       total_steps_(total_steps),
       line_every_(line_every),
-      units_(std::move(units)) {
+      batch_unit_(std::move(batch_unit)),
+      target_unit_(std::move(target_unit)) {
   if (progress == Progress::bar && columns_ == 0) {
     columns_ = 80;
   }
@@ -70,11 +103,11 @@ bool Console::is_due(int64_t step) const {
     return step % line_every_ == 0;
   }
   const double interval = columns_ > 0 ? bar_interval_seconds : line_interval_seconds;
-  return total_.steps() == 1 || since_shown_.seconds() >= interval;
+  return total_.steps == 1 || since_shown_.seconds() >= interval;
 }
 
 void Console::stepped(const StepReport& report) {
-  if (total_.steps() == 0) {
+  if (total_.steps == 0) {
     since_start_.lap();
   }
   if (report.alert && report.alert->is_settled()) {
@@ -98,27 +131,26 @@ void Console::stepped(const StepReport& report) {
 
 // A translation batch's size includes padding, so its throughput counts target tokens instead.
 std::string Console::speed_text(const Tally& tally) const {
-  const double speed =
-      tally.is_translation()
-          ? tally.metric("wpb") * static_cast<double>(tally.steps()) / tally.seconds().total()
-          : tally.samples_per_second();
-  return fmt::format("{} {}s/s", count_text(std::llround(speed)), units_.sample);
+  const double count =
+      tally.is_translation ? tally.metric("wpb") * double(tally.steps) : double(tally.samples);
+  return fmt::format("{} {}s/s", count_text(std::llround(count / tally.seconds.total())),
+                     batch_unit_);
 }
 
 // By wall time, which includes validation and saving. The slow first step is left out.
 std::string Console::time_left(int64_t step) const {
-  if (total_.steps() < 2) {
+  if (total_.steps < 2) {
     return "?";
   }
-  const double per_step = since_start_.seconds() / static_cast<double>(total_.steps() - 1);
+  const double per_step = since_start_.seconds() / static_cast<double>(total_.steps - 1);
   return duration_text(per_step * static_cast<double>(total_steps_ - step));
 }
 
 void Console::draw_bar(const StepReport& report) {
   const std::string left = fmt::format("epoch {} [", report.epoch);
-  const std::string loss = recent_.is_translation()
+  const std::string loss = recent_.is_translation
                                ? or_dash("{:.3f} bits", recent_.metric("loss_bits"))
-                               : or_dash("{:.4f}", recent_.loss());
+                               : or_dash("{:.4f}", recent_.loss.value());
   const std::string scale =
       report.loss_scale > 0 ? fmt::format("  loss_scale {:.6g}", report.loss_scale) : "";
   const std::string right = fmt::format("] {}/{}  loss {}  {}  ETA {}{}", report.step, total_steps_,
@@ -133,18 +165,18 @@ void Console::draw_bar(const StepReport& report) {
 
 // Translation shows fairseq's metrics, whose losses are in bits.
 std::string Console::metrics_text() const {
-  if (recent_.is_translation()) {
+  if (recent_.is_translation) {
     const double nll_bits = recent_.metric("nll_loss_bits");
-    const double updates = static_cast<double>(recent_.steps()) / recent_.seconds().total();
+    const double updates = static_cast<double>(recent_.steps) / recent_.seconds.total();
     return fmt::format(
         "loss {}  nll_loss {}  ppl {}  wps {:.0f}  ups {:.2f}  wpb {:.1f}  bsz {:.1f}",
         or_dash("{:.3f}", recent_.metric("loss_bits")), or_dash("{:.3f}", nll_bits),
         or_dash("{:.2f}", std::exp2(nll_bits)), recent_.metric("wpb") * updates, updates,
         recent_.metric("wpb"), recent_.metric("bsz"));
   }
-  std::string text = "loss " + or_dash("{:.4f}", recent_.loss());
-  for (const std::string& name : recent_.metric_names()) {
-    text += fmt::format("  {} {}", name, or_dash("{:.5g}", recent_.metric(name)));
+  std::string text = "loss " + or_dash("{:.4f}", recent_.loss.value());
+  for (const RunningMean& metric : recent_.metrics) {
+    text += fmt::format("  {} {}", metric.name, or_dash("{:.5g}", metric.value()));
   }
   return text;
 }
@@ -156,11 +188,11 @@ void Console::print_step_line(const StepReport& report) {
   if (report.loss_scale > 0) {
     line += fmt::format("  loss_scale {:.6g}", report.loss_scale);
   }
-  if (recent_.skipped() > 0) {
-    line += fmt::format("  skipped {}", recent_.skipped());
+  if (recent_.skipped > 0) {
+    line += fmt::format("  skipped {}", recent_.skipped);
   }
-  line += recent_.is_translation() ? " " : "  " + speed_text(recent_);
-  note(fmt::format("{} ({})  ETA {}", line, split_text(recent_.seconds()), time_left(report.step)));
+  line += recent_.is_translation ? " " : "  " + speed_text(recent_);
+  note(fmt::format("{} ({})  ETA {}", line, split_text(recent_.seconds), time_left(report.step)));
 }
 
 void Console::clear_bar() {
@@ -172,7 +204,7 @@ void Console::clear_bar() {
 
 void Console::validated(const Evaluation& evaluation) {
   note(fmt::format("validation at step {}: {}", evaluation.step,
-                   evaluation_text(evaluation, units_.target)));
+                   evaluation_text(evaluation, target_unit_)));
 }
 
 void Console::note(const std::string& text) {
@@ -186,14 +218,14 @@ void Console::warn(const std::string& text) {
 }
 
 void Console::print_totals() {
-  if (total_.steps() > 0) {
-    note(fmt::format("{} in {}: {} ({})", counted(total_.steps(), "step"),
-                     duration_text(total_.seconds().total()), speed_text(total_),
-                     split_text(total_.seconds())));
+  if (total_.steps > 0) {
+    note(fmt::format("{} in {}: {} ({})", counted(total_.steps, "step"),
+                     duration_text(total_.seconds.total()), speed_text(total_),
+                     split_text(total_.seconds)));
   }
-  if (total_.skipped() > 0) {
+  if (total_.skipped > 0) {
     note(fmt::format("{} of them overflowed in fp16 and made no update",
-                     count_text(total_.skipped())));
+                     count_text(total_.skipped)));
   }
 }
 

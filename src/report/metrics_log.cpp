@@ -1,15 +1,14 @@
-#include "lockstep/report/metrics_log.hpp"
-
 #include <cerrno>
 #include <cmath>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/formats/atomic_file.hpp"
+#include "lockstep/report/json.hpp"
+#include "lockstep/report/logs.hpp"
 
 namespace lockstep {
 namespace {
@@ -102,23 +101,40 @@ Json alert_json(int64_t step, const Alert& alert) {
           {"text", alert.text}};
 }
 
-std::string monitor_lines(const StepReport& report) {
-  std::string lines;
-  for (const Activation& activation : report.activations) {
-    lines += json_line({{"kind", "activation"},
-                        {"step", report.step},
-                        {"layer", activation.layer},
-                        {"mean", activation.mean},
-                        {"spread", activation.spread}});
+class MetricsLog : public Observer {
+ public:
+  MetricsLog(const std::string& path, const LogPlan& plan)
+      : plan_(plan), file_(rewind_log(path, plan)) {}
+
+  void stepped(const StepReport& report) override {
+    std::string lines;
+    if (plan_.takes(report.step)) {
+      lines = json_line(train_json(report, plan_.takes_lists(report.step)));
+    }
+    for (const Activation& activation : report.activations) {
+      lines += json_line({{"kind", "activation"},
+                          {"step", report.step},
+                          {"layer", activation.layer},
+                          {"mean", activation.mean},
+                          {"spread", activation.spread}});
+    }
+    for (const ParameterSummary& parameter : report.parameters) {
+      lines += json_line(parameter_json(report.step, parameter));
+    }
+    if (report.alert) {
+      lines += json_line(alert_json(report.step, *report.alert));
+    }
+    file_.append(lines);
   }
-  for (const ParameterSummary& parameter : report.parameters) {
-    lines += json_line(parameter_json(report.step, parameter));
+
+  void validated(const Evaluation& evaluation) override {
+    file_.append(json_line(evaluation_json(evaluation)));
   }
-  if (report.alert) {
-    lines += json_line(alert_json(report.step, *report.alert));
-  }
-  return lines;
-}
+
+ private:
+  LogPlan plan_;
+  LogFile file_;
+};
 
 }  // namespace
 
@@ -132,19 +148,8 @@ Json evaluation_json(const Evaluation& evaluation) {
   return json;
 }
 
-MetricsLog::MetricsLog(const std::string& path, const LogPlan& plan)
-    : plan_(plan), file_(rewind_log(path, plan)) {}
-
-void MetricsLog::stepped(const StepReport& report) {
-  std::string lines;
-  if (plan_.takes(report.step)) {
-    lines = json_line(train_json(report, plan_.takes_lists(report.step)));
-  }
-  file_.append(lines + monitor_lines(report));
-}
-
-void MetricsLog::validated(const Evaluation& evaluation) {
-  file_.append(json_line(evaluation_json(evaluation)));
+std::unique_ptr<Observer> open_metrics_log(const std::string& path, const LogPlan& plan) {
+  return std::make_unique<MetricsLog>(path, plan);
 }
 
 }  // namespace lockstep

@@ -10,8 +10,8 @@ namespace lockstep {
 namespace {
 
 // Runs `steps` if that is positive, and else until the first rank's clock shows `seconds`.
-BenchResult::Timing time_steps(Session& session, int64_t steps, double seconds) {
-  BenchResult::Timing timing;
+BenchResult time_steps(Session& session, int64_t steps, double seconds) {
+  BenchResult timing;
   const Stopwatch stopwatch;
   for (uint32_t done = 0; done == 0; session.context().world.max({&done, 1})) {
     const StepReport report = session.step();
@@ -80,10 +80,10 @@ BenchResult benchmark(Session& session, const BenchOptions& options) {
   time_steps(session, options.steps > 0 ? warmup_steps : 0, options.seconds / 10);
   const SumCosts costs_before = is_cpu ? cpu_sum_costs(device) : SumCosts();
   const int64_t sent_before = world.ring_bytes_sent();
-  BenchResult result = {time_steps(session, options.steps, options.seconds)};
+  BenchResult result = time_steps(session, options.steps, options.seconds);
   result.peak_bytes = sum_over_ranks(world, peak_resident_bytes());
   if (is_cpu) {
-    result.cpu = measure_cpu(session, costs_before, sent_before, result.timing.steps);
+    result.cpu = measure_cpu(session, costs_before, sent_before, result.steps);
   }
   result.flops_per_sample =
       count_flops(session.model().graph(grain.shape(), Mode::train)) / double(grain.span.samples);

@@ -98,27 +98,18 @@ std::string hash_of_training(World& world, const Hardware& hardware, const Recip
   return session.state_hash();
 }
 
-}  // namespace
-
-SelfTest::SelfTest(World& world, const HardwareOptions& options)
-    : world_(world), alone_(world.alone()) {
-  HardwareOptions with_transport = options;
-  with_transport.cuda.transport_when_alone = true;
-  hardware_ = open_hardware(world_, with_transport, Precision::fp32);
-  alone_hardware_ = open_hardware(*alone_, options, Precision::fp32);
-}
-
-Faults SelfTest::check_promise() {
+Faults check_promise(World& world, const Hardware& hardware, World& alone,
+                     const Hardware& alone_hardware) {
   Faults faults;
   for (const Recipe& recipe : small_recipes()) {
     std::string expected;
-    world_.together([&] { expected = hash_of_training(*alone_, alone_hardware_, recipe, 1, 0); });
+    world.together([&] { expected = hash_of_training(alone, alone_hardware, recipe, 1, 0); });
     for (const auto& [in_flight, restart_step] : {std::pair(5, 0), {2, 2}}) {
-      if (hash_of_training(world_, hardware_, recipe, in_flight, restart_step) != expected) {
+      if (hash_of_training(world, hardware, recipe, in_flight, restart_step) != expected) {
         faults.push_back(fmt::format(
             "{} in {} precision on {} with {} in flight{} gave other bits than this rank alone",
             recipe.model.name, recipe.precision == Precision::fp32 ? "full" : "half",
-            counted(world_.size(), "rank"), counted(in_flight, "grain"),
+            counted(world.size(), "rank"), counted(in_flight, "grain"),
             restart_step > 0 ? " and a restart" : ""));
       }
     }
@@ -126,10 +117,15 @@ Faults SelfTest::check_promise() {
   return faults;
 }
 
-void SelfTest::run(const std::function<void(const Check&)>& report) {
+}  // namespace
+
+void selftest(World& world, const Hardware& hardware, const HardwareOptions& options,
+              const std::function<void(const MachineCheck&)>& report) {
+  const std::unique_ptr<World> alone = world.alone();
+  const Hardware alone_hardware = open_hardware(*alone, options, Precision::fp32);
   const auto finish = [&](const std::string& name, const std::string& claim, const Faults& own) {
-    Check check = {name, claim};
-    const std::vector<std::string> by_rank = world_.gather(join(own, "\n"));
+    MachineCheck check = {name, claim};
+    const std::vector<std::string> by_rank = world.gather(join(own, "\n"));
     for (size_t rank = 0; rank < by_rank.size(); ++rank) {
       for (const std::string& fault : split(by_rank[rank], '\n')) {
         check.faults.push_back(fmt::format("rank {}: {}", rank, fault));
@@ -137,20 +133,20 @@ void SelfTest::run(const std::function<void(const Check&)>& report) {
     }
     report(check);
   };
-  Device& device = *alone_hardware_.device;
+  Device& device = *alone_hardware.device;
   std::vector<OpCase> cases = op_cases();
   std::ranges::move(large_op_cases(), std::back_inserter(cases));
   finish("ops", fmt::format("{} cases match the float64 reference and repeat", cases.size()),
          check_ops(device, cases));
-  if (alone_hardware_.is_gpu) {
+  if (alone_hardware.is_gpu) {
     finish("half", "in bf16 and fp16 they match the CPU's rounded results and repeat",
-           check_half_ops(device, *make_cpu_device(*alone_, 1), cases));
+           check_half_ops(device, *make_cpu_device(*alone, 1), cases));
   }
-  finish("collectives", "integer sums are exact on " + counted(world_.size(), "rank"),
-         check_collectives(world_));
+  finish("collectives", "integer sums are exact on " + counted(world.size(), "rank"),
+         check_collectives(world));
   finish("promise",
          "one state hash in fp32, bf16 and fp16, whatever the ranks, the micro-batch and a restart",
-         check_promise());
+         check_promise(world, hardware, *alone, alone_hardware));
 }
 
 }  // namespace lockstep

@@ -1,90 +1,9 @@
 #include "lockstep/session/session.hpp"
 
-#include <algorithm>
-#include <filesystem>
-#include <utility>
-
-#include "lockstep/checkpoint/first_tokenizer.hpp"
-#include "lockstep/checkpoint/resume.hpp"
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/models/registry.hpp"
-#include "lockstep/session/memory.hpp"
-#include "lockstep/train/calibrate.hpp"
-#include "session/run_loader.hpp"
 
 namespace lockstep {
-
-int64_t complete_recipe(Recipe& recipe, const Layout& layout) {
-  resolve_batch(recipe, layout);
-  resolve(recipe);
-  resolve_model(recipe.model);
-  // The stored recipe must mean the same from any working directory, and after a file is gone.
-  const auto make_absolute = [](std::string& path) {
-    if (!path.empty()) {
-      path = std::filesystem::absolute(path);
-    }
-  };
-  recipe.data.path = with_absolute_paths(recipe.data.path);
-  make_absolute(recipe.model.init_from);
-  make_absolute(recipe.model.text.tokenizer);
-  if (recipe.model.is_onnx()) {
-    make_absolute(recipe.model.name);
-  }
-  return grains_in_flight(layout, recipe);
-}
-
-Session::Session(World& world, Recipe recipe, SessionOptions options)
-    : world_(world), options_(std::move(options)), run_{RunFolder(options_.folder)} {
-  const bool has_folder = !options_.folder.empty();
-  options_.hardware.layout.ranks = world_.size();
-
-  // 1. The recipe, the data and the model.
-  RunLoader loader(world_, run_);
-  const std::optional<RunRecord>& stored = loader.stored();
-  const Assets assets = stored ? stored->assets : first_tokenizer(world_, recipe.model);
-  world_.together([&] {
-    if (stored) {
-      inherit(*stored, recipe);
-    }
-    open_training_data(std::move(recipe), assets);
-    if (has_folder) {
-      open_validation_data();
-    }
-  });
-
-  // 2. The record and the weights, on the host.
-  if (has_folder) {
-    loader.pin_initial_weights(*plan_);
-    loader.make_record(*plan_, validation_.get(), options_);
-  } else {
-    run_.record = new_record(*plan_, "");
-  }
-  loader.load_state(*plan_);
-
-  // 3. The device.
-  hardware_ = options_.shared_hardware
-                  ? *options_.shared_hardware
-                  : open_hardware(world_, options_.hardware, plan_->recipe.precision);
-  load_device();
-  if (!stored) {
-    calibrate(context(), *plan_, loader.to_calibrate(), run_.state);
-  }
-  const std::vector<std::string> machines = world_.gather(machine_fingerprint(*hardware_.device));
-  if (!was_already_finished()) {
-    record_machines(run_.record, machines);
-  }
-  warnings_ = loader.warnings();
-
-  // 4. The first write.
-  if (has_folder) {
-    run_root_io(world_, [&] {
-      loader.lock_and_prepare_folder();
-      open_logs();
-    });
-  } else {
-    run_.state = {};  // only checkpoints need the host's copy
-  }
-}
 
 Session::Session(World& world, const Checkpoint& checkpoint, const HardwareOptions& hardware)
     : world_(world), options_{.hardware = hardware}, run_{RunFolder(""), checkpoint.record} {
@@ -101,42 +20,6 @@ Session::Session(World& world, const Checkpoint& checkpoint, const HardwareOptio
   world_.together([&] { hardware_.device->load(model().spec(), state); });
 }
 
-// Fills in what a resumed run takes from its checkpoint.
-void Session::inherit(const RunRecord& stored, Recipe& recipe) {
-  resumed_step_ = stored.step;
-  if (options_.recipe_on_resume) {
-    recipe = options_.recipe_on_resume(stored.recipe);
-  }
-  if (recipe.batch == 0) {
-    recipe.batch = stored.recipe.batch;
-  }
-  options_.validation_data = options_.validation_data.value_or(stored.validation_data);
-  // A requeued command has to work on any number of ranks, so its accumulation is only a limit.
-  Layout& layout = options_.hardware.layout;
-  const int64_t grain = recipe.grain > 0 ? recipe.grain : stored.recipe.grain;
-  const int64_t grains_per_rank = ceil_div(ceil_div(recipe.batch, grain), layout.ranks);
-  layout.accumulate = layout.micro_batch > 0 ? 0 : std::min(layout.accumulate, grains_per_rank);
-}
-
-void Session::open_training_data(Recipe recipe, const Assets& assets) {
-  grains_in_flight_ = complete_recipe(recipe, layout());
-  plan_ = open_plan(recipe, assets);
-  check_memory(*plan_, world_, options_.hardware.device);
-  check_thresholds(options_.loop.monitor, plan_->model);
-}
-
-void Session::open_validation_data() {
-  const DataInfo& info = plan_->data->info();
-  const std::string path = options_.validation_data.value_or("");
-  if (path.empty() && !info.has_held_out_part) {
-    return;
-  }
-  Recipe recipe = plan_->recipe;
-  recipe.data.path = path.empty() ? recipe.data.path : path;
-  validation_ = open_matching_data(recipe, model(), info.class_names, info.feature_names,
-                                   path.empty() ? DataUse::held_out : DataUse::evaluation);
-}
-
 void Session::load_device() {
   trainer_.reset();  // its programs belong to the model that the device held before
   world_.together([&] {
@@ -145,34 +28,17 @@ void Session::load_device() {
   });
 }
 
-void Session::open_logs() {
-  const RunRecord& record = run_.record;
-  const LogPlan log_plan = {.start_step = record.step,
-                            .keeps_validation = record.validated_step == record.step,
-                            .every = options_.log_every,
-                            .total_steps = record.total_steps,
-                            .monitor_every = options_.loop.monitor.every};
-  observers_.add(metrics_log_.emplace(run_.folder.metrics_path(), log_plan));
-  observers_.add(tensorboard_log_.emplace(run_.folder.tensorboard_path(), log_plan,
-                                          recipe_text(record.recipe)));
-}
-
-void Session::require_folder() const {
+Trainer& Session::saving_trainer() {
   if (options_.folder.empty()) {
     fail("a session without a run folder cannot save checkpoints");
   }
-}
-
-void Session::save() {
-  require_folder();
-  trainer().save();
+  return trainer();
 }
 
 // Exit code 2 promises that nothing was trained, so a bad sample found on the way is a failure.
 Outcome Session::train(const Deadline& deadline) {
-  require_folder();
   try {
-    return trainer().train(deadline);
+    return saving_trainer().train(deadline);
   } catch (const SharedError& error) {
     const bool diverged = error.code() == ExitCode::diverged;
     throw SharedError(diverged ? ExitCode::diverged : ExitCode::failure, error.what());

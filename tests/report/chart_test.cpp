@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "lockstep/core/random.hpp"
-#include "lockstep/report/tally.hpp"
+#include "lockstep/report/console.hpp"
 
 using namespace lockstep;
 
@@ -48,10 +48,10 @@ BOOST_AUTO_TEST_CASE(a_tally_weights_translation_by_tokens_and_leaves_out_nan) {
              .targets = 20,
              .skipped = true,
              .metrics = {{"loss_bits", {NAN}}, {"wpb", {20}}}});
-  BOOST_CHECK_EQUAL(tally.loss(), 2);
+  BOOST_CHECK_EQUAL(tally.loss.value(), 2);
   BOOST_CHECK_EQUAL(tally.metric("loss_bits"), 5);
   BOOST_CHECK_EQUAL(tally.metric("wpb"), 20);
-  BOOST_CHECK_EQUAL(tally.skipped(), 1);
+  BOOST_CHECK_EQUAL(tally.skipped, 1);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -1,8 +1,7 @@
-#include "lockstep/report/tensorboard.hpp"
-
 #include <boost/test/unit_test.hpp>
 #include <filesystem>
 
+#include "lockstep/report/logs.hpp"
 #include "support/files.hpp"
 #include "support/helpers.hpp"
 
@@ -22,7 +21,7 @@ struct ReleasedEvents {
   std::string left_after_resuming(const std::string& bytes, int64_t step) const {
     std::filesystem::create_directories(folder);
     write_file(first_file, bytes);
-    const TensorBoardLog log(folder, {.start_step = step, .keeps_validation = true}, "recipe");
+    open_tensorboard_log(folder, {.start_step = step, .keeps_validation = true}, "recipe");
     return read_file(first_file);
   }
 };

@@ -62,7 +62,7 @@ struct Trial {
         device(make_cpu_device(world, threads)),
         context{world, *device, grains_in_flight} {
     device->load(plan.model.spec(),
-                 start.parameters.empty() ? starting_state(plan.model, plan.recipe) : start);
+                 start.parameters.empty() ? first_weights(plan.model, plan.recipe).state : start);
     stepper.emplace(context, plan, warnings);
   }
 

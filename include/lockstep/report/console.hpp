@@ -1,10 +1,12 @@
 #pragma once
 
+#include <cmath>
 #include <cstdio>
 #include <string>
+#include <vector>
 
 #include "lockstep/core/stopwatch.hpp"
-#include "lockstep/report/tally.hpp"
+#include "lockstep/report/events.hpp"
 
 namespace lockstep {
 
@@ -15,20 +17,40 @@ int terminal_columns(std::FILE* stream);
 
 void print_warning(const std::string& text);
 // `unit` is what the evaluation counted: samples, or tokens.
-std::string evaluation_text(const Evaluation& evaluation, const std::string& unit = "sample");
+std::string evaluation_text(const Evaluation& evaluation, const std::string& unit);
 std::string split_text(const TimeSplit& seconds);
 
-struct ConsoleUnits {
-  std::string sample;  // what a batch counts
-  std::string target;  // what a validation counts
+// A weighted mean that leaves out values that are not finite, such as a skipped step's.
+struct RunningMean {
+  std::string name;
+  double sum = 0;
+  double weights = 0;
+
+  void add(double term, double weight);
+  double value() const { return weights > 0 ? sum / weights : NAN; }
+};
+
+// Totals and means over several steps.
+struct Tally {
+  int64_t steps = 0;
+  int64_t skipped = 0;
+  int64_t samples = 0;
+  TimeSplit seconds;
+  RunningMean loss;
+  std::vector<RunningMean> metrics;  // the model's scalar ones
+  bool is_translation = false;       // each step's losses are then weighted by its tokens
+
+  void add(const StepReport& report);
+  double metric(const std::string& name) const;
 };
 
 // A progress bar on a terminal, plain lines anywhere else.
 class Console : public Observer {
  public:
-  // With `line_every` 0, a plain line is printed every ten seconds.
+  // With `line_every` 0, a plain line is printed every ten seconds. The units are what a batch and
+  // a validation count.
   Console(std::FILE* stream, Progress progress, int64_t total_steps, int64_t line_every,
-          ConsoleUnits units);
+          std::string batch_unit, std::string target_unit);
   ~Console() override { clear_bar(); }
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;
@@ -54,7 +76,8 @@ class Console : public Observer {
   int columns_;  // 0 for plain lines
   int64_t total_steps_;
   int64_t line_every_;
-  ConsoleUnits units_;
+  std::string batch_unit_;
+  std::string target_unit_;
   Stopwatch since_start_;
   Stopwatch since_shown_;
   Tally total_;   // since this job started

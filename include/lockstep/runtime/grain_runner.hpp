@@ -38,7 +38,7 @@ class GrainRunner {
   void run(int64_t grains, GrainOutputs* outputs = nullptr);
 
   // The time spent waiting for data since the last call.
-  double take_data_wait();
+  double take_data_wait() { return std::exchange(data_wait_, 0); }
 
  private:
   void run_micro_batch(int64_t grains, bool is_last, GrainOutputs* outputs);

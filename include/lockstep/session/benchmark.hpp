@@ -15,12 +15,6 @@ struct BenchOptions {
 };
 
 struct BenchResult {
-  struct Timing {
-    int64_t steps = 0;
-    int64_t samples = 0;
-    double seconds = 0;
-    TimeSplit split;
-  };
   // What only the CPU back end measures. The seconds and bytes are this rank's, for one step.
   struct Cpu {
     double peak_gigaflops = 0;  // of all ranks' threads
@@ -35,16 +29,19 @@ struct BenchResult {
     double seconds = 0;
   };
 
-  Timing timing;
+  int64_t steps = 0;
+  int64_t samples = 0;
+  double seconds = 0;
+  TimeSplit split;
   double flops_per_sample = 0;
   int64_t peak_bytes = 0;  // of all ranks
   std::optional<Cpu> cpu;
   std::vector<OpTime> profile;  // of one grain on one worker, slowest first; only on rank 0
 
-  double samples_per_second() const { return static_cast<double>(timing.samples) / timing.seconds; }
-  double step_seconds() const { return timing.seconds / static_cast<double>(timing.steps); }
+  double samples_per_second() const { return static_cast<double>(samples) / seconds; }
+  double step_seconds() const { return seconds / static_cast<double>(steps); }
   double gigaflops() const { return flops_per_sample * samples_per_second() / 1e9; }
-  double exposed_seconds() const { return timing.split.communication / double(timing.steps); }
+  double exposed_seconds() const { return split.communication / double(steps); }
 };
 
 // Warms up, then times the session's steps. Collective.

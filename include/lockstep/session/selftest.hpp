@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -9,29 +8,15 @@
 
 namespace lockstep {
 
-// Checks a user's own machine, with the device and the ranks that a job would have.
-class SelfTest {
- public:
-  struct Check {
-    std::string name;
-    std::string claim;                // what holds if there are no faults
-    std::vector<std::string> faults;  // of all ranks
-  };
-
-  // Collective, as is run().
-  SelfTest(World& world, const HardwareOptions& options);
-
-  const Hardware& hardware() const { return hardware_; }
-  // Calls `report` on every rank as each check ends.
-  void run(const std::function<void(const Check&)>& report);
-
- private:
-  std::vector<std::string> check_promise();
-
-  World& world_;
-  std::unique_ptr<World> alone_;
-  Hardware hardware_;        // of all ranks together
-  Hardware alone_hardware_;  // of this rank alone
+struct MachineCheck {
+  std::string name;
+  std::string claim;                // what holds if there are no faults
+  std::vector<std::string> faults;  // of all ranks
 };
+
+// Checks a user's own machine, with the `hardware` that a job would open for these `options`. Calls
+// `report` on every rank as each check ends. Collective.
+void selftest(World& world, const Hardware& hardware, const HardwareOptions& options,
+              const std::function<void(const MachineCheck&)>& report);
 
 }  // namespace lockstep

@@ -6,9 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/report/metrics_log.hpp"
-#include "lockstep/report/observers.hpp"
-#include "lockstep/report/tensorboard.hpp"
 #include "lockstep/session/hardware.hpp"
 #include "lockstep/train/trainer.hpp"
 
@@ -42,6 +39,27 @@ struct SessionOptions {
 // once, or 0 to leave that to the device.
 int64_t complete_recipe(Recipe& recipe, const Layout& layout);
 
+// Passes each event on to a list of observers, in the order in which they were added.
+class Observers : public Observer {
+ public:
+  void add(Observer& observer) { observers_.push_back(&observer); }
+
+  void stepped(const StepReport& report) override { notify(&Observer::stepped, report); }
+  void validated(const Evaluation& result) override { notify(&Observer::validated, result); }
+  void note(const std::string& text) override { notify(&Observer::note, text); }
+  void warn(const std::string& text) override { notify(&Observer::warn, text); }
+
+ private:
+  template <class Event>
+  void notify(void (Observer::*method)(const Event&), const Event& event) {
+    for (Observer* observer : observers_) {
+      (observer->*method)(event);
+    }
+  }
+
+  std::vector<Observer*> observers_;
+};
+
 class Session {
  public:
   // For training: from the folder's newest checkpoint, or else from step 0. Every check comes
@@ -59,7 +77,7 @@ class Session {
   // One update, with no validation or checkpoint.
   StepReport step() { return trainer().step(); }
   // Returns once the current step's checkpoint is on disk.
-  void save();
+  void save() { saving_trainer().save(); }
   // Steps, validates and saves until the last step or a stop, and returns with that step saved.
   Outcome train(const Deadline& deadline = {});
   // Copies the state to the host, loads it again and recompiles: a restart without the disk.
@@ -96,11 +114,11 @@ class Session {
 
  private:
   void inherit(const RunRecord& stored, Recipe& recipe);
-  void open_training_data(Recipe recipe, const Assets& assets);
   void open_validation_data();
+  void make_record(const std::optional<RunRecord>& stored);
+  void take_folder(const std::vector<int64_t>& steps_found);
   void load_device();
-  void open_logs();
-  void require_folder() const;
+  Trainer& saving_trainer();
   Trainer& trainer() { return trainer_.value(); }
 
   World& world_;
@@ -112,8 +130,8 @@ class Session {
   std::optional<Model> inference_model_;  // in place of a plan
   std::unique_ptr<Dataset> validation_;
   int64_t grains_in_flight_ = 0;
-  std::optional<MetricsLog> metrics_log_;  // these two on rank 0
-  std::optional<TensorBoardLog> tensorboard_log_;
+  std::unique_ptr<Observer> metrics_log_;  // these two on rank 0
+  std::unique_ptr<Observer> tensorboard_log_;
   Observers observers_;
   Hardware hardware_;
   std::optional<Trainer> trainer_;  // last, because it refers to most of the above

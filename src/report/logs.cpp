@@ -1,4 +1,4 @@
-#include "lockstep/report/log_file.hpp"
+#include "lockstep/report/logs.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
-// What metrics.jsonl and the TensorBoard files share.
+#include "lockstep/report/events.hpp"
 
 namespace lockstep {
 
@@ -25,6 +26,12 @@ struct LogPlan {
   // A metric that is a list may be long, so only monitored steps log it.
   bool takes_lists(int64_t step) const { return monitor_every > 0 && step % monitor_every == 0; }
 };
+
+// metrics.jsonl and TensorBoard's event files. Opening either drops the steps that are about to be
+// run again, so that each appears once. A step is written before the next one starts.
+std::unique_ptr<Observer> open_metrics_log(const std::string& path, const LogPlan& plan);
+std::unique_ptr<Observer> open_tensorboard_log(const std::string& folder, const LogPlan& plan,
+                                               const std::string& recipe);
 
 // A file that only grows. It has no buffer, so a kill loses nothing that was appended.
 class LogFile {

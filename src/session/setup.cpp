@@ -1,0 +1,311 @@
+// Sets a training session up, new or from its run folder. Every check comes before the first write.
+
+#include <algorithm>
+#include <filesystem>
+#include <future>
+#include <utility>
+
+#include "lockstep/checkpoint/first_tokenizer.hpp"
+#include "lockstep/checkpoint/resume.hpp"
+#include "lockstep/checkpoint/state.hpp"
+#include "lockstep/models/registry.hpp"
+#include "lockstep/report/logs.hpp"
+#include "lockstep/session/memory.hpp"
+#include "lockstep/session/session.hpp"
+
+namespace lockstep {
+namespace {
+
+// Runs `action` on rank 0, the only rank that touches the run folder, which therefore need not be
+// on a shared file system. A large file or a dead node's lock may take longer than the hang
+// timeout, so rank 0 goes on answering the other ranks meanwhile. Collective.
+void run_root_io(World& world, const std::function<void()>& action) {
+  world.on_root([&] {
+    std::future<void> work = std::async(std::launch::async, action);
+    world.wait_for_disk(
+        [&] { return work.wait_for(std::chrono::seconds(0)) == std::future_status::ready; },
+        [] { return 0; }, "the run folder");
+    work.get();
+  });
+}
+
+// The record of rank 0's checkpoint, on every rank; none for a new run.
+std::optional<RunRecord> stored_record(World& world, const std::optional<Checkpoint>& checkpoint) {
+  uint32_t resumes = checkpoint ? 1 : 0;
+  world.max({&resumes, 1});
+  if (resumes == 0) {
+    return std::nullopt;
+  }
+  RunRecord record = checkpoint ? checkpoint->record : RunRecord{};
+  broadcast_record(world, record);
+  return record;
+}
+
+// A relative path may resolve elsewhere once its file is deleted, so then only the names count.
+bool names_same_file(const std::filesystem::path& path, const std::filesystem::path& stored) {
+  const auto name = [](const std::filesystem::path& whole) {
+    return (whole / "").parent_path().filename();
+  };
+  std::error_code unreadable;
+  return path.native() == stored.native() ||
+         (!std::filesystem::exists(path, unreadable) && name(path) == name(stored));
+}
+
+// Puts the hash of --init-from into the recipe, so that other weights count as a change and a moved
+// file does not. If rank 0 has to read the file for that, it leaves the weights in `first`.
+void pin_initial_weights(World& world, TrainingPlan& plan, const ModelRecipe& before,
+                         FirstWeights& first) {
+  ModelRecipe& model = plan.recipe.model;
+  if (model.init_from.empty() || !model.init_hash.empty()) {
+    return;
+  }
+  run_root_io(world, [&] {
+    if (!before.init_from.empty() && names_same_file(model.init_from, before.init_from)) {
+      model.init_from = before.init_from;
+      model.init_hash = before.init_hash;
+    } else {
+      first = first_weights(plan.model, plan.recipe);
+      model.init_hash = first.hash;
+    }
+  });
+  world.broadcast(model.init_from);
+  world.broadcast(model.init_hash);
+}
+
+// Each node may have its own copy of the recipe and the data. Their paths may differ.
+void check_ranks_agree(World& world, const TrainingPlan& plan, const std::string& fingerprints) {
+  std::string inputs = fingerprints;
+  for (const OptionValue& option : recipe_values(plan.recipe)) {
+    const bool is_path = only_locates_data(option.name) || option.name == "init-from" ||
+                         option.name == "tokenizer" ||
+                         (option.name == "model" && plan.recipe.model.is_onnx());
+    inputs += is_path ? "" : option.value + "\n";
+  }
+  for (const auto& [name, bytes] : plan.model.assets()) {
+    inputs += bytes;
+  }
+  std::string root_inputs = inputs;
+  world.broadcast(root_inputs);
+  world.together([&] {
+    if (inputs != root_inputs) {
+      refuse("the recipe or the data here differs from rank 0's; give every node the same files");
+    }
+  });
+}
+
+// Data-dependent initialisation: computes the tensors that rank 0 names in `wanted` from the run's
+// first grain, and writes them to `state` and to the device, which holds that state. Collective.
+void calibrate(const RankContext& context, const TrainingPlan& plan,
+               const std::vector<std::string>& wanted, ModelState& state) {
+  const std::vector<std::string>& names = plan.model.traits().calibrated;
+  if (names.empty()) {
+    return;
+  }
+  std::vector<Tensor> values;
+  std::unique_ptr<Program> program;
+  context.device.begin({.sums_gradients = false});
+  context.world.on_root([&] {
+    const Grain grain = plan.data->read(plan.batches.span(0, 0));
+    program = context.device.compile(plan.model.graph(grain.shape(), Mode::calibrate));
+    const GrainJob first = {program.get(), &grain, &values};
+    context.device.run({&first, 1});
+  });
+  context.device.finish();
+  context.world.on_root([&] {
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (std::ranges::count(wanted, names[i]) > 0) {
+        std::ranges::copy(values[i].as<float>(),
+                          tensor_in(state, plan.model.spec(), names[i]).begin());
+      }
+    }
+    if (!is_finite(state)) {
+      refuse(
+          "the first grain gives this model first weights that are NaN or infinite; check the "
+          "data");
+    }
+  });
+  broadcast_state(context.world, plan.model.spec(), state.slots.size(), state);
+  context.device.replace(state);
+}
+
+}  // namespace
+
+int64_t complete_recipe(Recipe& recipe, const Layout& layout) {
+  resolve_batch(recipe, layout);
+  resolve(recipe);
+  resolve_model(recipe.model);
+  // The stored recipe must mean the same from any working directory, and after a file is gone.
+  const auto make_absolute = [](std::string& path) {
+    if (!path.empty()) {
+      path = std::filesystem::absolute(path);
+    }
+  };
+  recipe.data.path = with_absolute_paths(recipe.data.path);
+  make_absolute(recipe.model.init_from);
+  make_absolute(recipe.model.text.tokenizer);
+  if (recipe.model.is_onnx()) {
+    make_absolute(recipe.model.name);
+  }
+  return grains_in_flight(layout, recipe);
+}
+
+Session::Session(World& world, Recipe recipe, SessionOptions options)
+    : world_(world), options_(std::move(options)), run_{RunFolder(options_.folder)} {
+  const bool has_folder = !options_.folder.empty();
+  options_.hardware.layout.ranks = world_.size();
+
+  // 1. The recipe, the data and the model.
+  NewestCheckpoint newest;  // on rank 0
+  if (has_folder) {
+    run_root_io(world_, [&] { newest = run_.folder.newest_checkpoint(); });
+  }
+  const std::optional<RunRecord> stored = stored_record(world_, newest.checkpoint);
+  const Assets assets = stored ? stored->assets : first_tokenizer(world_, recipe.model);
+  world_.together([&] {
+    if (stored) {
+      inherit(*stored, recipe);
+    }
+    grains_in_flight_ = complete_recipe(recipe, layout());
+    plan_ = open_plan(recipe, assets);
+    check_memory(*plan_, world_, options_.hardware.device);
+    check_thresholds(options_.loop.monitor, model());
+    if (has_folder) {
+      open_validation_data();
+    }
+  });
+
+  // 2. The record and the weights, on the host.
+  FirstWeights first;  // on rank 0
+  if (has_folder) {
+    pin_initial_weights(world_, *plan_, stored ? stored->recipe.model : ModelRecipe(), first);
+    make_record(stored);
+  } else {
+    run_.record = new_record(*plan_, "");
+  }
+  const std::vector<SlotSpec> slots = optimizer_slots(plan_->recipe.optimizer);
+  world_.on_root([&] {
+    if (newest.checkpoint) {
+      first.state = restored_state(model(), slots, *newest.checkpoint);
+      run_.history = std::move(newest.checkpoint->history);
+      run_.saved_hash = newest.checkpoint->state_hash;
+      newest.checkpoint.reset();
+    } else if (first.state.parameters.empty()) {
+      first = first_weights(model(), plan_->recipe);
+    }
+    run_.state = std::move(first.state);
+  });
+  broadcast_state(world_, model().spec(), slots.size(), run_.state);
+
+  // 3. The device.
+  hardware_ = options_.shared_hardware
+                  ? *options_.shared_hardware
+                  : open_hardware(world_, options_.hardware, plan_->recipe.precision);
+  load_device();
+  if (!stored) {
+    calibrate(context(), *plan_, first.to_calibrate, run_.state);
+  }
+  const std::vector<std::string> machines = world_.gather(machine_fingerprint(*hardware_.device));
+  if (!was_already_finished()) {
+    record_machines(run_.record, machines);
+  }
+
+  warnings_ = first.warnings;
+  for (const std::string& fault : newest.faults) {
+    warnings_.push_back(fault + "; it is set aside, and an older checkpoint is used");
+  }
+  const std::vector<Departure>& departures = run_.record.departures;
+  for (size_t i = stored ? stored->departures.size() : 0; i < departures.size(); ++i) {
+    warnings_.push_back(fmt::format("from step {}: {}", departures[i].step, departures[i].text));
+  }
+
+  // 4. The first write.
+  if (has_folder) {
+    run_root_io(world_, [&] { take_folder(newest.steps); });
+  } else {
+    run_.state = {};  // only checkpoints need the host's copy
+  }
+}
+
+// Fills in what a resumed run takes from its checkpoint.
+void Session::inherit(const RunRecord& stored, Recipe& recipe) {
+  resumed_step_ = stored.step;
+  if (options_.recipe_on_resume) {
+    recipe = options_.recipe_on_resume(stored.recipe);
+  }
+  if (recipe.batch == 0) {
+    recipe.batch = stored.recipe.batch;
+  }
+  options_.validation_data = options_.validation_data.value_or(stored.validation_data);
+  // A requeued command has to work on any number of ranks, so its accumulation is only a limit.
+  Layout& layout = options_.hardware.layout;
+  const int64_t grain = recipe.grain > 0 ? recipe.grain : stored.recipe.grain;
+  const int64_t grains_per_rank = ceil_div(ceil_div(recipe.batch, grain), layout.ranks);
+  layout.accumulate = layout.micro_batch > 0 ? 0 : std::min(layout.accumulate, grains_per_rank);
+}
+
+void Session::open_validation_data() {
+  const DataInfo& info = plan_->data->info();
+  const std::string path = options_.validation_data.value_or("");
+  if (path.empty() && !info.has_held_out_part) {
+    return;
+  }
+  Recipe recipe = plan_->recipe;
+  recipe.data.path = path.empty() ? recipe.data.path : path;
+  validation_ = open_matching_data(recipe, model(), info.class_names, info.feature_names,
+                                   path.empty() ? DataUse::held_out : DataUse::evaluation);
+}
+
+// Refuses a change of the recipe or the data, and ranks whose inputs differ.
+void Session::make_record(const std::optional<RunRecord>& stored) {
+  std::string data_fingerprint;
+  std::string validation_fingerprint;
+  world_.together([&] {
+    data_fingerprint = plan_->data->fingerprint();
+    validation_fingerprint = validation_ ? validation_->fingerprint() : "";
+  });
+  check_ranks_agree(world_, *plan_, data_fingerprint + validation_fingerprint);
+  RunRecord& record = run_.record;
+  world_.together([&] {
+    record = stored ? resumed_record(*stored, *plan_, data_fingerprint, options_.accept_changes)
+                    : new_record(*plan_, data_fingerprint);
+  });
+  const std::string validation_path = options_.validation_data.value_or("");
+  record.validation_data = validation_path.empty() ? "" : with_absolute_paths(validation_path);
+  // The validation set changed, so the stored best loss is no longer comparable.
+  if (validation_ && validation_fingerprint != record.validation_fingerprint) {
+    record.validation_fingerprint = validation_fingerprint;
+    record.best_step = -1;
+  }
+  // The alerts' ranges only hold for the same recipe and data, so a new departure resets them.
+  if (stored && record.departures.size() == stored->departures.size()) {
+    record.alerts = stored->alerts;
+    if (recipe_changes(stored->recipe, record.recipe).empty()) {
+      run_.saved_step = record.step;
+    }
+  }
+}
+
+// Locks the folder, which had the checkpoints `steps_found`, and opens its logs. For rank 0.
+void Session::take_folder(const std::vector<int64_t>& steps_found) {
+  const RunRecord& record = run_.record;
+  const RunFolder& folder = run_.folder;
+  run_.lock = std::make_unique<RunLock>(folder.path());
+  if (folder.checkpoint_steps() != steps_found) {
+    refuse("another run wrote to {} while this one started; run the command again", folder.path());
+  }
+  folder.prepare(record.step, record.recipe);
+  // The previous job may have been killed after its save, but before it marked the best.
+  folder.mark_best(record);
+  const LogPlan log_plan = {.start_step = record.step,
+                            .keeps_validation = record.validated_step == record.step,
+                            .every = options_.log_every,
+                            .total_steps = record.total_steps,
+                            .monitor_every = options_.loop.monitor.every};
+  metrics_log_ = open_metrics_log(folder.metrics_path(), log_plan);
+  tensorboard_log_ =
+      open_tensorboard_log(folder.tensorboard_path(), log_plan, recipe_text(record.recipe));
+  observers_.add(*metrics_log_);
+  observers_.add(*tensorboard_log_);
+}
+
+}  // namespace lockstep
