@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "cli/commands.hpp"
+#include "cli/command_line.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/core/version.hpp"
 #include "lockstep/train/stopping.hpp"
@@ -15,39 +15,36 @@
 namespace lockstep {
 namespace {
 
-const std::vector<Command>& commands() {
-  // clang-format off
-  static const std::vector<Command> all = {
-      {"train", {"[RECIPE.ini]"}, "Train a model. The same command again resumes, on any layout.",
-       "mpirun -np 4 lockstep train fashion-mnist.ini --out runs/fashion", Ranks::all, run_train},
-      {"plan", {"[RECIPE.ini]"}, "Show the batch split, memory and learning rates of a run.",
-       "lockstep plan fashion-mnist.ini --ranks 4 --lr-at 0,500", Ranks::first, run_plan},
-      {"eval", {"RUN"}, "Measure loss and accuracy, with each sample counted once.",
-       "lockstep eval runs/fashion --data test.h5", Ranks::all, run_eval},
-      {"predict", {"RUN"}, "Write the model's output for each sample, in order.",
-       "lockstep predict runs/fashion --data new.h5 --out logits.h5", Ranks::all, run_predict},
-      {"pack", {}, "Convert any supported data to HDF5, laid out for fast shuffled reads.",
-       "lockstep pack --data photos/train --image-size 256 --out train.h5", Ranks::first, run_pack},
-      {"inspect", {"RUN"}, "Show the step, recipe, history and tensors of a checkpoint.",
-       "lockstep inspect runs/fashion", Ranks::first, run_inspect},
-      {"diff", {"RUN", "RUN"}, "Compare two states: exit 0 if they are identical, else 1.",
-       "lockstep diff runs/one-rank runs/four-ranks", Ranks::first, run_diff},
-      {"export", {"RUN"}, "Write the weights as safetensors, or an imported model as ONNX.",
-       "lockstep export runs/fashion --out fashion.safetensors", Ranks::first, run_export},
-      {"bench", {"[RECIPE.ini]"}, "Measure throughput and memory, and show where the time goes.",
-       "lockstep bench --model cnn --batch 128", Ranks::all, run_bench},
-      {"selftest", {}, "Check this machine: the kernels, the collectives and the promise.",
-       "mpirun -np 4 lockstep selftest", Ranks::all, run_selftest},
-  };
-  // clang-format on
-  return all;
-}
+// clang-format off
+const Command commands[] = {
+    {"train", {"[RECIPE.ini]"}, "Train a model. The same command again resumes, on any layout.",
+     "mpirun -np 4 lockstep train fashion-mnist.ini --out runs/fashion", Ranks::all, run_train},
+    {"plan", {"[RECIPE.ini]"}, "Show the batch split, memory and learning rates of a run.",
+     "lockstep plan fashion-mnist.ini --ranks 4 --lr-at 0,500", Ranks::first, run_plan},
+    {"eval", {"RUN"}, "Measure loss and accuracy, with each sample counted once.",
+     "lockstep eval runs/fashion --data test.h5", Ranks::all, run_eval},
+    {"predict", {"RUN"}, "Write the model's output for each sample, in order.",
+     "lockstep predict runs/fashion --data new.h5 --out logits.h5", Ranks::all, run_predict},
+    {"pack", {}, "Convert any supported data to HDF5, laid out for fast shuffled reads.",
+     "lockstep pack --data photos/train --image-size 256 --out train.h5", Ranks::first, run_pack},
+    {"inspect", {"RUN"}, "Show the step, recipe, history and tensors of a checkpoint.",
+     "lockstep inspect runs/fashion", Ranks::first, run_inspect},
+    {"diff", {"RUN", "RUN"}, "Compare two states: exit 0 if they are identical, else 1.",
+     "lockstep diff runs/one-rank runs/four-ranks", Ranks::first, run_diff},
+    {"export", {"RUN"}, "Write the weights as safetensors, or an imported model as ONNX.",
+     "lockstep export runs/fashion --out fashion.safetensors", Ranks::first, run_export},
+    {"bench", {"[RECIPE.ini]"}, "Measure throughput and memory, and show where the time goes.",
+     "lockstep bench --model cnn --batch 128", Ranks::all, run_bench},
+    {"selftest", {}, "Check this machine: the kernels, the collectives and the promise.",
+     "mpirun -np 4 lockstep selftest", Ranks::all, run_selftest},
+};
+// clang-format on
 
 std::string overview() {
   std::string text =
       "One recipe, one result, bit for bit, on any layout and across any restart.\n\n"
       "Usage: lockstep COMMAND [OPTIONS]\n\n";
-  for (const Command& command : commands()) {
+  for (const Command& command : commands) {
     text += fmt::format("  {:<9} {}\n", command.name, command.summary);
   }
   return text +
@@ -63,7 +60,7 @@ const Command& find_command(const std::string& name) {
     throw SharedError(ExitCode::finished, build_fingerprint());
   }
   std::vector<std::string> names;
-  for (const Command& command : commands()) {
+  for (const Command& command : commands) {
     if (command.name == name) {
       return command;
     }

@@ -8,7 +8,6 @@
 #include "lockstep/checkpoint/first_tokenizer.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/report/json.hpp"
-#include "lockstep/session/memory.hpp"
 #include "lockstep/session/scaling.hpp"
 
 namespace lockstep {
@@ -89,8 +88,7 @@ class ScalingPlan {
     fmt::print("\nAn estimate, not a measurement:\n");
     print_field(stdout, "assuming",
                 fmt::format("{:g} {}s/s and {:g} GB/s of memory a {}, {} a node at {:g} Gbit/s, "
-                            "{:g} Gbit/s between "
-                            "nodes, {:g} us a message",
+                            "{:g} Gbit/s between nodes, {:g} us a message",
                             cluster_.throughput, unit_, cluster_.memory_speed,
                             on_cpu_ ? "rank" : "GPU", cluster_.ranks_per_node,
                             cluster_.node_link_speed, cluster_.link_speed, cluster_.latency));
@@ -132,8 +130,7 @@ class ScalingPlan {
   Cluster cluster_;
   StepEstimate planned_;
   StepEstimate at_best_grain_;
-  // With the recipe's batch, and with as many grains on every rank as the planned job's busiest
-  // has.
+  // For each number of ranks: with the recipe's batch, and with the planned job's grains per rank.
   std::vector<std::pair<StepEstimate, StepEstimate>> rows_;
 };
 

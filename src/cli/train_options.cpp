@@ -1,7 +1,6 @@
 #include "cli/train_options.hpp"
 
 #include "cli/command_line.hpp"
-#include "lockstep/core/text.hpp"
 
 namespace lockstep {
 namespace {

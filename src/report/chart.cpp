@@ -102,12 +102,9 @@ std::string draw_chart(const std::string& title, const std::vector<ChartPoint>& 
   if (means.empty()) {
     return "";
   }
-  double low = INFINITY;
-  double high = -INFINITY;
-  for (const auto& [x, value] : means) {
-    low = std::min(low, value);
-    high = std::max(high, value);
-  }
+  const auto mean_of = [](const auto& column) { return column.second; };
+  const double low = std::ranges::min_element(means, {}, mean_of)->second;
+  const double high = std::ranges::max_element(means, {}, mean_of)->second;
   const bool is_logarithmic = low > 0 && high >= 100 * low;
   const auto y_of = [&](double value) {
     const double fraction = is_logarithmic ? std::log(high / value) / std::log(high / low)

@@ -65,28 +65,25 @@ void GrainRunner::read_ahead(Loader::Spans spans) {
 
 void GrainRunner::run(int64_t grains, GrainOutputs* outputs) {
   for (; grains > 0; grains -= grains_in_flight_) {
-    run_micro_batch(std::min(grains, grains_in_flight_), grains <= grains_in_flight_, outputs);
-  }
-}
+    const Stopwatch waiting;
+    std::vector<Grain> micro_batch(std::min(grains, grains_in_flight_));
+    for (Grain& grain : micro_batch) {
+      context_.world.heartbeat();
+      grain = loader_->next();
+    }
+    data_wait_ += waiting.seconds();
 
-void GrainRunner::run_micro_batch(int64_t grains, bool is_last, GrainOutputs* outputs) {
-  const Stopwatch waiting;
-  std::vector<Grain> micro_batch(grains);
-  for (Grain& grain : micro_batch) {
-    context_.world.heartbeat();
-    grain = loader_->next();
-  }
-  data_wait_ += waiting.seconds();
-
-  GrainOutputs results(outputs != nullptr ? grains : 0);
-  std::vector<GrainJob> jobs(grains);
-  for (int64_t i = 0; i < grains; ++i) {
-    jobs[i] = {&program(micro_batch[i].shape()), &micro_batch[i],
-               outputs != nullptr ? &results[i] : nullptr, is_last};
-  }
-  context_.device.run(jobs);
-  for (std::vector<Tensor>& result : results) {
-    outputs->push_back(std::move(result));
+    const bool is_last = grains <= grains_in_flight_;
+    GrainOutputs results(outputs != nullptr ? micro_batch.size() : 0);
+    std::vector<GrainJob> jobs(micro_batch.size());
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      jobs[i] = {&program(micro_batch[i].shape()), &micro_batch[i],
+                 outputs != nullptr ? &results[i] : nullptr, is_last};
+    }
+    context_.device.run(jobs);
+    for (std::vector<Tensor>& result : results) {
+      outputs->push_back(std::move(result));
+    }
   }
 }
 

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "lockstep/backend/cpu/cpu.hpp"
-#include "lockstep/session/memory.hpp"
 
 namespace lockstep {
 namespace {

@@ -19,7 +19,6 @@ Faults check_ops(Device& device, const std::vector<OpCase>& cases) {
   for (const OpCase& op_case : cases) {
     faults.push_back(check_op(device, op_case));
   }
-  std::erase(faults, "");
   return faults;
 }
 
@@ -30,7 +29,6 @@ Faults check_half_ops(Device& gpu, Device& cpu, const std::vector<OpCase>& cases
       faults.push_back(check_against_peer(gpu, cpu, in_half_precision(op_case, format, 0)));
     }
   }
-  std::erase(faults, "");
   return faults;
 }
 
@@ -123,7 +121,8 @@ void selftest(World& world, const Hardware& hardware, const HardwareOptions& opt
               const std::function<void(const MachineCheck&)>& report) {
   const std::unique_ptr<World> alone = world.alone();
   const Hardware alone_hardware = open_hardware(*alone, options, Precision::fp32);
-  const auto finish = [&](const std::string& name, const std::string& claim, const Faults& own) {
+  const auto finish = [&](const std::string& name, const std::string& claim, Faults own) {
+    std::erase(own, "");  // the ops that passed
     MachineCheck check = {name, claim};
     const std::vector<std::string> by_rank = world.gather(join(own, "\n"));
     for (size_t rank = 0; rank < by_rank.size(); ++rank) {

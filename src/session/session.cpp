@@ -1,5 +1,7 @@
 #include "lockstep/session/session.hpp"
 
+#include <algorithm>
+
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/models/registry.hpp"
 
@@ -65,7 +67,29 @@ Evaluation Session::evaluate(const Dataset& data) {
 }
 
 void Session::predict(const Dataset& data, const std::function<void(const Tensor&)>& sink) {
-  lockstep::predict(context(), model(), data, record().recipe.grain, sink);
+  const int64_t grain = record().recipe.grain;
+  // Rounds of a few grains a rank keep the outputs in order and the memory flat. Their size must
+  // be the same on every rank, so it cannot depend on a device's free memory.
+  constexpr int64_t max_round_bytes = int64_t{1} << 28;
+  const int64_t row_bytes = element_count(model().prediction_shape()) * byte_size(DType::f32);
+  const int64_t wanted = grains_in_flight_ > 0 ? grains_in_flight_ : 64;
+  const int64_t round =
+      grain * std::clamp<int64_t>(max_round_bytes / (grain * row_bytes), 1, wanted * world_.size());
+  const Batches rounds({.batch = round, .grain = grain, .epochs = 1}, data.info().samples);
+  GrainRunner runner(context(), model(), Mode::predict, data, rounds);
+  runner.read_ahead(own_spans(world_, rounds, 0, rounds.total_steps()));
+
+  hardware_.device->begin({.sums_gradients = false});
+  for (int64_t step = 0; step < rounds.total_steps(); ++step) {
+    GrainOutputs own;
+    runner.run(own_grains(world_, rounds, step).count, &own);
+    for (const std::vector<Tensor>& outputs : gather_outputs(world_, own)) {
+      if (world_.is_root()) {
+        sink(outputs[0]);
+      }
+    }
+  }
+  hardware_.device->finish();
 }
 
 RankContext Session::context() const {

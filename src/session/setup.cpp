@@ -10,7 +10,6 @@
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/models/registry.hpp"
 #include "lockstep/report/logs.hpp"
-#include "lockstep/session/memory.hpp"
 #include "lockstep/session/session.hpp"
 
 namespace lockstep {

@@ -41,8 +41,6 @@ class GrainRunner {
   double take_data_wait() { return std::exchange(data_wait_, 0); }
 
  private:
-  void run_micro_batch(int64_t grains, bool is_last, GrainOutputs* outputs);
-
   RankContext context_;
   const Model& model_;
   Mode mode_;

@@ -23,8 +23,4 @@ class Evaluator {
   GrainRunner runner_;
 };
 
-// Hands the model's outputs to `sink` on rank 0, in the order of the data. Collective.
-void predict(const RankContext& context, const Model& model, const Dataset& data, int64_t grain,
-             const std::function<void(const Tensor&)>& sink);
-
 }  // namespace lockstep
