@@ -1,11 +1,41 @@
 #include "lockstep/runtime/grain_runner.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "lockstep/core/stopwatch.hpp"
 
 namespace lockstep {
+namespace {
+
+void put_number(std::string& message, int64_t number) {
+  message.append(reinterpret_cast<const char*>(&number), sizeof number);
+}
+
+void take_bytes(std::string_view& message, void* to, size_t count) {
+  std::memcpy(to, message.data(), count);
+  message.remove_prefix(count);
+}
+
+int64_t take_number(std::string_view& message) {
+  int64_t number = 0;
+  take_bytes(message, &number, sizeof number);
+  return number;
+}
+
+Tensor take_tensor(std::string_view& message) {
+  const auto type = static_cast<DType>(take_number(message));
+  Shape shape(take_number(message));
+  for (int64_t& extent : shape) {
+    extent = take_number(message);
+  }
+  Tensor tensor = Tensor::zeros(type, shape);
+  take_bytes(message, tensor.bytes.data(), tensor.bytes.size());
+  return tensor;
+}
+
+}  // namespace
 
 GrainRunner::GrainRunner(const RankContext& context, const Model& model, Mode mode,
                          const Dataset& data, const Batches& batches)
@@ -35,33 +65,53 @@ void GrainRunner::read_ahead(Loader::Spans spans) {
 
 void GrainRunner::run(int64_t grains, GrainOutputs* outputs) {
   for (; grains > 0; grains -= grains_in_flight_) {
-    run_micro_batch(std::min(grains, grains_in_flight_), grains <= grains_in_flight_, outputs);
+    const Stopwatch waiting;
+    std::vector<Grain> micro_batch(std::min(grains, grains_in_flight_));
+    for (Grain& grain : micro_batch) {
+      context_.world.heartbeat();
+      grain = loader_->next();
+    }
+    data_wait_ += waiting.seconds();
+
+    const bool is_last = grains <= grains_in_flight_;
+    GrainOutputs results(outputs != nullptr ? micro_batch.size() : 0);
+    std::vector<GrainJob> jobs(micro_batch.size());
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      jobs[i] = {&program(micro_batch[i].shape()), &micro_batch[i],
+                 outputs != nullptr ? &results[i] : nullptr, is_last};
+    }
+    context_.device.run(jobs);
+    for (std::vector<Tensor>& result : results) {
+      outputs->push_back(std::move(result));
+    }
   }
 }
 
-void GrainRunner::run_micro_batch(int64_t grains, bool is_last, GrainOutputs* outputs) {
-  const Stopwatch waiting;
-  std::vector<Grain> micro_batch(grains);
-  for (Grain& grain : micro_batch) {
-    context_.world.heartbeat();
-    grain = loader_->next();
+// The outputs travel as bytes: for each grain its count of tensors, and for each tensor its dtype,
+// rank, shape and elements.
+GrainOutputs gather_outputs(World& world, const GrainOutputs& own) {
+  std::string sent;
+  for (const std::vector<Tensor>& tensors : own) {
+    put_number(sent, std::ssize(tensors));
+    for (const Tensor& tensor : tensors) {
+      put_number(sent, static_cast<int64_t>(tensor.dtype));
+      put_number(sent, std::ssize(tensor.shape));
+      for (const int64_t extent : tensor.shape) {
+        put_number(sent, extent);
+      }
+      sent.append(reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size());
+    }
   }
-  data_wait_ += waiting.seconds();
-
-  GrainOutputs results(outputs != nullptr ? grains : 0);
-  std::vector<GrainJob> jobs(grains);
-  for (int64_t i = 0; i < grains; ++i) {
-    jobs[i] = {&program(micro_batch[i].shape()), &micro_batch[i],
-               outputs != nullptr ? &results[i] : nullptr, is_last};
+  // Ranks hold consecutive grains, so their order is the batch's.
+  GrainOutputs all;
+  for (std::string_view message : world.gather(sent)) {
+    while (!message.empty()) {
+      for (Tensor& tensor : all.emplace_back(take_number(message))) {
+        tensor = take_tensor(message);
+      }
+    }
   }
-  context_.device.run(jobs);
-  for (std::vector<Tensor>& result : results) {
-    outputs->push_back(std::move(result));
-  }
-}
-
-double GrainRunner::take_data_wait() {
-  return std::exchange(data_wait_, 0);
+  return all;
 }
 
 Range own_grains(const World& world, const Batches& batches, int64_t step) {
