@@ -8,10 +8,6 @@
 namespace lockstep {
 namespace {
 
-bool changes_length(const RecipeChange& change) {
-  return change.name == "epochs" || change.name == "steps";
-}
-
 // A path may change. Its content is compared instead, by the data fingerprint and by init-hash.
 bool is_only_a_path(const RecipeChange& change) {
   return only_locates_data(change.name) || change.name == "init-from" || change.name == "tokenizer";
@@ -70,9 +66,10 @@ std::vector<std::string> changes_to_accept(const RunRecord& stored, const RunRec
                                  next.total_steps != stored.total_steps && past_warmup;
   std::vector<std::string> lines;
   for (const RecipeChange& change : changes) {
-    if (changes_length(change) && length_changes_lr) {
+    const bool is_length = change.name == "epochs" || change.name == "steps";
+    if (is_length && length_changes_lr) {
       lines.push_back(change.text() + " (the cosine schedule depends on the length)");
-    } else if (!changes_length(change) && !is_only_a_path(change)) {
+    } else if (!is_length && !is_only_a_path(change)) {
       lines.push_back(change.text());
     }
   }

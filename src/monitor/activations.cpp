@@ -5,24 +5,6 @@
 #include <map>
 
 namespace lockstep {
-namespace {
-
-struct PooledStats {
-  double sum = 0;
-  double count = 0;
-  double min = INFINITY;
-  double max = -INFINITY;
-
-  // An ActivationStats output: {mean, min, max, count}.
-  void add(std::span<const float> stats) {
-    sum += static_cast<double>(stats[0]) * stats[3];
-    min = std::min<double>(min, stats[1]);
-    max = std::max<double>(max, stats[2]);
-    count += stats[3];
-  }
-};
-
-}  // namespace
 
 std::vector<Activation> pool_activations(World& world, const Model& model,
                                          const GrainOutputs& own) {
@@ -33,13 +15,23 @@ std::vector<Activation> pool_activations(World& world, const Model& model,
   }
   stats = gather_outputs(world, stats);
 
+  struct Pool {
+    double sum = 0;
+    double count = 0;
+    double min = INFINITY;
+    double max = -INFINITY;
+  };
   // A layer that runs twice has two ActivationStats ops, and is reported once.
-  std::map<std::string, PooledStats> pooled;
+  std::map<std::string, Pool> pooled;
   for (size_t layer = 0; layer < layers.size(); ++layer) {
-    PooledStats& pool = pooled[layers[layer]];
+    Pool& pool = pooled[layers[layer]];
     // Grains are added in the order of the batch, whichever rank ran them.
     for (const std::vector<Tensor>& grain : stats) {
-      pool.add(grain[layer].as<float>());
+      const std::span<const float> one = grain[layer].as<float>();  // {mean, min, max, count}
+      pool.sum += static_cast<double>(one[0]) * one[3];
+      pool.min = std::min<double>(pool.min, one[1]);
+      pool.max = std::max<double>(pool.max, one[2]);
+      pool.count += one[3];
     }
   }
   std::vector<Activation> activations;

@@ -49,139 +49,142 @@ std::string range_text(double value, double low, double high) {
                      : fmt::format("{:.3g}, after {:.3g} to {:.3g}", value, low, high);
 }
 
-}  // namespace
+// The rules for one step, against the ranges before it.
+struct AlertRules {
+  const AlertMemory& memory;
+  const StepReport& report;
+  int64_t batch;
+  bool loss_is_in_nats;
+  // While the loss falls fast, large changes in gradients and activations are normal.
+  bool loss_is_at_new_low = memory.loss.seen > 0 &&
+                            report.loss < std::ranges::min(closed_windows(memory.loss.lows));
+  // A few samples may be alike, or all easy, by chance.
+  bool can_show_collapse = report.samples == batch && report.targets >= 16;
 
-std::optional<Alert> Alerts::check(const StepReport& report, double update_ratio) {
-  const std::optional<Alert> cause = model_alert(report, update_ratio);
-  // Layers before a batch norm change their scale in the first steps, even in a healthy run.
-  const bool is_unsteady = report.step <= window_length || loss_is_at_new_low(report);
-  const double max_rise = is_unsteady ? spread_rise * spread_rise : spread_rise;
-  const bool is_outside = cause || layer_alert(report, max_rise);
-  memory_.outside_step = is_outside ? report.step : memory_.outside_step;
-
-  // An alert is raised once, names a layer in this step or a later one, and then settles.
-  std::optional<Alert> alert;
-  if (memory_.raised_step == 0 && is_outside) {
-    memory_.raised_step = report.step;
-    alert = cause;
-  }
-  if (memory_.raised_step > 0 && !memory_.has_named_layer) {
-    if (const std::optional<Alert> layer = layer_alert(report, affected_rise)) {
-      memory_.has_named_layer = true;
-      alert = alert ? Alert{alert->signal, layer->layer, alert->text + "; " + layer->text} : layer;
+  std::optional<Alert> model_alert(double update_ratio) const {
+    std::optional<Alert> alert = loss_alert();
+    if (!alert) {
+      alert = gradient_alert();
     }
-  }
-  if (!alert && memory_.raised_step > 0 && report.step >= memory_.outside_step + settling_steps) {
-    alert = {.text = fmt::format("the alert of step {} has settled, at a loss of {:.4g}",
-                                 memory_.raised_step, report.loss)};
-    memory_.raised_step = 0;
-    memory_.has_named_layer = false;
-  }
-  update_ranges(report);
-  return alert;
-}
-
-std::optional<Alert> Alerts::model_alert(const StepReport& report, double update_ratio) const {
-  std::optional<Alert> alert = loss_alert(report);
-  if (!alert) {
-    alert = gradient_alert(report);
-  }
-  if (!alert && update_ratio > max_update_ratio) {
-    alert = {"update", "",
-             fmt::format("the update was {:.3g} times the size of the weights", update_ratio)};
-  }
-  return alert;
-}
-
-// A healthy loss does not grow, so it is compared with a lagging level, the median of the windows'
-// highs. That catches a slow rise too.
-std::optional<Alert> Alerts::loss_alert(const StepReport& report) const {
-  const RecentRange& range = memory_.loss;
-  if (range.seen == 0) {
-    return std::nullopt;
-  }
-  std::vector<double> highs = closed_windows(range.highs);
-  std::ranges::sort(highs);
-  const double high = highs[highs.size() / 2];
-  if (!has_risen(report, report.loss, range, high,
-                 loss_is_in_nats_ ? loss_rise : loss_rise * loss_rise)) {
-    return std::nullopt;
-  }
-  return Alert{"loss", "",
-               "the loss is " + range_text(report.loss, std::ranges::min(range.lows), high)};
-}
-
-// Gradients and spreads do grow in a healthy run, so only a sudden change counts.
-std::optional<Alert> Alerts::gradient_alert(const StepReport& report) const {
-  const RecentRange& range = memory_.gradient_norm;
-  if (range.seen == 0 || loss_is_at_new_low(report)) {
-    return std::nullopt;
-  }
-  const double norm = report.gradient_norm;
-  const double low = std::ranges::min(range.lows);
-  const double high = std::ranges::max(range.highs);
-  if (!has_risen(report, norm, range, high, gradient_rise) &&
-      !(can_show_collapse(report) && norm < low / collapse)) {
-    return std::nullopt;
-  }
-  return Alert{"gnorm", "", "the gradient norm is " + range_text(norm, low, high)};
-}
-
-std::optional<Alert> Alerts::layer_alert(const StepReport& report, double factor) const {
-  for (const Activation& activation : report.activations) {
-    const auto range = memory_.spreads.find(activation.layer);
-    if (range == memory_.spreads.end() || range->second.seen == 0) {
-      continue;
+    if (!alert && update_ratio > max_update_ratio) {
+      alert = {"update", "",
+               fmt::format("the update was {:.3g} times the size of the weights", update_ratio)};
     }
-    const double spread = activation.spread;
-    const double low = std::ranges::min(range->second.lows);
-    const double high = std::ranges::max(range->second.highs);
-    // Outputs of the order of one are normal, however small they began.
-    if (!(spread <= factor * std::max(high, 1.0)) ||
-        (can_show_collapse(report) && spread < low / collapse)) {
-      return Alert{"spread", activation.layer,
-                   fmt::format("the first layer affected is {}, with a spread of {}",
-                               activation.layer, range_text(spread, low, high))};
-    }
+    return alert;
   }
-  return std::nullopt;
-}
 
-bool Alerts::has_risen(const StepReport& report, double value, const RecentRange& range,
-                       double high, double factor) const {
-  // One hard sample among those that a model has learned must not look like an explosion.
-  const double min_scale = std::max(std::abs(range.first) / 8, loss_is_in_nats_ ? 0.25 : 0);
-  const double scale = std::max(std::abs(high), min_scale);
-  // A mean of few terms is noisy: the factor grows 1,000 times for 2 targets, 1.5 times for 32.
-  const double noise = std::pow(1e6, 1 / static_cast<double>(std::max<int64_t>(report.targets, 1)));
-  const double shortness = static_cast<double>(batch_) / static_cast<double>(report.samples);
-  return scale > 0 && value > high + (factor * noise * shortness - 1) * scale;
-}
+  // A healthy loss does not grow, so it is compared with a lagging level, the median of the
+  // windows' highs. That catches a slow rise too.
+  std::optional<Alert> loss_alert() const {
+    const RecentRange& range = memory.loss;
+    if (range.seen == 0) {
+      return std::nullopt;
+    }
+    std::vector<double> highs = closed_windows(range.highs);
+    std::ranges::sort(highs);
+    const double high = highs[highs.size() / 2];
+    if (!has_risen(report.loss, range, high, loss_is_in_nats ? loss_rise : loss_rise * loss_rise)) {
+      return std::nullopt;
+    }
+    return Alert{"loss", "",
+                 "the loss is " + range_text(report.loss, std::ranges::min(range.lows), high)};
+  }
 
-// While the loss falls fast, large changes in gradients and activations are normal.
-bool Alerts::loss_is_at_new_low(const StepReport& report) const {
-  const RecentRange& range = memory_.loss;
-  return range.seen > 0 && report.loss < std::ranges::min(closed_windows(range.lows));
-}
+  // Gradients and spreads do grow in a healthy run, so only a sudden change counts.
+  std::optional<Alert> gradient_alert() const {
+    const RecentRange& range = memory.gradient_norm;
+    if (range.seen == 0 || loss_is_at_new_low) {
+      return std::nullopt;
+    }
+    const double norm = report.gradient_norm;
+    const double low = std::ranges::min(range.lows);
+    const double high = std::ranges::max(range.highs);
+    if (!has_risen(norm, range, high, gradient_rise) &&
+        !(can_show_collapse && norm < low / collapse)) {
+      return std::nullopt;
+    }
+    return Alert{"gnorm", "", "the gradient norm is " + range_text(norm, low, high)};
+  }
 
-// A few samples may be alike, or all easy, by chance.
-bool Alerts::can_show_collapse(const StepReport& report) const {
-  return report.samples == batch_ && report.targets >= 16;
-}
+  std::optional<Alert> layer_alert(double factor) const {
+    for (const Activation& activation : report.activations) {
+      const auto range = memory.spreads.find(activation.layer);
+      if (range == memory.spreads.end() || range->second.seen == 0) {
+        continue;
+      }
+      const double spread = activation.spread;
+      const double low = std::ranges::min(range->second.lows);
+      const double high = std::ranges::max(range->second.highs);
+      // Outputs of the order of one are normal, however small they began.
+      if (!(spread <= factor * std::max(high, 1.0)) ||
+          (can_show_collapse && spread < low / collapse)) {
+        return Alert{"spread", activation.layer,
+                     fmt::format("the first layer affected is {}, with a spread of {}",
+                                 activation.layer, range_text(spread, low, high))};
+      }
+    }
+    return std::nullopt;
+  }
 
-void Alerts::update_ranges(const StepReport& report) {
-  if (report.samples == batch_) {
-    add_value(memory_.loss, report.loss, window_length);
-    add_value(memory_.gradient_norm, report.gradient_norm, window_length);
+  bool has_risen(double value, const RecentRange& range, double high, double factor) const {
+    // One hard sample among those that a model has learned must not look like an explosion.
+    const double min_scale = std::max(std::abs(range.first) / 8, loss_is_in_nats ? 0.25 : 0);
+    const double scale = std::max(std::abs(high), min_scale);
+    // A mean of few terms is noisy: the factor grows 1,000 times for 2 targets, 1.5 times for 32.
+    const double noise =
+        std::pow(1e6, 1 / static_cast<double>(std::max<int64_t>(report.targets, 1)));
+    const double shortness = static_cast<double>(batch) / static_cast<double>(report.samples);
+    return scale > 0 && value > high + (factor * noise * shortness - 1) * scale;
+  }
+};
+
+void update_ranges(AlertMemory& memory, const StepReport& report, int64_t batch) {
+  if (report.samples == batch) {
+    add_value(memory.loss, report.loss, window_length);
+    add_value(memory.gradient_norm, report.gradient_norm, window_length);
   }
   // Until an alert has named a layer, the layers keep the ranges that they had before it.
-  const bool awaits_layer = memory_.raised_step > 0 && !memory_.has_named_layer;
+  const bool awaits_layer = memory.raised_step > 0 && !memory.has_named_layer;
   for (const Activation& activation : report.activations) {
-    RecentRange& range = memory_.spreads[activation.layer];
+    RecentRange& range = memory.spreads[activation.layer];
     if (!awaits_layer || range.seen == 0) {
       add_value(range, activation.spread, 1);
     }
   }
+}
+
+}  // namespace
+
+std::optional<Alert> check_alerts(AlertMemory& memory, const StepReport& report,
+                                  double update_ratio, int64_t batch, bool loss_is_in_nats) {
+  const AlertRules rules = {memory, report, batch, loss_is_in_nats};
+  const std::optional<Alert> cause = rules.model_alert(update_ratio);
+  // Layers before a batch norm change their scale in the first steps, even in a healthy run.
+  const bool is_unsteady = report.step <= window_length || rules.loss_is_at_new_low;
+  const double max_rise = is_unsteady ? spread_rise * spread_rise : spread_rise;
+  const bool is_outside = cause || rules.layer_alert(max_rise);
+  memory.outside_step = is_outside ? report.step : memory.outside_step;
+
+  // An alert is raised once, names a layer in this step or a later one, and then settles.
+  std::optional<Alert> alert;
+  if (memory.raised_step == 0 && is_outside) {
+    memory.raised_step = report.step;
+    alert = cause;
+  }
+  if (memory.raised_step > 0 && !memory.has_named_layer) {
+    if (const std::optional<Alert> layer = rules.layer_alert(affected_rise)) {
+      memory.has_named_layer = true;
+      alert = alert ? Alert{alert->signal, layer->layer, alert->text + "; " + layer->text} : layer;
+    }
+  }
+  if (!alert && memory.raised_step > 0 && report.step >= memory.outside_step + settling_steps) {
+    alert = {.text = fmt::format("the alert of step {} has settled, at a loss of {:.4g}",
+                                 memory.raised_step, report.loss)};
+    memory.raised_step = 0;
+    memory.has_named_layer = false;
+  }
+  update_ranges(memory, report, batch);
+  return alert;
 }
 
 }  // namespace lockstep

@@ -3,18 +3,111 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <set>
+#include <tuple>
 
+#include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
+#include "lockstep/core/text.hpp"
+#include "monitor/statistics.hpp"
 
 namespace lockstep {
+namespace {
 
-Monitor::Monitor(const MonitorOptions& options, Device& device, const TrainingPlan& plan,
-                 AlertMemory& memory)
-    : options_(options),
-      plan_(plan),
-      memory_(memory),
-      alerts_(memory, plan.batches.samples_in(0), plan.recipe.model.loss != Loss::mse),
-      parameters_(device, plan.model, options.thresholds) {}
+// Names from ONNX files may hold colons, so '@' separates the pattern from the numbers.
+Thresholds parse_thresholds(const std::string& text) {
+  const size_t at = text.rfind('@');
+  Thresholds parsed;
+  if (at != std::string::npos) {
+    parsed.pattern = trimmed(text.substr(0, at));
+    for (const std::string& number : split(text.substr(at + 1), ':')) {
+      parsed.values.push_back(parse_number("monitor-above", number, any_number));
+    }
+  }
+  if (parsed.pattern.empty() || parsed.values.empty()) {
+    refuse(
+        "--monitor-above takes GLOB@X or GLOB@X:Y, as in 'bn*.weight@0.5:1,fc1.bias@0', not '{}'",
+        text);
+  }
+  return parsed;
+}
+
+std::string thresholds_text(const Thresholds& thresholds) {
+  std::vector<std::string> numbers(thresholds.values.size());
+  std::ranges::transform(thresholds.values, numbers.begin(), number_text);
+  return thresholds.pattern + "@" + join(numbers, ":");
+}
+
+Setting thresholds_setting(std::vector<Thresholds>& field) {
+  const auto parse = [&field](const std::string& text) {
+    field.clear();
+    for (const std::string& entry : split(text, ',')) {
+      field.push_back(parse_thresholds(entry));
+    }
+  };
+  const auto print = [&field] {
+    std::vector<std::string> entries(field.size());
+    std::ranges::transform(field, entries.begin(), thresholds_text);
+    return join(entries, ",");
+  };
+  return {"monitor-above", "GLOB@X:Y,...",
+          "count the values above X, and above Y, in the parameters that match", parse, print};
+}
+
+std::span<float> values_of(std::vector<float>& flat, const TensorSpec& tensor) {
+  return std::span(flat).subspan(tensor.offset, tensor.size());
+}
+
+// NaN for weights that were all zero.
+double ratio_of_norms(double squared_change, double squared_weights) {
+  return squared_weights > 0 ? std::sqrt(squared_change / squared_weights) : NAN;
+}
+
+void describe(ParameterSummary& summary, std::span<const float> values, std::span<float> scratch,
+              std::vector<double> thresholds, const MonitorOptions& options) {
+  std::tie(summary.least, summary.greatest) = min_and_max(values);
+  summary.median = median_of(values, scratch);
+  for (const Thresholds& chosen : options.thresholds) {
+    if (glob_matches(chosen.pattern, summary.name)) {
+      thresholds.insert(thresholds.end(), chosen.values.begin(), chosen.values.end());
+    }
+  }
+  for (const double threshold : std::set(thresholds.begin(), thresholds.end())) {
+    const auto is_above = [threshold](double value) { return value > threshold; };
+    summary.above.push_back({threshold, std::ranges::count_if(values, is_above)});
+  }
+}
+
+}  // namespace
+
+SettingGroup monitor_settings(MonitorOptions& options) {
+  return {"Monitoring (free to change on every restart)",
+          {integer_setting("monitor-every", options.every, {0, 1e12},
+                           "steps between statistics of layers and parameters; 0 turns them and "
+                           "the alerts off"),
+           flag_setting("monitor-whole-maps", options.whole_maps,
+                        "read every pixel of a feature map, not only its centre"),
+           thresholds_setting(options.thresholds)}};
+}
+
+void check_thresholds(const MonitorOptions& options, const Model& model) {
+  std::vector<std::string> names;
+  for (const TensorSpec& parameter : model.spec().parameters) {
+    names.push_back(parameter.name);
+  }
+  for (const ParameterView& view : model.traits().views) {
+    if (std::ranges::count(names, view.parameter) > 0) {
+      names.push_back(view.name);
+    }
+  }
+  for (const Thresholds& thresholds : options.thresholds) {
+    const auto matches = [&](const auto& name) { return glob_matches(thresholds.pattern, name); };
+    if (std::ranges::none_of(names, matches)) {
+      refuse("--monitor-above '{}' matches no trained parameter; the model has {}",
+             thresholds.pattern, join(names, ", "));
+    }
+  }
+}
 
 // Layers change fastest at the start, so the alerts sample more steps there than are logged.
 StatsScope Monitor::stats(int64_t step) const {
@@ -38,7 +131,8 @@ bool Monitor::measures_update(int64_t step) const {
 void Monitor::before(int64_t step) {
   const Stopwatch stopwatch;
   if (measures_update(step)) {
-    parameters_.snapshot_weights();
+    device_.store(state_);
+    before_.swap(state_.parameters);
   }
   seconds_before_ = stopwatch.seconds();
 }
@@ -48,15 +142,16 @@ void Monitor::after(StepReport& report) {
   const int64_t step = report.step;
   const bool was_alerting = is_alerting();
   const bool was_due = logs_parameters(step);
-  const double update_ratio = measures_update(step) ? parameters_.summarise(report) : NAN;
+  const double update_ratio = measures_update(step) ? summarise_parameters(report) : NAN;
 
   // A --gradient-factor changes at this step, so the norm's old range no longer applies.
   if (std::ranges::count(plan_.recipe.gradient_factors, step - 1, &GroupFactor::from) > 0) {
     memory_.gradient_norm = {};
   }
-  report.alert = alerts_.check(report, update_ratio);
+  report.alert = check_alerts(memory_, report, update_ratio, plan_.batches.samples_in(0),
+                              plan_.recipe.model.loss != Loss::mse);
   if (report.alert && !was_alerting && !report.skipped && report.gradient_norm > 0) {
-    report.alert->text += "; the largest gradient is that of " + parameters_.largest_gradient();
+    report.alert->text += "; the largest gradient is that of " + largest_gradient();
   }
 
   if (!was_due && !report.alert) {
@@ -66,6 +161,54 @@ void Monitor::after(StepReport& report) {
     report.activations.clear();
   }
   report.seconds.compute += seconds_before_ + stopwatch.seconds();
+}
+
+// Fills in report.parameters, and returns the update ratio of the whole model.
+double Monitor::summarise_parameters(StepReport& report) {
+  device_.store(state_);
+  device_.store_gradient(gradient_);
+  double all_changes = 0;
+  double all_weights = 0;
+  for (const TensorSpec& parameter : plan_.model.spec().parameters) {
+    const std::span<const float> values = values_of(state_.parameters, parameter);
+    const std::span<float> before = values_of(before_, parameter);
+    const double change = squared_distance(values, before);
+    const double weights = sum_of_squares(before);
+    all_changes += change;
+    all_weights += weights;
+    const double gradient = std::sqrt(sum_of_squares(values_of(gradient_, parameter)));
+    report.parameters.push_back(
+        {.name = parameter.name,
+         .gradient_norm = report.skipped ? NAN : gradient * report.gradient_unit,
+         .update_ratio = ratio_of_norms(change, weights),
+         .least = NAN,
+         .median = NAN,
+         .greatest = NAN});
+    if (std::isnan(change)) {
+      continue;
+    }
+    describe(report.parameters.back(), values, before, {}, options_);
+    for (const ParameterView& view : plan_.model.traits().views) {
+      if (view.parameter == parameter.name) {
+        std::vector<float> shown(values.size());
+        std::ranges::transform(values, shown.begin(), view.transform);
+        report.parameters.push_back({.name = view.name, .is_view = true});
+        describe(report.parameters.back(), shown, before, view.thresholds, options_);
+      }
+    }
+  }
+  return ratio_of_norms(all_changes, all_weights);
+}
+
+// The name of the parameter whose gradient had the largest norm in the last step.
+std::string Monitor::largest_gradient() {
+  device_.store_gradient(gradient_);
+  const std::vector<TensorSpec>& parameters = plan_.model.spec().parameters;
+  std::vector<double> squares(parameters.size());
+  std::ranges::transform(parameters, squares.begin(), [&](const TensorSpec& parameter) {
+    return sum_of_squares(values_of(gradient_, parameter));
+  });
+  return parameters[std::ranges::max_element(squares) - squares.begin()].name;
 }
 
 }  // namespace lockstep

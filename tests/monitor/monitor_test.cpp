@@ -16,14 +16,13 @@ using Disturbance = std::function<void(StepReport&)>;
 // "STEP signal layer" for each alert of 600 steady steps of two layers, after a disturbance.
 std::string alerts_of(const Disturbance& disturb) {
   AlertMemory memory;
-  Alerts alerts(memory, 128, true);
   std::string found;
   for (int64_t step = 1; step <= 600; ++step) {
     StepReport report = {.step = step, .samples = 128, .loss = 1, .gradient_norm = 2};
     report.targets = 128;
     report.activations = {{"first", 0, 3}, {"second", 0, 3}};
     disturb(report);
-    if (const std::optional<Alert> alert = alerts.check(report, NAN)) {
+    if (const std::optional<Alert> alert = check_alerts(memory, report, NAN, 128, true)) {
       found += std::to_string(step) + " " + (alert->is_settled() ? "settled" : alert->signal) +
                (alert->layer.empty() ? "" : " " + alert->layer) + ";";
     }

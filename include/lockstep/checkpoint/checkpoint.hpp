@@ -7,11 +7,10 @@
 #include "lockstep/comm/world.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/formats/atomic_file.hpp"
-#include "lockstep/monitor/alert_memory.hpp"
+#include "lockstep/monitor/alerts.hpp"
 #include "lockstep/nn/model.hpp"
 #include "lockstep/optim/loss_scale.hpp"
 #include "lockstep/optim/optimizer.hpp"
-#include "lockstep/report/events.hpp"
 
 // docs/checkpoints.md describes the file. It holds nothing about the layout.
 

@@ -4,8 +4,6 @@
 
 namespace lockstep {
 
-// ---- The state of a run (state.cpp)
-
 // Checks the parameters and the buffers.
 bool is_finite(const ModelState& state);
 
@@ -23,8 +21,6 @@ void broadcast_state(World& world, const ModelSpec& spec, size_t slots, ModelSta
 // The model's tensors under PyTorch's names.
 std::vector<TensorView> model_tensors(const Checkpoint& checkpoint);
 
-// ---- The state before the first step (first_weights.cpp)
-
 struct FirstWeights {
   ModelState state;
   std::string hash;                       // of everything loaded from the file: the --init-hash
@@ -34,7 +30,5 @@ struct FirstWeights {
 
 // From the seed, or from the recipe's --init-from file.
 FirstWeights first_weights(const Model& model, const Recipe& recipe);
-// Only the state, for benchmarks and tests, which save nothing and so need not calibrate.
-ModelState starting_state(const Model& model, const Recipe& recipe);
 
 }  // namespace lockstep

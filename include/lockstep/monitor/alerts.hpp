@@ -1,36 +1,37 @@
 #pragma once
 
+#include <map>
 #include <optional>
+#include <string>
+#include <vector>
 
-#include "lockstep/monitor/alert_memory.hpp"
 #include "lockstep/report/events.hpp"
 
 namespace lockstep {
 
-// Compares each step's signals with their recent ranges. docs/monitoring.md lists the rules.
-class Alerts {
- public:
-  // `batch` is the full batch size. A loss in nats has a natural scale; a squared error has none.
-  Alerts(AlertMemory& memory, int64_t batch, bool loss_is_in_nats)
-      : memory_(memory), batch_(batch), loss_is_in_nats_(loss_is_in_nats) {}
-
-  // `update_ratio` is the whole model's, or NaN where it was not measured.
-  std::optional<Alert> check(const StepReport& report, double update_ratio);
-
- private:
-  std::optional<Alert> model_alert(const StepReport& report, double update_ratio) const;
-  std::optional<Alert> loss_alert(const StepReport& report) const;
-  std::optional<Alert> gradient_alert(const StepReport& report) const;
-  std::optional<Alert> layer_alert(const StepReport& report, double factor) const;
-  bool has_risen(const StepReport& report, double value, const RecentRange& range, double high,
-                 double factor) const;
-  bool loss_is_at_new_low(const StepReport& report) const;
-  bool can_show_collapse(const StepReport& report) const;
-  void update_ranges(const StepReport& report);
-
-  AlertMemory& memory_;
-  int64_t batch_;
-  bool loss_is_in_nats_;
+// The minimum and maximum of a signal in each of its last few windows of values.
+struct RecentRange {
+  int64_t seen = 0;          // the number of values so far
+  double first = 0;          // the first value
+  std::vector<double> lows;  // the last window is still open
+  std::vector<double> highs;
 };
+
+// What check_alerts() keeps between steps. Checkpoints hold it, so a restart changes no line of the
+// log. The member names of both structs are keys in the checkpoint.
+struct AlertMemory {
+  RecentRange loss;
+  RecentRange gradient_norm;
+  std::map<std::string, RecentRange> spreads;  // by layer
+  int64_t raised_step = 0;                     // of the alert that has not settled; 0 for none
+  int64_t outside_step = 0;                    // the last step at which a signal was out of range
+  bool has_named_layer = false;
+};
+
+// Compares a step's signals with their recent ranges; docs/monitoring.md lists the rules.
+// `update_ratio` is the whole model's, or NaN where it was not measured. `batch` is the full batch
+// size. A loss in nats has a natural scale; a squared error has none.
+std::optional<Alert> check_alerts(AlertMemory& memory, const StepReport& report,
+                                  double update_ratio, int64_t batch, bool loss_is_in_nats);
 
 }  // namespace lockstep

@@ -1,17 +1,36 @@
 #pragma once
 
+#include "lockstep/backend/device.hpp"
+#include "lockstep/config/settings.hpp"
 #include "lockstep/monitor/alerts.hpp"
-#include "lockstep/monitor/parameter_stats.hpp"
 #include "lockstep/runtime/training_plan.hpp"
 
 namespace lockstep {
+
+// The monitor counts the values above each threshold, in the parameters that match.
+struct Thresholds {
+  std::string pattern;
+  std::vector<double> values;
+};
+
+struct MonitorOptions {
+  int64_t every = 100;  // steps; 0 turns the alerts off too
+  bool whole_maps = false;
+  std::vector<Thresholds> thresholds;
+};
+
+SettingGroup monitor_settings(MonitorOptions& options);
+
+// Refuses a pattern that matches neither a trained parameter nor a view of one.
+void check_thresholds(const MonitorOptions& options, const Model& model);
 
 // Chooses the steps to monitor, and adds statistics and alerts to their reports. It never changes
 // the state, and only rank 0 has one. Steps count from 1 here, as in the reports.
 class Monitor {
  public:
   Monitor(const MonitorOptions& options, Device& device, const TrainingPlan& plan,
-          AlertMemory& memory);
+          AlertMemory& memory)
+      : options_(options), device_(device), plan_(plan), memory_(memory) {}
 
   StatsScope stats(int64_t step) const;
   void before(int64_t step);
@@ -21,12 +40,16 @@ class Monitor {
   bool is_alerting() const { return memory_.raised_step > 0; }
   bool logs_parameters(int64_t step) const;
   bool measures_update(int64_t step) const;
+  double summarise_parameters(StepReport& report);
+  std::string largest_gradient();
 
   const MonitorOptions& options_;
+  Device& device_;
   const TrainingPlan& plan_;
   AlertMemory& memory_;
-  Alerts alerts_;
-  ParameterStats parameters_;
+  ModelState state_;           // host copies, which would be the same on any rank
+  std::vector<float> before_;  // the weights before the step, and then scratch
+  std::vector<float> gradient_;
   double seconds_before_ = 0;
 };
 

@@ -13,7 +13,7 @@ struct Fault {
 };
 
 // Runs a step's grains again, op by op, to find where its first NaN or infinity arose. Collective;
-// every rank gets the fault of the first grain that has one. It spoils the sums.
+// every rank gets the fault of the first grain that has one. The device's sums are lost.
 Fault replay_step(const RankContext& context, const TrainingPlan& plan, GrainRunner& runner,
                   const StepConstants& constants);
 
