@@ -10,86 +10,64 @@ namespace {
 
 constexpr int64_t min_cache_tokens = 16;
 
-class SearchRunner {
- public:
-  explicit SearchRunner(const RankContext& context)
-      : context_(context), max_active_(context.grains_in_flight) {}
+using Programs = std::map<std::vector<int64_t>, std::unique_ptr<Program>>;  // by GraphCall::key
 
-  // Each search's texts, as tensors for gather_outputs().
-  GrainOutputs run(Range searches, const std::function<std::unique_ptr<Search>(int64_t)>& start) {
-    GrainOutputs texts(searches.count);
-    int64_t started = 0;
-    while (started < searches.count || !active_.empty()) {
-      while (started < searches.count && std::ssize(active_) < std::max<int64_t>(max_active_, 1)) {
-        active_.push_back({start(searches.first + started), &texts[started]});
-        ++started;
-      }
-      advance();
+// Runs this rank's searches, context.grains_in_flight at a time; if that is 0, the first program
+// sets it. Returns each search's texts, as tensors for gather_outputs().
+GrainOutputs run_own_searches(RankContext& context, Programs& programs, Range own,
+                              const SearchFactory& start) {
+  GrainOutputs outputs(own.count);
+  GrainOutputs texts(own.count);
+  std::map<int64_t, std::unique_ptr<Search>> active;  // by index in `own`
+  for (int64_t next = 0; next < own.count || !active.empty();) {
+    while (next < own.count &&
+           std::ssize(active) < std::max<int64_t>(context.grains_in_flight, 1)) {
+      active[next] = start(own.first + next);
+      ++next;
     }
-    return texts;
-  }
-
- private:
-  struct Active {
-    std::unique_ptr<Search> search;
-    std::vector<Tensor>* texts;
-  };
-
-  Program& program_for(const GraphCall& call) {
-    std::unique_ptr<Program>& program = programs_[call.key];
-    if (!program) {
-      program = context_.device.compile(call.graph());
-    }
-    if (max_active_ == 0) {
-      max_active_ = program->default_grains_in_flight();
-    }
-    return *program;
-  }
-
-  // Runs the next call of every active search, in parallel on the device's workers.
-  void advance() {
-    context_.world.heartbeat();
-    GrainOutputs outputs(active_.size());
+    context.world.heartbeat();
     std::vector<GrainJob> jobs;
-    for (size_t i = 0; i < active_.size(); ++i) {
-      const GraphCall call = active_[i].search->next_call();
-      jobs.push_back({&program_for(call), call.inputs, &outputs[i]});
-    }
-    context_.device.run(jobs);
-    for (size_t i = 0; i < active_.size(); ++i) {
-      if (active_[i].search->consume(std::move(outputs[i]))) {
-        continue;
+    for (const auto& [index, search] : active) {
+      const GraphCall call = search->next_call();
+      std::unique_ptr<Program>& program = programs[call.key];
+      if (!program) {
+        program = context.device.compile(call.graph());
       }
-      for (const std::string& text : active_[i].search->texts()) {
-        const std::span<const std::byte> bytes = std::as_bytes(std::span(text));
-        active_[i].texts->push_back({DType::u8, {std::ssize(text)}, {bytes.begin(), bytes.end()}});
+      if (context.grains_in_flight == 0) {
+        context.grains_in_flight = program->default_grains_in_flight();
       }
-      active_[i].search.reset();
+      jobs.push_back({program.get(), call.inputs, &outputs[index]});
     }
-    std::erase_if(active_, [](const Active& one) { return !one.search; });
+    context.device.run(jobs);
+    for (auto& [index, search] : active) {
+      if (!search->consume(std::exchange(outputs[index], {}))) {
+        for (const std::string& text : search->texts()) {
+          const std::span<const std::byte> bytes = std::as_bytes(std::span(text));
+          texts[index].push_back({DType::u8, {std::ssize(text)}, {bytes.begin(), bytes.end()}});
+        }
+        search.reset();
+      }
+    }
+    std::erase_if(active, [](const auto& entry) { return !entry.second; });
   }
-
-  RankContext context_;
-  int64_t max_active_;  // 0 until the first program gives a default
-  std::map<std::vector<int64_t>, std::unique_ptr<Program>> programs_;
-  std::vector<Active> active_;
-};
+  return texts;
+}
 
 }  // namespace
 
 // Searches are distributed in rounds, so that no rank waits long for another.
-std::vector<std::string> run_searches(
-    const RankContext& context, int64_t count,
-    const std::function<std::unique_ptr<Search>(int64_t)>& start) {
+std::vector<std::string> run_searches(RankContext context, int64_t count,
+                                      const SearchFactory& start) {
   const int64_t round = std::max<int64_t>(context.grains_in_flight, 64) * context.world.size();
-  SearchRunner runner(context);
+  Programs programs;
   std::vector<std::string> texts;
   context.device.begin({.sums_gradients = false});
   for (int64_t first = 0; first < count; first += round) {
     Range own =
         even_range(std::min(round, count - first), context.world.size(), context.world.rank());
     own.first += first;
-    for (const std::vector<Tensor>& some : gather_outputs(context.world, runner.run(own, start))) {
+    const GrainOutputs own_texts = run_own_searches(context, programs, own, start);
+    for (const std::vector<Tensor>& some : gather_outputs(context.world, own_texts)) {
       for (const Tensor& text : some) {
         texts.emplace_back(text.as<char>().begin(), text.as<char>().end());
       }

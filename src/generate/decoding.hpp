@@ -29,9 +29,11 @@ class Search {
   virtual std::vector<std::string> texts() const = 0;
 };
 
+using SearchFactory = std::function<std::unique_ptr<Search>(int64_t index)>;
+
 // The texts of all searches, in order. Collective.
-std::vector<std::string> run_searches(const RankContext& context, int64_t count,
-                                      const std::function<std::unique_ptr<Search>(int64_t)>& start);
+std::vector<std::string> run_searches(RankContext context, int64_t count,
+                                      const SearchFactory& start);
 
 // The inputs of a decoding graph, which include the KV cache.
 class DecoderInputs {

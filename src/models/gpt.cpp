@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "lockstep/core/error.hpp"
-#include "lockstep/core/text.hpp"
 #include "lockstep/models/decoding.hpp"
 #include "lockstep/nn/text_layers.hpp"
 #include "models/architectures.hpp"

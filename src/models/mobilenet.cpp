@@ -37,7 +37,7 @@ ValueId build_mobilenet(Net& net) {
 
 Architecture mobilenet_architecture() {
   return {.name = "mobilenet_v1",
-          .options = vision_options(),
+          .options = vision_options,
           .build = build_mobilenet,
           .resolve = resolve_vision};
 }

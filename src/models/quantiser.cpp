@@ -1,4 +1,4 @@
-#include "models/quantiser.hpp"
+// The vector quantisation layer, after Simsso's entry to the robust vision challenge.
 
 #include <algorithm>
 #include <cmath>
@@ -8,6 +8,7 @@
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/optim/optimizer.hpp"
+#include "models/architectures.hpp"
 
 namespace lockstep {
 namespace {
@@ -81,18 +82,6 @@ std::vector<Metric> quantiser_metrics(std::span<const double> losses, std::span<
           {"vq_perplexity", {std::exp(entropy)}},     {"vq_usage", {usage.begin(), usage.end()}}};
 }
 
-// Returns the index of the first usage count among the totals.
-int64_t report_quantiser(Net& net, ValueId losses, ValueId usage) {
-  const int64_t codes = net.recipe.vision.codes;
-  const int64_t first_loss = net.add_totals(losses, 3);
-  const int64_t first_usage = net.add_totals(usage, codes);
-  net.traits.reporters.emplace_back([=](std::span<const double> totals) {
-    return quantiser_metrics(totals.subspan(first_loss, 3), totals.subspan(first_usage, codes),
-                             std::max(totals[targets_total], 1.0));
-  });
-  return first_usage;
-}
-
 // The indices of the `count` lowest values, lowest first. Ties go to the lowest index, so the
 // result does not depend on the sort's implementation.
 template <class Number>
@@ -112,13 +101,9 @@ std::vector<std::span<const float>> farthest_vectors(const GrainOutputs& grains,
   std::vector<float> closeness;
   for (const std::vector<Tensor>& grain : grains) {
     const int64_t depth = grain[0].shape[1];
-    std::vector<float> own(grain[0].shape[0]);
-    for (size_t index = 0; index < own.size(); ++index) {
-      own[index] = -grain[1].as<float>()[2 * index];
-    }
-    for (const int64_t index : lowest_indices<float>(own, count)) {
+    for (int64_t index = 0; index < grain[0].shape[0]; ++index) {
       candidates.push_back(grain[0].as<float>().subspan(index * depth, depth));
-      closeness.push_back(own[index]);
+      closeness.push_back(-grain[1].as<float>()[2 * index]);
     }
   }
   std::vector<std::span<const float>> farthest;
@@ -154,7 +139,13 @@ PostUpdateHook code_replacement(const Recipe& recipe, int64_t first_usage) {
 void add_codebook_loss(Net& net, ValueId vectors, ValueId codebook,
                        const std::vector<ValueId>& found) {
   const ValueId losses = quantiser_losses(net, found[0], codebook);
-  const int64_t first_usage = report_quantiser(net, losses, found[2]);
+  const int64_t codes = net.recipe.vision.codes;
+  const int64_t first_loss = net.add_totals(losses, 3);
+  const int64_t first_usage = net.add_totals(found[2], codes);
+  net.traits.reporters.emplace_back([=](std::span<const double> totals) {
+    return quantiser_metrics(totals.subspan(first_loss, 3), totals.subspan(first_usage, codes),
+                             std::max(totals[targets_total], 1.0));
+  });
   // The validation loss leaves these losses out, so that it compares with the plain network's.
   if (!net.training()) {
     return;
@@ -171,11 +162,6 @@ void add_codebook_loss(Net& net, ValueId vectors, ValueId codebook,
 }
 
 }  // namespace
-
-std::vector<std::string> quantiser_options() {
-  return {"vq-codes", "vq-splits", "vq-norm",    "vq-alpha",
-          "vq-beta",  "vq-gamma",  "vq-replace", "vq-replace-every"};
-}
 
 void resolve_quantiser(VisionRecipe& recipe) {
   if (recipe.codes == 0) {

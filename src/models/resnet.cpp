@@ -1,12 +1,8 @@
 // The ResNets (He et al.), with torchvision's names.
 
-#include <algorithm>
-#include <iterator>
-
 #include "lockstep/core/format.hpp"
 #include "lockstep/nn/vision_layers.hpp"
 #include "models/architectures.hpp"
-#include "models/quantiser.hpp"
 
 namespace lockstep {
 namespace {
@@ -90,8 +86,9 @@ void resolve_resnet(ModelRecipe& recipe) {
 }  // namespace
 
 Architecture resnet_architecture(int depth) {
-  std::vector<std::string> options = vision_options();
-  std::ranges::copy(quantiser_options(), std::back_inserter(options));
+  std::vector<std::string> options = vision_options;
+  options.insert(options.end(), {"vq-codes", "vq-splits", "vq-norm", "vq-alpha", "vq-beta",
+                                 "vq-gamma", "vq-replace", "vq-replace-every"});
   return {.name = "resnet" + std::to_string(depth),
           .options = options,
           .build = build_resnet,

@@ -11,8 +11,7 @@ struct StudentProcess {
   ValueId degrees_of_freedom;  // nu
 };
 
-// The log density of each value of z {length, sequences, D}, given the earlier ones of its
-// sequence.
+// For each value of z {length, sequences, D}, its log density given those before it.
 ValueId predictive_log_density(Builder& b, const StudentProcess& process, ValueId z);
 
 }  // namespace lockstep

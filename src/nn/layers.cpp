@@ -1,4 +1,8 @@
+// The layers of Net, and the initialisers of their tensors.
+
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 
 #include "lockstep/core/random.hpp"
 #include "lockstep/nn/net.hpp"
@@ -6,8 +10,9 @@
 namespace lockstep {
 namespace {
 
+// PyTorch's default for linear layers and convolutions.
 Initial or_default_init(const Initial& init, int64_t fan_in) {
-  return init ? init : fan_in_init(fan_in);
+  return init ? init : uniform_init(static_cast<float>(1 / std::sqrt(static_cast<double>(fan_in))));
 }
 
 // {C} -> {C, 1, ...}, to broadcast along the channels of x.
@@ -49,6 +54,32 @@ int64_t first_moment_total(Net& net, const NormTensors& tensors, const NormOptio
 }
 
 }  // namespace
+
+Initial constant_init(float value) {
+  return [value](std::span<float> values, uint64_t /*key*/) { std::ranges::fill(values, value); };
+}
+
+Initial uniform_init(float bound) {
+  return [bound](std::span<float> values, uint64_t key) {
+    RandomSequence random(key);
+    std::ranges::generate(values, [&] { return random.uniform(-bound, bound); });
+  };
+}
+
+// The Box-Muller transform, which makes two values from two random words.
+Initial normal_init(double stddev) {
+  return [stddev](std::span<float> values, uint64_t key) {
+    RandomSequence random(key);
+    for (size_t i = 0; i < values.size(); i += 2) {
+      const double radius = stddev * std::sqrt(-2 * std::log((random.word() + 0.5) * 0x1p-32));
+      const double angle = 2 * std::numbers::pi * random.word() * 0x1p-32;
+      values[i] = static_cast<float>(radius * std::cos(angle));
+      if (i + 1 < values.size()) {
+        values[i + 1] = static_cast<float>(radius * std::sin(angle));
+      }
+    }
+  };
+}
 
 ValueId Net::linear(const std::string& name, ValueId x, int64_t outputs,
                     const LayerOptions& options) {

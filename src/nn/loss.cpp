@@ -6,8 +6,7 @@
 namespace lockstep {
 namespace {
 
-// Applies --gradient-factor before the gradient is summed, so that the norm and clipping include
-// it.
+// Applies --gradient-factor before the gradient is summed, so the norm and clipping include it.
 ValueId with_gradient_factor(Net& net, const std::string& parameter, ValueId gradient) {
   const std::vector<GroupFactor> own = factors_of(parameter, net.model.recipe().gradient_factors);
   if (own.size() > Scheduled::max_changes) {

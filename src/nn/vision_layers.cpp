@@ -5,10 +5,6 @@
 
 namespace lockstep {
 
-std::vector<std::string> vision_options() {
-  return {"width-multiplier", "bn-decay", "bn-epsilon"};
-}
-
 void resolve_vision(ModelRecipe& recipe) {
   VisionRecipe& vision = recipe.vision;
   vision.width_multiplier = vision.width_multiplier > 0 ? vision.width_multiplier : 1;

@@ -6,10 +6,16 @@
 #include <vector>
 
 #include "lockstep/graph/builder.hpp"
-#include "lockstep/nn/init.hpp"
 #include "lockstep/nn/model.hpp"
 
 namespace lockstep {
+
+// Fills a tensor with its initial values. The random key comes from the seed and the tensor's name.
+using Initial = std::function<void(std::span<float> values, uint64_t key)>;
+
+Initial constant_init(float value);
+Initial uniform_init(float bound);  // between -bound and bound
+Initial normal_init(double stddev);
 
 struct LayerOptions {
   bool bias = true;
@@ -99,7 +105,7 @@ class Net : public Builder {
   ModelSpec spec = model.spec();
   ModelTraits traits;
   std::vector<ValueId> stats;          // the outputs of record_stats()
-  std::vector<ValueId> extra_outputs;  // for traits.revision, or for traits.calibrated
+  std::vector<ValueId> extra_outputs;  // for traits.post_update_hook, or for traits.calibrated
 
  private:
   friend class Model;

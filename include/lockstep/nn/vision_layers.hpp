@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-std::vector<std::string> vision_options();
+inline const std::vector<std::string> vision_options = {"width-multiplier", "bn-decay",
+                                                        "bn-epsilon"};
 void resolve_vision(ModelRecipe& recipe);
 
 // A layer's published number of channels, after --width-multiplier.
