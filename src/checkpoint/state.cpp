@@ -10,7 +10,6 @@
 #include <set>
 #include <utility>
 
-#include "lockstep/checkpoint/first_tokenizer.hpp"
 #include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/checkpoint/weight_notes.hpp"
 #include "lockstep/core/text.hpp"

@@ -5,7 +5,7 @@
 #include "cli/command_line.hpp"
 #include "cli/summary.hpp"
 #include "cli/train_options.hpp"
-#include "lockstep/checkpoint/first_tokenizer.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/report/json.hpp"
 #include "lockstep/session/scaling.hpp"

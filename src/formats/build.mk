@@ -25,9 +25,8 @@ $(GENERATED)/tfevents.pb.h: src/report/tfevents.proto | $(BUILD)/compile-flags
 ONNX_USERS := $(call objects,$(wildcard src/formats/onnx*.cpp) tests/import/onnx/onnx_test.cpp) \
 	$(call objects,src/formats/all.cpp tests/import/onnx/all.cpp) \
 	$(BUILD)/tidy/src/formats $(BUILD)/tidy/tests/import/onnx
-TFEVENTS_SOURCES := src/report/event_file.cpp src/report/tensorboard.cpp
-TFEVENTS_USERS := $(call objects,$(TFEVENTS_SOURCES) src/report/all.cpp) $(BUILD)/tidy/src/report \
-	$(addprefix $(BUILD)/parse/,$(TFEVENTS_SOURCES))
+TFEVENTS_USERS := $(call objects,src/report/tensorboard.cpp src/report/all.cpp) \
+	$(BUILD)/tidy/src/report $(BUILD)/parse/src/report/tensorboard.cpp
 $(ONNX_USERS): $(GENERATED)/onnx.pb.h
 $(TFEVENTS_USERS): $(GENERATED)/tfevents.pb.h
 $(ONNX_USERS) $(TFEVENTS_USERS): private LIBRARY_CPPFLAGS += -isystem $(GENERATED)

@@ -106,10 +106,10 @@ struct TracedOp : Instruction {
 
   // Empty unless a token or a label is out of range.
   std::string bad_index_text() const {
-    if (!is_one_of<Gather, CrossEntropy>(op)) {
+    if (!is_one_of<Gather, ScatterAdd, CrossEntropy>(op)) {
       return "";
     }
-    const bool is_token = is_one_of<Gather>(op);  // a negative label is padding
+    const bool is_token = !is_one_of<CrossEntropy>(op);  // a negative label is padding
     const int64_t rows = inputs[0].shape[is_token ? 0 : 1];
     const auto is_bad = [&](double index) {
       return index >= double(rows) || (is_token && index < 0);
@@ -117,7 +117,8 @@ struct TracedOp : Instruction {
     if (std::ranges::none_of(read(inputs[1]), is_bad)) {
       return "";
     }
-    return fmt::format("\nA {} is not a whole number from 0 to {}.", is_token ? "token" : "label",
+    return fmt::format("\nA {} is not a whole number from 0 to {}.",
+                       is_token ? (is_one_of<Gather>(op) ? "token" : "row index") : "label",
                        rows - 1);
   }
 

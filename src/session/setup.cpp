@@ -5,7 +5,6 @@
 #include <future>
 #include <utility>
 
-#include "lockstep/checkpoint/first_tokenizer.hpp"
 #include "lockstep/checkpoint/resume.hpp"
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/models/registry.hpp"

@@ -134,7 +134,7 @@ void Stepper::update(const Pass& pass, StepReport& report) {
     loss_scale_.updated(plan_.recipe.loss_scale_window);
   }
   if (hook_is_due(step)) {
-    apply_revision(pass);
+    run_post_update_hook(pass);
   }
 }
 
@@ -163,7 +163,7 @@ bool Stepper::hook_is_due(int64_t step) const {
 }
 
 // Lets the model edit its own state on the host, for example to replace unused codes.
-void Stepper::apply_revision(const Pass& pass) {
+void Stepper::run_post_update_hook(const Pass& pass) {
   const ModelTraits& traits = plan_.model.traits();
   GrainOutputs own;  // without the monitor's statistics, which come first
   for (const std::vector<Tensor>& outputs : pass.outputs) {

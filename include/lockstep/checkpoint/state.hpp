@@ -31,4 +31,8 @@ struct FirstWeights {
 // From the seed, or from the recipe's --init-from file.
 FirstWeights first_weights(const Model& model, const Recipe& recipe);
 
+// The tokenizer of the run or export that --init-from names, or nothing. With another tokenizer,
+// the embedding's rows would stand for other text. Collective.
+Assets first_tokenizer(World& world, const ModelRecipe& recipe);
+
 }  // namespace lockstep

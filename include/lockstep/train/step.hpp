@@ -31,7 +31,7 @@ class Stepper {
     double target_slots = 0;    // the batch's targets, padding included
     double gradient_scale = 1;  // the summed gradient, over the mean gradient of those slots
     StepSums sums;
-    GrainOutputs outputs;  // of this rank's grains, if the monitor or a revision needs them
+    GrainOutputs outputs;  // of this rank's grains, if the monitor or a post-update hook needs them
   };
 
   Pass plan_pass(int64_t step, StatsScope stats) const;
@@ -40,7 +40,7 @@ class Stepper {
   void update(const Pass& pass, StepReport& report);
   std::vector<RuleRun> update_rules(int64_t step, double lr) const;
   bool hook_is_due(int64_t step) const;
-  void apply_revision(const Pass& pass);
+  void run_post_update_hook(const Pass& pass);
 
   // step_checks.cpp
   std::string find_non_finite(const StepSums& sums) const;
