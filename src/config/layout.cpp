@@ -31,21 +31,17 @@ bool counts_tokens(const Recipe& recipe) {
   return lower_case(trimmed(recipe.model.name)) == "transformer";
 }
 
-int64_t implied_batch(const Layout& layout, int64_t grain) {
-  const int64_t one_grain = grain > 0 ? grain : default_grain;
-  const double batch =
-      samples_per_step(layout, layout.micro_batch > 0 ? layout.micro_batch : one_grain);
-  if (batch > 1 << 30) {
-    refuse("ranks x --micro-batch x --accumulate is {}, but a batch has at most 2^30 samples",
-           batch);
-  }
-  return static_cast<int64_t>(batch);
-}
-
 void resolve_batch(Recipe& recipe, const Layout& layout) {
   if (recipe.batch == 0) {
-    const bool needs_grain = recipe.grain == 0 && counts_tokens(recipe);
-    recipe.batch = implied_batch(layout, needs_grain ? default_token_grain(0) : recipe.grain);
+    const int64_t usual_grain = counts_tokens(recipe) ? default_token_grain(0) : default_grain;
+    const int64_t grain = recipe.grain > 0 ? recipe.grain : usual_grain;
+    const double batch =
+        samples_per_step(layout, layout.micro_batch > 0 ? layout.micro_batch : grain);
+    if (batch > 1 << 30) {
+      refuse("ranks x --micro-batch x --accumulate is {}, but a batch has at most 2^30 samples",
+             batch);
+    }
+    recipe.batch = static_cast<int64_t>(batch);
   }
   if (recipe.grain == 0 && counts_tokens(recipe)) {
     recipe.grain = default_token_grain(recipe.batch);

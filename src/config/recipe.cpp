@@ -9,7 +9,6 @@
 namespace lockstep {
 namespace {
 
-constexpr Bounds layer_width = {1, 1 << 24};
 constexpr Bounds batch_size = {1, 1 << 30};
 constexpr Bounds step_count = {0, 1e12};
 constexpr Bounds epoch_count = {0, 1e9};
@@ -25,13 +24,45 @@ Setting replacing(Setting setting, Field& rival, Field unset) {
   return setting;
 }
 
+GroupFactor parse_group_factor(const std::string& option, const std::string& text) {
+  const size_t colon = text.rfind(':');
+  if (colon == std::string::npos || colon == 0) {
+    refuse("--{} takes GLOB:FACTOR or GLOB:FACTOR@STEP, as in 'fc.*:0,fc.*:0.1@100', not '{}'",
+           option, text);
+  }
+  const size_t at = std::min(text.find('@', colon), text.size());
+  const auto part = [&](size_t first, size_t end) {
+    return std::string(trimmed(text.substr(first, end - first)));
+  };
+  return {part(0, colon), parse_number(option, part(colon + 1, at), {0, 1e9}),
+          at < text.size() ? parse_integer(option, part(at + 1, text.size()), {0, 1e12}) : 0};
+}
+
+Setting group_factors_setting(const std::string& name, std::vector<GroupFactor>& field,
+                              std::string help) {
+  const auto parse = [name, &field](const std::string& text) {
+    field.clear();
+    for (const std::string& entry : split(text, ',')) {
+      field.push_back(parse_group_factor(name, entry));
+    }
+  };
+  const auto print = [&field] {
+    std::vector<std::string> entries(field.size());
+    std::ranges::transform(field, entries.begin(), [](const GroupFactor& group) {
+      return fmt::format("{}:{}@{}", group.pattern, number_text(group.factor), group.from);
+    });
+    return join(entries, ",");
+  };
+  return {name, "GLOB:F@STEP,...", std::move(help), parse, print};
+}
+
 std::vector<Setting> model_settings(Recipe& recipe) {
   ModelRecipe& model = recipe.model;
   return {
       text_setting("model", "NAME|FILE.onnx", model.name,
                    "mlp, cnn, mobilenet_v1, resnet20, resnet18, resnet50, gpt, transformer, bruno, "
                    "or your own"),
-      integer_setting("classes", model.classes, layer_width, "outputs (default: from the labels)"),
+      integer_setting("classes", model.classes, {1, 1 << 24}, "outputs (default: from the labels)"),
       number_setting("dropout", model.dropout, below_one,
                      "the share of hidden values set to 0 in training"),
       choice_setting("loss", model.loss, {"cross-entropy", "mse", "binary-cross-entropy", "output"},
@@ -170,20 +201,20 @@ void check_piecewise(const LrRecipe& lr) {
 
 }  // namespace
 
-bool ModelRecipe::is_onnx() const {
-  return lower_case(name).ends_with(".onnx");
+std::vector<GroupFactor> factors_of(const std::string& parameter,
+                                    std::vector<GroupFactor> factors) {
+  std::erase_if(factors,
+                [&](const GroupFactor& group) { return !glob_matches(group.pattern, parameter); });
+  std::ranges::stable_sort(factors, {}, &GroupFactor::from);
+  return factors;
 }
 
-std::vector<Setting> architecture_settings(ModelRecipe& recipe) {
-  std::vector<Setting> all = {
-      integer_list_setting("hidden", recipe.hidden, {0, layer_width.high},
-                           "widths of the hidden linear layers, or 0 for none (mlp: 512,256; cnn: "
-                           "128; bruno: 512,512)")};
-  for (const std::vector<Setting>& family :
-       {vision_settings(recipe.vision), text_settings(recipe.text), flow_settings(recipe.flow)}) {
-    all.insert(all.end(), family.begin(), family.end());
+double factor_at(const std::vector<GroupFactor>& own, int64_t step) {
+  double factor = 1;
+  for (const GroupFactor& group : own) {
+    factor = group.from <= step ? group.factor : factor;
   }
-  return all;
+  return factor;
 }
 
 std::vector<SettingGroup> recipe_settings(Recipe& recipe) {

@@ -108,15 +108,13 @@ double parse_number(const std::string& option, const std::string& text, Bounds b
 }
 
 double parse_duration(const std::string& option, const std::string& text) {
-  constexpr std::pair<char, double> units[] = {{'s', 1}, {'m', 60}, {'h', 3600}, {'d', 86400}};
+  constexpr std::string_view units = "smhd";
+  constexpr double seconds_in[] = {1, 60, 3600, 86400};
   std::string digits = lower_case(trimmed(text));
   double unit_seconds = 1;
-  for (const auto& [letter, seconds] : units) {
-    if (digits.ends_with(letter)) {
-      digits.pop_back();
-      unit_seconds = seconds;
-      break;
-    }
+  if (!digits.empty() && units.find(digits.back()) != units.npos) {
+    unit_seconds = seconds_in[units.find(digits.back())];
+    digits.pop_back();
   }
   // Slurm writes days as in 1-12:00:00.
   double days = 0;
@@ -242,16 +240,12 @@ int parse_choice(const std::string& option, const std::string& text,
   return static_cast<int>(found - choices.begin());
 }
 
-std::string choices_text(const std::vector<std::string>& choices) {
-  return join(choices, "|");
-}
-
 Setting word_setting(const std::string& name, std::string& field,
                      const std::vector<std::string>& choices, const std::string& help) {
   const auto parse = [=, &field](const std::string& text) {
     field = choices[parse_choice(name, text, choices)];
   };
-  return {name, choices_text(choices), help, parse, [&field] { return field; }};
+  return {name, join(choices, "|"), help, parse, [&field] { return field; }};
 }
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <new>
 
 #include "lockstep/core/format.hpp"
+#include "lockstep/core/random.hpp"
 
 namespace lockstep {
 
@@ -37,6 +38,10 @@ void Hasher::add_text(std::string_view text) {
 std::string Hasher::hex() const {
   const XXH128_hash_t hash = XXH3_128bits_digest(state_.get());
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+uint64_t random_key(uint64_t seed, std::string_view name) {
+  return XXH64(name.data(), name.size(), seed);
 }
 
 }  // namespace lockstep

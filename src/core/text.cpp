@@ -1,12 +1,11 @@
 #include "lockstep/core/text.hpp"
 
+#include <fmt/ranges.h>
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-
-#include "lockstep/core/format.hpp"
 
 namespace lockstep {
 namespace {
@@ -38,11 +37,8 @@ std::string_view trimmed(std::string_view text) {
 
 std::string lower_case(std::string_view text) {
   std::string lower(text);
-  for (char& c : lower) {
-    if (c >= 'A' && c <= 'Z') {
-      c = static_cast<char>(c - 'A' + 'a');
-    }
-  }
+  std::ranges::transform(text, lower.begin(),
+                         [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
   return lower;
 }
 
@@ -60,12 +56,7 @@ std::vector<std::string> split(std::string_view text, char separator) {
 }
 
 std::string join(const std::vector<std::string>& pieces, std::string_view separator) {
-  std::string text;
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    text += i == 0 ? "" : separator;
-    text += pieces[i];
-  }
-  return text;
+  return fmt::format("{}", fmt::join(pieces, separator));
 }
 
 bool glob_matches(const std::string& pattern, const std::string& text) {
@@ -75,18 +66,12 @@ bool glob_matches(const std::string& pattern, const std::string& text) {
 std::string nearest_name(std::string_view name, const std::vector<std::string>& known) {
   // The distance takes time in proportion to the length, and no real name is this long.
   name = name.substr(0, 256);
-  std::string nearest;
-  size_t least = SIZE_MAX;
-  for (const std::string& candidate : known) {
+  const auto distance = [&](const std::string& candidate) {
     // "batch-size" is nearer to "batch" than its edits suggest.
     const bool shares_start = name.starts_with(candidate) || candidate.starts_with(name);
-    const size_t distance = edit_distance(name, candidate) * (shares_start ? 1 : 3);
-    if (distance < least) {
-      least = distance;
-      nearest = candidate;
-    }
-  }
-  return nearest;
+    return edit_distance(name, candidate) * (shares_start ? 1 : 3);
+  };
+  return known.empty() ? "" : std::ranges::min(known, {}, distance);
 }
 
 std::string count_text(int64_t count) {

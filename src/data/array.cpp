@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "data/limits.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 

@@ -1,8 +1,7 @@
-#include "data/axes.hpp"
+#include "data/source.hpp"
 
 #include <algorithm>
 
-#include "data/rows.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 

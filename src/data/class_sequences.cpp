@@ -7,7 +7,7 @@
 
 #include "data/dataset_kinds.hpp"
 #include "data/order.hpp"
-#include "data/scan.hpp"
+#include "data/source.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
@@ -16,32 +16,37 @@
 namespace lockstep::data {
 namespace {
 
-class ClassSequences final : public Dataset {
+class ClassSequences final : public DatasetBase {
  public:
   explicit ClassSequences(const DataRequest& request)
-      : source_(request),
+      : DatasetBase(request),
+        source_(request),
         length_(request.sequence_length),
         trains_(request.use == DataUse::training),
-        shuffles_(request.shuffles()),
         order_key_(random_key(request.seed, "sequences.order")),
         noise_key_(random_key(request.seed, "sequences.noise")) {
-    check_request(request);
+    info_.input_shape = source_.info().shape;
+    if (request.recipe.transforms()) {
+      refuse(
+          "this model is a density of the images' own bytes, so it takes no --mean, --std, "
+          "--augment or --crop-size");
+    }
+    if (!request.input_shape.empty() && request.input_shape != info_.input_shape) {
+      refuse("{} has images of shape {}, but the model takes {}", request.recipe.path,
+             shape_text(info_.input_shape), shape_text(request.input_shape));
+    }
     const Scan found = scan(source_, request);
     fingerprint_ = found.fingerprint;
     sort_into_classes(request.recipe.path);
     if (shuffles_) {
       source_.prepare_for_shuffling();
     }
-    info_.input_shape = source_.info().shape;
     info_.class_names = source_.info().class_names;
     info_.targets_per_sample = length_;
     info_.summary = fmt::format("{}; a sample is one of {} of {} images", found.summary,
                                 counted(info_.samples, "sequence"), length_);
     read({.samples = 1});  // so that other values than bytes are refused before training
   }
-
-  const DataInfo& info() const override { return info_; }
-  std::string fingerprint() const override { return fingerprint_; }
 
   Grain read(const GrainSpan& span) const override {
     const int64_t width = source_.info().sample_values();
@@ -77,20 +82,6 @@ class ClassSequences final : public Dataset {
     int64_t first_sequence;
     std::vector<int64_t> rows;
   };
-
-  void check_request(const DataRequest& request) const {
-    const DataRecipe& recipe = request.recipe;
-    if (recipe.transforms()) {
-      refuse(
-          "this model is a density of the images' own bytes, so it takes no --mean, --std, "
-          "--augment or --crop-size");
-    }
-    const Shape& shape = source_.info().shape;
-    if (!request.input_shape.empty() && request.input_shape != shape) {
-      refuse("{} has images of shape {}, but the model takes {}", recipe.path, shape_text(shape),
-             shape_text(request.input_shape));
-    }
-  }
 
   // Without labels, as in `predict`, the images make sequences in their order.
   void sort_into_classes(const std::string& path) {
@@ -156,12 +147,9 @@ class ClassSequences final : public Dataset {
   Source source_;
   int64_t length_;
   bool trains_;
-  bool shuffles_;
   uint64_t order_key_;
   uint64_t noise_key_;
   std::vector<Class> classes_;
-  DataInfo info_;
-  std::string fingerprint_;
 };
 
 }  // namespace

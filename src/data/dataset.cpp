@@ -1,9 +1,7 @@
 #include "lockstep/data/dataset.hpp"
 
-#include "data/axes.hpp"
 #include "data/dataset_kinds.hpp"
 #include "data/order.hpp"
-#include "data/scan.hpp"
 #include "data/source.hpp"
 #include "data/transform.hpp"
 #include "lockstep/core/error.hpp"
@@ -27,14 +25,13 @@ Shape input_shape(const Shape& found, const DataRequest& request) {
 }
 
 // Samples from arrays, tables and image folders.
-class ArrayDataset final : public Dataset {
+class ArrayDataset final : public DatasetBase {
  public:
   explicit ArrayDataset(const DataRequest& request)
-      : source_(request),
+      : DatasetBase(request),
+        source_(request),
         transform_(source_.info(), request),
-        shuffles_(request.shuffles()),
-        input_dtype_(request.input_dtype),
-        seed_(request.seed) {
+        input_dtype_(request.input_dtype) {
     const SourceInfo& stored = source_.info();
     info_.samples = stored.samples;
     info_.input_shape = input_shape(transform_.output_shape(), request);
@@ -50,9 +47,6 @@ class ArrayDataset final : public Dataset {
     fingerprint_ = found.fingerprint;
   }
 
-  const DataInfo& info() const override { return info_; }
-  std::string fingerprint() const override { return fingerprint_; }
-
   Grain read(const GrainSpan& span) const override {
     const std::vector<int64_t> rows = rows_of(span);
     // Shuffled rows are scattered, so all are prefetched first, and the disk is waited for once.
@@ -63,7 +57,7 @@ class ArrayDataset final : public Dataset {
     grain.inputs.push_back(input_dtype_ == DType::i32 ? read_integers(rows)
                                                       : read_floats(rows, span));
     if (source_.info().has_targets) {
-      grain.inputs.push_back(info_.target_shape.empty() ? read_labels(rows) : read_values(rows));
+      grain.inputs.push_back(read_targets(rows));
     }
     return grain;
   }
@@ -109,30 +103,19 @@ class ArrayDataset final : public Dataset {
     return inputs;
   }
 
-  Tensor read_labels(const std::vector<int64_t>& rows) const {
-    Tensor labels = Tensor::zeros(DType::i32, {std::ssize(rows)});
+  Tensor read_targets(const std::vector<int64_t>& rows) const {
+    Tensor targets =
+        Tensor::zeros(source_.info().target_dtype(), batched(std::ssize(rows), info_.target_shape));
+    const size_t row_bytes = element_count(info_.target_shape) * byte_size(targets.dtype);
     for (size_t i = 0; i < rows.size(); ++i) {
-      source_.read_labels(rows[i], labels.as<int32_t>().subspan(i, 1));
+      source_.read_targets(rows[i], 1, &targets.bytes[i * row_bytes]);
     }
-    return labels;
-  }
-
-  Tensor read_values(const std::vector<int64_t>& rows) const {
-    Tensor values = Tensor::zeros(DType::f32, batched(std::ssize(rows), info_.target_shape));
-    const size_t width = element_count(info_.target_shape);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      source_.read_values(rows[i], 1, &values.as<float>()[i * width]);
-    }
-    return values;
+    return targets;
   }
 
   Source source_;
   Transform transform_;
-  bool shuffles_;
   DType input_dtype_;
-  uint64_t seed_;
-  DataInfo info_;
-  std::string fingerprint_;
 };
 
 }  // namespace

@@ -1,12 +1,24 @@
 #pragma once
 
-#include <memory>
-
 #include "lockstep/data/dataset.hpp"
 
-// The Datasets that open_dataset() picks for each SampleKind other than arrays.
-
 namespace lockstep::data {
+
+// What the Datasets of all SampleKinds share. Their constructors fill in info_ and fingerprint_.
+class DatasetBase : public Dataset {
+ public:
+  const DataInfo& info() const final { return info_; }
+  std::string fingerprint() const final { return fingerprint_; }
+
+ protected:
+  explicit DatasetBase(const DataRequest& request)
+      : shuffles_(request.shuffles()), seed_(request.seed) {}
+
+  const bool shuffles_;
+  const uint64_t seed_;
+  DataInfo info_;
+  std::string fingerprint_;
+};
 
 std::unique_ptr<Dataset> open_class_sequences(const DataRequest& request);
 std::unique_ptr<Dataset> open_token_windows(const DataRequest& request);

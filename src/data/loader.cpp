@@ -13,17 +13,6 @@
 #include "lockstep/core/error.hpp"
 
 namespace lockstep {
-namespace {
-
-// By default glibc returns a freed grain of images to the kernel, and the next grain page-faults.
-void keep_freed_memory() {
-#ifdef __GLIBC__
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most it allows
-  mallopt(M_TRIM_THRESHOLD, 256 << 20);
-#endif
-}
-
-}  // namespace
 
 struct Loader::Queue {
   struct Slot {
@@ -87,7 +76,11 @@ struct Loader::Queue {
 
 Loader::Loader(const Dataset& dataset, Spans spans, int threads, int depth)
     : queue_(std::make_unique<Queue>(dataset, std::move(spans), depth)) {
-  keep_freed_memory();
+#ifdef __GLIBC__
+  // By default glibc returns a freed grain of images to the kernel, and the next grain page-faults.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most it allows
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+#endif
   for (int i = 0; i < std::max(threads, 1); ++i) {
     queue_->readers.emplace_back(&Queue::read_grains, queue_.get());
   }

@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <future>
 
-#include "data/scan.hpp"
 #include "data/source.hpp"
 #include "lockstep/formats/atomic_file.hpp"
 #include "lockstep/formats/hdf5.hpp"
@@ -42,69 +41,36 @@ Chunk read_chunk(const Source& source, int64_t first, int64_t count) {
   const SourceInfo& info = source.info();
   Chunk chunk = {first, count, std::vector<std::byte>(count * info.sample_bytes())};
   source.read_inputs(first, count, chunk.inputs.data());
-  if (!info.target_shape.empty()) {
-    chunk.targets = Tensor::zeros(DType::f32, batched(count, info.target_shape));
-    source.read_values(first, count, chunk.targets.as<float>().data());
-  } else if (info.has_targets) {
-    chunk.targets = Tensor::zeros(DType::i32, {count});
-    source.read_labels(first, chunk.targets.as<int32_t>());
+  if (info.has_targets) {
+    chunk.targets = Tensor::zeros(info.target_dtype(), batched(count, info.target_shape));
+    source.read_targets(first, count, chunk.targets.bytes.data());
   }
   return chunk;
 }
 
-class PackedFile {
- public:
-  PackedFile(const std::string& path, const SourceInfo& info) : path_(path), file_(path) {
-    hdf5::writing(path_, [&] {
-      // Aligning /x keeps a sample whose size is a multiple of the page size from straddling pages.
-      const Handle access(H5Pcreate(H5P_FILE_ACCESS));
-      check(H5Pset_alignment(access, 1 << 20, 4096));
-      root_ = hdf5::create_file(file_.partial_path(), access);
-      hdf5::write_attribute(root_, "lockstep_packed", 1);
-      hdf5::write_attribute(root_, "label_offset_applied", info.is_offset_applied ? 1 : 0);
-      if (!info.class_names.empty()) {
-        hdf5::write_text_list(root_, "class_names", info.class_names);
-      }
-      if (!info.feature_names.empty()) {
-        hdf5::write_text_list(root_, "feature_names", info.feature_names);
-      }
-      x_type_ = stored_type(info.dtype);
-      x_ = hdf5::create_dataset(root_, "x", x_type_, batched(info.samples, info.shape));
-      if (info.has_targets) {
-        const DType type = info.target_shape.empty() ? DType::i32 : DType::f32;
-        y_ = hdf5::create_dataset(root_, "y", hdf5::native_type(type),
-                                  batched(info.samples, info.target_shape));
-      }
-    });
-  }
-
-  void write(const Chunk& chunk) {
-    hdf5::writing(path_, [&] {
-      hdf5::write_rows(x_, x_type_, chunk.first, chunk.count, chunk.inputs.data());
-      if (!chunk.targets.bytes.empty()) {
-        hdf5::write_rows(y_, hdf5::native_type(chunk.targets.dtype), chunk.first, chunk.count,
-                         chunk.targets.bytes.data());
-      }
-    });
-  }
-
-  void commit() {
-    hdf5::writing(path_, [&] {
-      x_.close();
-      y_.close();
-      root_.close();
-    });
-    file_.commit();
-  }
-
- private:
-  std::string path_;
-  AtomicFile file_;
-  Handle root_;
-  Handle x_type_;
-  Handle x_;
-  Handle y_;
+struct PackedFile {
+  Handle root;
+  Handle x;
+  Handle y;
 };
+
+PackedFile create_packed_file(const std::string& path, const SourceInfo& info) {
+  // Aligning /x keeps a sample whose size is a multiple of the page size from straddling pages.
+  const Handle access(H5Pcreate(H5P_FILE_ACCESS));
+  check(H5Pset_alignment(access, 1 << 20, 4096));
+  PackedFile file = {hdf5::create_file(path, access)};
+  hdf5::write_attribute(file.root, "lockstep_packed", 1);
+  hdf5::write_attribute(file.root, "label_offset_applied", info.is_offset_applied ? 1 : 0);
+  hdf5::write_text_list(file.root, "class_names", info.class_names);
+  hdf5::write_text_list(file.root, "feature_names", info.feature_names);
+  file.x = hdf5::create_dataset(file.root, "x", stored_type(info.dtype),
+                                batched(info.samples, info.shape));
+  if (info.has_targets) {
+    file.y = hdf5::create_dataset(file.root, "y", hdf5::native_type(info.target_dtype()),
+                                  batched(info.samples, info.target_shape));
+  }
+  return file;
+}
 
 }  // namespace
 }  // namespace data
@@ -118,7 +84,9 @@ PackResult pack_dataset(const DataRequest& request, const std::string& path, int
   const int64_t chunk_rows = ceil_div(chunk_bytes, info.sample_bytes() + 8 * info.one_hot_width +
                                                        4 * element_count(info.target_shape));
   progress(0, info.samples);
-  PackedFile file(path, info);
+  AtomicFile file(path);
+  PackedFile packed =
+      hdf5::writing(path, [&] { return create_packed_file(file.partial_path(), info); });
   // Decoding images is slow, so several chunks are read in parallel. They are written in order.
   std::deque<std::future<Chunk>> ahead;
   int64_t requested = 0;
@@ -131,9 +99,21 @@ PackResult pack_dataset(const DataRequest& request, const std::string& path, int
     }
     const Chunk chunk = ahead.front().get();
     ahead.pop_front();
-    file.write(chunk);
+    hdf5::writing(path, [&] {
+      hdf5::write_rows(packed.x, stored_type(info.dtype), chunk.first, chunk.count,
+                       chunk.inputs.data());
+      if (info.has_targets) {
+        hdf5::write_rows(packed.y, hdf5::native_type(info.target_dtype()), chunk.first, chunk.count,
+                         chunk.targets.bytes.data());
+      }
+    });
     progress(chunk.first + chunk.count, info.samples);
   }
+  hdf5::writing(path, [&] {
+    packed.x.close();
+    packed.y.close();
+    packed.root.close();
+  });
   file.commit();
   return {info.samples, static_cast<int64_t>(std::filesystem::file_size(path)), found.summary,
           found.fingerprint};

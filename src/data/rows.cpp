@@ -5,7 +5,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "data/limits.hpp"
 #include "data/order.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
@@ -21,7 +20,7 @@ struct StridedAxis {
   int64_t stride;  // in bytes
 };
 
-// A strided copy to contiguous memory. The outermost axis is first in `walks`.
+// A strided copy to contiguous memory. The outermost axis is first in `strided`.
 template <size_t item_bytes>
 std::byte* gather(const std::byte* from, std::span<const StridedAxis> strided, std::byte* to) {
   const auto [extent, stride] = strided.front();

@@ -1,10 +1,9 @@
-#include "data/scan.hpp"
+#include "data/source.hpp"
 
 #include <algorithm>
 #include <cmath>
 
-#include "data/names.hpp"
-#include "data/scaler.hpp"
+#include "data/transform.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/text.hpp"
@@ -99,7 +98,7 @@ std::string scan_values(const Source& source, bool are_probabilities, Hasher& ha
   Extremes<float> extremes;
   for_each_chunk(0, info.samples, width, [&](int64_t first, int64_t count) {
     std::vector<float> values(count * width);
-    source.read_values(first, count, values.data());
+    source.read_targets(first, count, values.data());
     for (int64_t at = 0; at < std::ssize(values); ++at) {
       if (!std::isfinite(values[at])) {
         refuse("{}: the target is {}, but must be a finite number",
@@ -131,15 +130,6 @@ Extremes<int32_t> scan_labels(const Source& source, Hasher& hasher) {
   return extremes;
 }
 
-std::string classes_text(const SourceInfo& info, int64_t classes, Extremes<int32_t> labels) {
-  std::string text = counted(classes, "class");
-  if (!info.class_names.empty()) {
-    return fmt::format("{} ({})", text, name_list(info.class_names));
-  }
-  text += fmt::format(" (labels {} to {}", labels.low, labels.high);
-  return text + (labels.low == 1 ? "; class 0 is unused, see --label-offset)" : ")");
-}
-
 }  // namespace
 
 Scan scan(const Source& source, const DataRequest& request) {
@@ -167,7 +157,12 @@ Scan scan(const Source& source, const DataRequest& request) {
         result.classes =
             std::max<int64_t>({labels.high + 1, info.one_hot_width, std::ssize(info.class_names)});
       }
-      findings.push_back(classes_text(info, result.classes, labels));
+      const std::string range =
+          fmt::format("labels {} to {}{}", labels.low, labels.high,
+                      labels.low == 1 ? "; class 0 is unused, see --label-offset" : "");
+      findings.push_back(
+          fmt::format("{} ({})", counted(result.classes, "class"),
+                      info.class_names.empty() ? range : name_list(info.class_names)));
     }
   }
   findings.insert(findings.end(), info.notes.begin(), info.notes.end());

@@ -6,9 +6,6 @@
 #include <set>
 #include <utility>
 
-#include "data/axes.hpp"
-#include "data/limits.hpp"
-#include "data/names.hpp"
 #include "data/order.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -68,17 +65,18 @@ void Source::add(FileContents contents, const DataRequest& request) {
   const std::vector<int> axes = input_axes(contents, request);
   Rows inputs(contents.inputs, axes, input_cache_);
   const Shape shape = sample_shape(inputs, contents, request.recipe.reading.sample_shape);
+  const DType dtype = contents.is_widened ? DType::f32 : inputs.dtype();
   if (shards_.empty()) {
-    info_.dtype = inputs.dtype();
+    info_.dtype = dtype;
     info_.shape = shape;
     info_.notes = contents.notes;
     if (!std::ranges::is_sorted(axes)) {
       info_.notes.push_back("stored as " + shape_text(contents.inputs->logical_shape()));
     }
-  } else if (inputs.dtype() != info_.dtype || shape != info_.shape) {
+  } else if (dtype != info_.dtype || shape != info_.shape) {
     refuse("the files of one set must agree, but {} has {} {} samples and {} has {} {}",
            shards_[0].inputs.place(), shape_text(info_.shape), dtype_name(info_.dtype),
-           inputs.place(), shape_text(shape), dtype_name(inputs.dtype()));
+           inputs.place(), shape_text(shape), dtype_name(dtype));
   }
   if (info_.feature_names.empty()) {
     info_.feature_names = contents.feature_names;
@@ -187,7 +185,13 @@ void Source::for_each_run(int64_t first, int64_t count, const Visit& visit) cons
 
 void Source::read_inputs(int64_t first, int64_t count, std::byte* out) const {
   for_each_run(first, count, [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
-    shard.inputs.read(row, rows, out + done * info_.sample_bytes());
+    std::byte* start = out + done * info_.sample_bytes();
+    if (shard.contents.is_widened) {
+      const std::vector<float> values = read_decoded<float>(shard.inputs, row, rows);
+      std::ranges::copy(std::as_bytes(std::span(values)), start);
+    } else {
+      shard.inputs.read(row, rows, start);
+    }
   });
 }
 
@@ -223,11 +227,14 @@ void Source::read_labels(int64_t first, std::span<int32_t> out) const {
       });
 }
 
-void Source::read_values(int64_t first, int64_t count, float* out) const {
+void Source::read_targets(int64_t first, int64_t count, void* out) const {
+  if (info_.target_shape.empty()) {
+    return read_labels(first, std::span(static_cast<int32_t*>(out), count));
+  }
   const int64_t width = element_count(info_.target_shape);
   for_each_run(first, count, [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
     const std::vector<float> values = read_decoded<float>(*shard.targets, row, rows);
-    std::ranges::copy(values, out + done * width);
+    std::ranges::copy(values, static_cast<float*>(out) + done * width);
   });
 }
 

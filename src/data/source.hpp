@@ -26,6 +26,7 @@ struct SourceInfo {
 
   int64_t sample_values() const { return element_count(shape); }
   int64_t sample_bytes() const { return sample_values() * byte_size(dtype); }
+  DType target_dtype() const { return target_shape.empty() ? DType::i32 : DType::f32; }
 };
 
 // The samples of one or more files as one sequence, before any order, scaling or augmentation.
@@ -42,8 +43,8 @@ class Source {
   std::vector<int32_t> read_integers(int64_t first, int64_t count) const;
   // Class indices, with --label-offset subtracted. Refuses a bad label, naming its row.
   void read_labels(int64_t first, std::span<int32_t> out) const;
-  // The targets of a regression.
-  void read_values(int64_t first, int64_t count, float* out) const;
+  // Labels or a regression's values, as target_dtype().
+  void read_targets(int64_t first, int64_t count, void* out) const;
 
   // Starts to fetch a sample without waiting for it.
   void prefetch(int64_t row) const;
@@ -78,5 +79,29 @@ class Source {
   std::shared_ptr<SlabCache> target_cache_ = std::make_shared<SlabCache>();
   std::vector<Shard> shards_;
 };
+
+// From scan.cpp, one pass at start-up. It covers every target, and every input of a set of up to
+// 2^26 values; of a larger set, that many values in 64 evenly spaced runs of rows.
+struct Scan {
+  int64_t classes = 0;
+  std::string summary;
+  std::string fingerprint;  // of the count, the shape, and the covered values as float32
+};
+
+// Refuses a bad target, and a covered input that cannot be decoded, is not finite, or does not fit
+// the request's input_dtype.
+Scan scan(const Source& source, const DataRequest& request);
+
+// axes.cpp infers which axis of a stored array is which. Both results are permutations for Rows:
+// the sample axis first, then the others in the model's order.
+
+// Refuses an ambiguous shape, unless --data-layout or the model's input shape decides it.
+std::vector<int> input_axes(const FileContents& contents, const DataRequest& request);
+
+// Refuses targets that are not one for each of the `samples`.
+std::vector<int> target_axes(const FileContents& contents, int64_t samples, bool samples_are_last);
+
+// Whether two shapes are equal after squeezing out the axes of extent 1.
+bool equal_when_squeezed(Shape first, Shape second);
 
 }  // namespace lockstep::data

@@ -6,6 +6,7 @@
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/formats/decode.hpp"
 
 namespace lockstep::data {
 namespace {
@@ -26,15 +27,11 @@ Scaler scaler_for(const SourceInfo& source, const DataRecipe& recipe) {
   return Scaler(source.dtype, recipe.mean, recipe.deviation);
 }
 
-void check_integer_input(const DataRecipe& recipe) {
-  if (recipe.normalizes() || recipe.augmentation.any()) {
-    refuse(
-        "the model's input is integers, such as ids, which --mean, --std and --augment would turn "
-        "into other values; leave them out, or export the model with a float input");
-  }
-  if (recipe.is_synthetic()) {
-    refuse("--data synthetic has fractions, but the model's input is integers; name a data file");
-  }
+// Bit for bit byte / 255.0F, without the slow division: the first product is exact, and the second
+// adds the remainder.
+float over_255(std::byte byte) {
+  const auto value = static_cast<float>(byte);
+  return value * 0x1.0101p-8F + value * 0x1.0101p-32F;
 }
 
 void append_bytes(std::span<const std::byte> bytes, std::vector<std::byte>& out) {
@@ -42,6 +39,35 @@ void append_bytes(std::span<const std::byte> bytes, std::vector<std::byte>& out)
 }
 
 }  // namespace
+
+Scaler::Scaler(DType dtype, const std::vector<double>& mean, const std::vector<double>& deviation)
+    : dtype_(dtype), channels_(std::max({mean.size(), deviation.size(), size_t{1}})) {
+  const auto entry = [](const std::vector<double>& list, size_t channel, double absent) {
+    return static_cast<float>(list.empty() ? absent : list[list.size() == 1 ? 0 : channel]);
+  };
+  for (size_t index = 0; index < channels_.size(); ++index) {
+    channels_[index] = {entry(mean, index, 0), entry(deviation, index, 1)};
+  }
+}
+
+// Most of the loader's time goes here. Wider vectors round each value as narrow ones do.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__)
+[[gnu::target_clones("avx2", "default")]]
+#endif
+void Scaler::convert(int64_t channel, const std::byte* stored, std::span<float> out) const {
+  const Channel scale = of(channel);
+  if (dtype_ == DType::u8) {
+    std::transform(stored, stored + out.size(), out.begin(),
+                   [scale](std::byte byte) { return scale.normalized(over_255(byte)); });
+    return;
+  }
+  decode(dtype_, stored, out);
+  if (scale.mean != 0 || scale.deviation != 1) {
+    std::ranges::transform(out, out.begin(),
+                           [scale](float value) { return scale.normalized(value); });
+  }
+}
 
 Transform::Transform(const SourceInfo& source, const DataRequest& request)
     : shape_(source.shape),
@@ -51,10 +77,14 @@ Transform::Transform(const SourceInfo& source, const DataRequest& request)
       augmentation_(request.use == DataUse::training ? request.recipe.augmentation
                                                      : Augmentation()),
       key_(random_key(request.seed, "augment")) {
-  if (request.input_dtype == DType::i32) {
-    check_integer_input(request.recipe);
-  } else if (request.input_dtype != DType::f32) {
+  if (request.input_dtype != DType::f32 && request.input_dtype != DType::i32) {
     fail("samples cannot be read as {}", dtype_name(request.input_dtype));
+  }
+  if (request.input_dtype == DType::i32 &&
+      (request.recipe.normalizes() || request.recipe.augmentation.any())) {
+    refuse(
+        "the model's input is integers, such as ids, which --mean, --std and --augment would turn "
+        "into other values; leave them out, or export the model with a float input");
   }
   const Shape& size = request.recipe.crop_size;
   const bool augments = augmentation_.any();

@@ -1,6 +1,7 @@
 #include "lockstep/formats/archive.hpp"
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <charconv>
 #include <cstring>
 #include <filesystem>
@@ -68,15 +69,8 @@ std::string link_name(std::string_view name) {
   if (name.empty() || name == ".") {
     return name.empty() ? "%" : "%2E";
   }
-  std::string link;
-  for (const char c : name) {
-    if (c == '/' || c == '%') {
-      link += fmt::format("%{:02X}", static_cast<int>(c));
-    } else {
-      link += c;
-    }
-  }
-  return link;
+  return boost::replace_all_copy(boost::replace_all_copy(std::string(name), "%", "%25"), "/",
+                                 "%2F");
 }
 
 std::string name_of_path(std::string_view path) {
@@ -121,16 +115,6 @@ Handle start_file(Image& image, const ArchiveFields& fields) {
   return file;
 }
 
-void add_tensor(hid_t file, const TensorView& tensor) {
-  if (std::ssize(tensor.bytes) != element_count(tensor.shape) * byte_size(tensor.dtype)) {
-    fail("tensor '{}' of shape {} cannot have {} bytes", tensor.name, shape_text(tensor.shape),
-         tensor.bytes.size());
-  }
-  const hdf5::Lock lock;
-  hdf5::write_dataset(file, prepare_path(file, tensor.name), hdf5::native_type(tensor.dtype),
-                      tensor.shape, tensor.bytes.data());
-}
-
 // The lock is taken per tensor, so that threads which read data wait only briefly.
 void build_image(Image& image, const ArchiveFields& fields, std::vector<TensorView> tensors) {
   std::ranges::sort(tensors, {}, &TensorView::name);
@@ -145,7 +129,13 @@ void build_image(Image& image, const ArchiveFields& fields, std::vector<TensorVi
 
   Handle file = start_file(image, fields);
   for (const TensorView& tensor : tensors) {
-    add_tensor(file, tensor);
+    if (std::ssize(tensor.bytes) != element_count(tensor.shape) * byte_size(tensor.dtype)) {
+      fail("tensor '{}' of shape {} cannot have {} bytes", tensor.name, shape_text(tensor.shape),
+           tensor.bytes.size());
+    }
+    const hdf5::Lock lock;
+    hdf5::write_dataset(file, prepare_path(file, tensor.name), hdf5::native_type(tensor.dtype),
+                        tensor.shape, tensor.bytes.data());
   }
   const hdf5::Lock lock;
   // Only a flush brings the image to its full length.

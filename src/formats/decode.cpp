@@ -24,7 +24,7 @@ float bfloat16_value(uint16_t bits) {
   return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16);
 }
 
-template <class Stored, auto value_of = std::identity{}, class Out>
+template <class Out, class Stored, auto value_of = std::identity{}>
 void decode_as(const std::byte* stored, std::span<Out> out) {
   for (size_t i = 0; i < out.size(); ++i) {
     Stored bits;
@@ -37,33 +37,22 @@ void decode_as(const std::byte* stored, std::span<Out> out) {
 
 template <class Out>
 void decode(DType dtype, const std::byte* stored, std::span<Out> out) {
-  switch (dtype) {
-    case DType::boolean:
-    case DType::u8:
-      return decode_as<uint8_t>(stored, out);
-    case DType::u16:
-      return decode_as<uint16_t>(stored, out);
-    case DType::u32:
-      return decode_as<uint32_t>(stored, out);
-    case DType::u64:
-      return decode_as<uint64_t>(stored, out);
-    case DType::i8:
-      return decode_as<int8_t>(stored, out);
-    case DType::i16:
-      return decode_as<int16_t>(stored, out);
-    case DType::i32:
-      return decode_as<int32_t>(stored, out);
-    case DType::i64:
-      return decode_as<int64_t>(stored, out);
-    case DType::f16:
-      return decode_as<uint16_t, float16_value>(stored, out);
-    case DType::bf16:
-      return decode_as<uint16_t, bfloat16_value>(stored, out);
-    case DType::f32:
-      return decode_as<float>(stored, out);
-    case DType::f64:
-      return decode_as<double>(stored, out);
-  }
+  // In the order of DType.
+  static constexpr decltype(&decode_as<Out, float>) decoders[] = {
+      decode_as<Out, uint8_t>,
+      decode_as<Out, uint8_t>,
+      decode_as<Out, uint16_t>,
+      decode_as<Out, uint32_t>,
+      decode_as<Out, uint64_t>,
+      decode_as<Out, int8_t>,
+      decode_as<Out, int16_t>,
+      decode_as<Out, int32_t>,
+      decode_as<Out, int64_t>,
+      decode_as<Out, uint16_t, float16_value>,
+      decode_as<Out, uint16_t, bfloat16_value>,
+      decode_as<Out, float>,
+      decode_as<Out, double>};
+  decoders[static_cast<int>(dtype)](stored, out);
 }
 
 template void decode(DType, const std::byte*, std::span<float>);

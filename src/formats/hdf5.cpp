@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <map>
 
 namespace lockstep::hdf5 {
 namespace {
@@ -56,12 +55,8 @@ hid_t make_16_bit_float(int exponent_bits) {
   return type;
 }
 
-struct Slice {
-  Handle in_file;
-  Handle in_memory;
-};
-
-Slice select_slice(hid_t dataset, int axis, int64_t first, int64_t count) {
+// The dataspaces of a hyperslab: in the file, and in memory.
+std::pair<Handle, Handle> select_slice(hid_t dataset, int axis, int64_t first, int64_t count) {
   Shape shape = shape_of(dataset);
   shape.at(axis) = count;
   const std::vector<hsize_t> extents(shape.begin(), shape.end());
@@ -189,20 +184,12 @@ Handle create_dataset(hid_t parent, const std::string& name, hid_t type, const S
 hid_t native_type(DType type) {
   static const hid_t float16 = make_16_bit_float(5);
   static const hid_t bfloat16 = make_16_bit_float(8);
-  const std::map<DType, hid_t> types = {{DType::boolean, H5T_NATIVE_UINT8},
-                                        {DType::u8, H5T_NATIVE_UINT8},
-                                        {DType::u16, H5T_NATIVE_UINT16},
-                                        {DType::u32, H5T_NATIVE_UINT32},
-                                        {DType::u64, H5T_NATIVE_UINT64},
-                                        {DType::i8, H5T_NATIVE_INT8},
-                                        {DType::i16, H5T_NATIVE_INT16},
-                                        {DType::i32, H5T_NATIVE_INT32},
-                                        {DType::i64, H5T_NATIVE_INT64},
-                                        {DType::f16, float16},
-                                        {DType::bf16, bfloat16},
-                                        {DType::f32, H5T_NATIVE_FLOAT},
-                                        {DType::f64, H5T_NATIVE_DOUBLE}};
-  return types.at(type);
+  // In the order of DType.
+  const hid_t types[] = {H5T_NATIVE_UINT8,  H5T_NATIVE_UINT8, H5T_NATIVE_UINT16, H5T_NATIVE_UINT32,
+                         H5T_NATIVE_UINT64, H5T_NATIVE_INT8,  H5T_NATIVE_INT16,  H5T_NATIVE_INT32,
+                         H5T_NATIVE_INT64,  float16,          bfloat16,          H5T_NATIVE_FLOAT,
+                         H5T_NATIVE_DOUBLE};
+  return types[static_cast<int>(type)];
 }
 
 Shape shape_of(hid_t dataset) {
@@ -230,13 +217,13 @@ std::vector<std::string> attribute_names(hid_t object) {
 }
 
 void read_slice(hid_t dataset, hid_t type, int axis, int64_t first, int64_t count, void* out) {
-  const Slice slice = select_slice(dataset, axis, first, count);
-  check(H5Dread(dataset, type, slice.in_memory, slice.in_file, H5P_DEFAULT, out));
+  const auto [in_file, in_memory] = select_slice(dataset, axis, first, count);
+  check(H5Dread(dataset, type, in_memory, in_file, H5P_DEFAULT, out));
 }
 
 void write_rows(hid_t dataset, hid_t type, int64_t first, int64_t count, const void* rows) {
-  const Slice slice = select_slice(dataset, 0, first, count);
-  check(H5Dwrite(dataset, type, slice.in_memory, slice.in_file, H5P_DEFAULT, rows));
+  const auto [in_file, in_memory] = select_slice(dataset, 0, first, count);
+  check(H5Dwrite(dataset, type, in_memory, in_file, H5P_DEFAULT, rows));
 }
 
 void write_dataset(hid_t parent, const std::string& name, hid_t type, const Shape& shape,
@@ -257,10 +244,10 @@ std::string read_text(hid_t dataset) {
 }
 
 void write_text_list(hid_t parent, const std::string& name, const std::vector<std::string>& texts) {
-  size_t longest = 0;
-  for (const std::string& text : texts) {
-    longest = std::max(longest, text.size());
+  if (texts.empty()) {
+    return;
   }
+  const size_t longest = std::ranges::max(texts, {}, &std::string::size).size();
   std::string characters;
   for (const std::string& text : texts) {
     characters.append(text).append(longest + 1 - text.size(), '\0');

@@ -1,11 +1,10 @@
 #include "lockstep/formats/predictions.hpp"
 
 #include <algorithm>
-#include <utility>
+#include <boost/algorithm/string/replace.hpp>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/formats/atomic_file.hpp"
 #include "lockstep/formats/hdf5.hpp"
 
 namespace lockstep {
@@ -16,47 +15,10 @@ int64_t best_class(std::span<const float> logits) {
   return std::ranges::max_element(logits) - logits.begin();
 }
 
-// Counts the rows, so that commit() can reject an incomplete file.
-class CountingWriter : public PredictionWriter {
- public:
-  CountingWriter(const std::string& path, PredictionLayout layout)
-      : path_(path),
-        layout_(std::move(layout)),
-        width_(element_count(layout_.output_shape)),
-        file_(path) {}
-
-  void append(const Tensor& outputs) final {
-    const int64_t count = outputs.shape.at(0);
-    if (std::ssize(outputs.as<float>()) != count * width_ || written_ + count > layout_.samples) {
-      fail("outputs of shape {} do not fit {}", shape_text(outputs.shape), path_);
-    }
-    write(outputs.as<float>(), count);
-    written_ += count;
-  }
-
-  void commit() final {
-    if (written_ != layout_.samples) {
-      fail("{} got {} of its {} rows", path_, written_, layout_.samples);
-    }
-    finish();
-    file_.commit();
-  }
-
- protected:
-  virtual void write(std::span<const float> outputs, int64_t count) = 0;
-  virtual void finish() {}
-
-  const std::string path_;
-  const PredictionLayout layout_;
-  const int64_t width_;
-  AtomicFile file_;
-  int64_t written_ = 0;
-};
-
-class CsvWriter final : public CountingWriter {
+class CsvWriter final : public PredictionWriter {
  public:
   CsvWriter(const std::string& path, const PredictionLayout& layout)
-      : CountingWriter(path, layout) {
+      : PredictionWriter(path, layout) {
     std::string header = layout.classifies ? "row,class" : "row";
     for (int64_t i = 0; i < width_; ++i) {
       if (is_named(i)) {
@@ -90,10 +52,10 @@ class CsvWriter final : public CountingWriter {
   }
 };
 
-class Hdf5Writer final : public CountingWriter {
+class Hdf5Writer final : public PredictionWriter {
  public:
   Hdf5Writer(const std::string& path, const PredictionLayout& layout)
-      : CountingWriter(path, layout) {
+      : PredictionWriter(path, layout) {
     hdf5::writing(path_, [&] {
       root_ = hdf5::create_file(file_.partial_path());
       output_ = hdf5::create_dataset(root_, "output", H5T_NATIVE_FLOAT,
@@ -101,9 +63,7 @@ class Hdf5Writer final : public CountingWriter {
       if (layout.classifies) {
         classes_ = hdf5::create_dataset(root_, "class", H5T_NATIVE_INT64, {layout.samples});
       }
-      if (!layout.class_names.empty()) {
-        hdf5::write_text_list(root_, "class_names", layout.class_names);
-      }
+      hdf5::write_text_list(root_, "class_names", layout.class_names);
     });
   }
 
@@ -136,12 +96,29 @@ class Hdf5Writer final : public CountingWriter {
 
 }  // namespace
 
-std::string csv_text_cell(std::string_view text) {
-  std::string cell = text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
-  for (const char c : text) {
-    cell.append(c == '"' ? 2 : 1, c);
+PredictionWriter::PredictionWriter(const std::string& path, const PredictionLayout& layout)
+    : path_(path), layout_(layout), width_(element_count(layout.output_shape)), file_(path) {}
+
+void PredictionWriter::append(const Tensor& outputs) {
+  const int64_t count = outputs.shape.at(0);
+  if (std::ssize(outputs.as<float>()) != count * width_ || written_ + count > layout_.samples) {
+    fail("outputs of shape {} do not fit {}", shape_text(outputs.shape), path_);
   }
-  return cell + '"';
+  write(outputs.as<float>(), count);
+  written_ += count;
+}
+
+void PredictionWriter::commit() {
+  if (written_ != layout_.samples) {
+    fail("{} got {} of its {} rows", path_, written_, layout_.samples);
+  }
+  finish();
+  file_.commit();
+}
+
+std::string csv_text_cell(std::string_view text) {
+  return fmt::format("\"{}{}\"", text.find_first_of("=+-@\t\r") == 0 ? "'" : "",
+                     boost::replace_all_copy(std::string(text), "\"", "\"\""));
 }
 
 std::unique_ptr<PredictionWriter> open_prediction_writer(const std::string& path,

@@ -21,18 +21,11 @@ using nlohmann::json;
 
 constexpr int64_t length_bytes = 8;
 constexpr int64_t max_header_bytes = 100'000'000;  // the format's own limit
-constexpr std::string_view metadata_key = "__metadata__";
+constexpr const char* metadata_key = "__metadata__";
 
-struct TypeName {
-  std::string_view name;
-  DType dtype;
-};
-
-constexpr TypeName type_names[] = {
-    {"BOOL", DType::boolean}, {"U8", DType::u8},   {"U16", DType::u16},   {"U32", DType::u32},
-    {"U64", DType::u64},      {"I8", DType::i8},   {"I16", DType::i16},   {"I32", DType::i32},
-    {"I64", DType::i64},      {"F16", DType::f16}, {"BF16", DType::bf16}, {"F32", DType::f32},
-    {"F64", DType::f64}};
+// In the order of DType.
+constexpr std::string_view type_names[] = {"BOOL", "U8",  "U16", "U32",  "U64", "I8", "I16",
+                                           "I32",  "I64", "F16", "BF16", "F32", "F64"};
 
 struct Entry {
   std::string name;
@@ -71,13 +64,14 @@ Entry parse_entry(const std::string& name, const json& fields, const std::string
     refuse("{} has no valid 'dtype'", place);
   }
   const auto& type_name = dtype->get_ref<const std::string&>();
-  const TypeName* type = std::ranges::find(type_names, type_name, &TypeName::name);
-  if (type == std::end(type_names)) {
+  const auto* known = std::ranges::find(type_names, type_name);
+  if (known == std::end(type_names)) {
     refuse("{} has the type {}; save it as F32, F16 or BF16", place, excerpt(type_name));
   }
+  const auto type = static_cast<DType>(known - type_names);
   const Shape shape = size_list(fields, "shape", place);
   const std::vector<int64_t> offsets = size_list(fields, "data_offsets", place);
-  int64_t bytes = byte_size(type->dtype);
+  int64_t bytes = byte_size(type);
   bool overflows = false;
   for (const int64_t extent : shape) {
     overflows = __builtin_mul_overflow(bytes, extent, &bytes) || overflows;
@@ -85,7 +79,7 @@ Entry parse_entry(const std::string& name, const json& fields, const std::string
   if (overflows || offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
     refuse("{} has offsets that do not fit its shape", place);
   }
-  return {name, type->dtype, shape, offsets[0], offsets[1]};
+  return {name, type, shape, offsets[0], offsets[1]};
 }
 
 json read_json_header(const InputFile& file, const std::string& path) {
@@ -107,16 +101,6 @@ json read_json_header(const InputFile& file, const std::string& path) {
     refuse("{} is damaged: its header is not valid JSON", path);
   }
   return header;
-}
-
-std::vector<Entry> parse_entries(const json& header, const std::string& path) {
-  std::vector<Entry> entries;
-  for (auto item = header.begin(); item != header.end(); ++item) {
-    if (item.key() != metadata_key) {
-      entries.push_back(parse_entry(item.key(), item.value(), path));
-    }
-  }
-  return entries;
 }
 
 // Refusing overlaps keeps the memory that is allocated in proportion to the file's size.
@@ -144,7 +128,12 @@ bool is_safetensors(const std::string& path) {
 
 std::vector<NamedTensor> read_safetensors(const std::string& path) {
   const InputFile file(path);
-  const std::vector<Entry> entries = parse_entries(read_json_header(file, path), path);
+  json header = read_json_header(file, path);
+  header.erase(metadata_key);
+  std::vector<Entry> entries;
+  for (const auto& [name, fields] : header.get_ref<json::object_t&>()) {
+    entries.push_back(parse_entry(name, fields, path));
+  }
   const int64_t data_start = length_bytes + header_length(file);
   check_offsets(entries, file.size() - data_start, path);
 
@@ -165,13 +154,10 @@ std::vector<NamedTensor> read_safetensors(const std::string& path) {
 }
 
 std::map<std::string, std::string> read_safetensors_metadata(const std::string& path) {
-  const json header = read_json_header(InputFile(path), path);
-  const auto stored = header.find(std::string(metadata_key));
+  json header = read_json_header(InputFile(path), path);
+  const json& stored = header[metadata_key];
   std::map<std::string, std::string> metadata;
-  if (stored == header.end() || !stored->is_object()) {
-    return metadata;
-  }
-  for (auto item = stored->begin(); item != stored->end(); ++item) {
+  for (auto item = stored.begin(); stored.is_object() && item != stored.end(); ++item) {
     if (item->is_string()) {
       metadata[item.key()] = item->get<std::string>();
     }
@@ -188,12 +174,11 @@ void write_safetensors(const std::string& path, const std::vector<TensorView>& t
   });
   json header = json::object();
   if (!metadata.empty()) {
-    header[std::string(metadata_key)] = metadata;
+    header[metadata_key] = metadata;
   }
   size_t offset = 0;
   for (const TensorView& tensor : ordered) {
-    const TypeName* type = std::ranges::find(type_names, tensor.dtype, &TypeName::dtype);
-    header[tensor.name] = {{"dtype", type->name},
+    header[tensor.name] = {{"dtype", type_names[static_cast<int>(tensor.dtype)]},
                            {"shape", tensor.shape},
                            {"data_offsets", {offset, offset + tensor.bytes.size()}}};
     offset += tensor.bytes.size();

@@ -127,7 +127,9 @@ BOOST_AUTO_TEST_CASE(either_of_micro_batch_and_accumulate_settles_the_other) {
   BOOST_CHECK_EQUAL(grains_in_flight({.ranks = 3, .micro_batch = 20}, recipe), 2);
   BOOST_CHECK_EQUAL(grains_in_flight({.ranks = 3, .accumulate = 2}, recipe), 3);
   BOOST_CHECK_EQUAL(grains_in_flight({.ranks = 2, .micro_batch = 16, .accumulate = 4}, recipe), 2);
-  BOOST_CHECK_EQUAL(implied_batch({.ranks = 3, .micro_batch = 16, .accumulate = 2}, 0), 96);
+  Recipe implied;
+  resolve_batch(implied, {.ranks = 3, .micro_batch = 16, .accumulate = 2});
+  BOOST_CHECK_EQUAL(implied.batch, 96);
 }
 
 BOOST_AUTO_TEST_CASE(a_printed_recipe_parses_to_itself) {

@@ -6,10 +6,10 @@
 #include <set>
 #include <thread>
 
-#include "data/image/resample.hpp"
+#include "data/image/image.hpp"
 #include "data/order.hpp"
 #include "data/samples.hpp"
-#include "data/scaler.hpp"
+#include "data/transform.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/data/loader.hpp"
 #include "support/files.hpp"

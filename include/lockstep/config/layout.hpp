@@ -17,10 +17,8 @@ struct Layout {
 // Whether the recipe's batch and grain count tokens instead of samples.
 bool counts_tokens(const Recipe& recipe);
 
-// The batch size of a new run without --batch: ranks x micro-batch x accumulate.
-int64_t implied_batch(const Layout& layout, int64_t grain);
-
-// Fills in an unset batch size, and the default grain of a model that counts tokens.
+// Fills in an unset batch size, as ranks x micro-batch x accumulate, and the default grain of a
+// model that counts tokens.
 void resolve_batch(Recipe& recipe, const Layout& layout);
 
 // How many grains a rank holds at once; 0 if the device is to choose. Refuses a micro-batch below

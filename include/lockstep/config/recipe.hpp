@@ -5,38 +5,16 @@
 #include <vector>
 
 #include "lockstep/config/data_recipe.hpp"
-#include "lockstep/config/flow_recipe.hpp"
-#include "lockstep/config/group_factors.hpp"
+#include "lockstep/config/model_recipe.hpp"
 #include "lockstep/config/optimizer_recipe.hpp"
 #include "lockstep/config/settings.hpp"
-#include "lockstep/config/text_recipe.hpp"
-#include "lockstep/config/vision_recipe.hpp"
 
 // The recipe is everything that determines the result. A field whose initial value is outside its
 // option's bounds is unset until resolve() gives it a default.
 
 namespace lockstep {
 
-enum class Loss { cross_entropy, mse, binary_cross_entropy, output };
 enum class Precision { fp32, tf32, bf16, fp16 };
-
-struct ModelRecipe {
-  std::string name = "mlp";
-  std::vector<int64_t> hidden;
-  int64_t classes = 0;
-  double dropout = 0;
-  Loss loss = Loss::cross_entropy;
-  double label_smoothing = 0;
-  std::string init_from;
-  std::string init_hash;  // the hash that the weights in init_from must have
-  bool replace_head = false;
-  std::vector<std::string> freeze;
-  VisionRecipe vision;
-  TextRecipe text;
-  FlowRecipe flow;
-
-  bool is_onnx() const;  // `name` is then the file
-};
 
 enum class LrSchedule { exponential, piecewise, cosine, inverse_sqrt };
 enum class LrScaling { linear, sqrt, none };
@@ -56,6 +34,20 @@ struct LrRecipe {
   std::vector<int64_t> change_steps;
   std::vector<double> values;
 };
+
+// Multiplies the gradient or the learning rate of the parameters whose names match `pattern`, after
+// `from` updates.
+struct GroupFactor {
+  std::string pattern;
+  double factor = 1;
+  int64_t from = 0;
+};
+
+// The factors that match a parameter, sorted by step. Each replaces the one before it.
+std::vector<GroupFactor> factors_of(const std::string& parameter, std::vector<GroupFactor> factors);
+
+// The factor for the update that follows `step` finished ones. `own` is from factors_of().
+double factor_at(const std::vector<GroupFactor>& own, int64_t step);
 
 struct Recipe {
   ModelRecipe model;
@@ -83,9 +75,6 @@ struct SettingGroup {
   std::string title;
   std::vector<Setting> settings;
 };
-
-// The options that only some models take.
-std::vector<Setting> architecture_settings(ModelRecipe& recipe);
 
 // Every option of a recipe, bound to `recipe`.
 std::vector<SettingGroup> recipe_settings(Recipe& recipe);

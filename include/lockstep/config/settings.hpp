@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "lockstep/core/shape.hpp"
+#include "lockstep/core/text.hpp"
 
 // Named options bound to typed fields. The command line, recipe files and checkpoints all go
 // through these, so each option is parsed, checked and printed in one place.
@@ -61,7 +62,6 @@ Setting shape_setting(std::string name, Shape& field, std::string help);  // "3x
 // The index of `text` among `choices`, in any letter case.
 int parse_choice(const std::string& option, const std::string& text,
                  const std::vector<std::string>& choices);
-std::string choices_text(const std::vector<std::string>& choices);  // "a|b|c"
 
 // A choice that is stored as text, so that it can be unset (empty).
 Setting word_setting(const std::string& name, std::string& field,
@@ -71,7 +71,7 @@ Setting word_setting(const std::string& name, std::string& field,
 template <class Enum>
 Setting choice_setting(const std::string& name, Enum& field,
                        const std::vector<std::string>& choices, const std::string& help) {
-  return {name, choices_text(choices), help,
+  return {name, join(choices, "|"), help,
           [=, &field](const std::string& text) {
             field = static_cast<Enum>(parse_choice(name, text, choices));
           },

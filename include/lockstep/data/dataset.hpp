@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "lockstep/config/data_recipe.hpp"
-#include "lockstep/config/text_recipe.hpp"
+#include "lockstep/config/model_recipe.hpp"
 #include "lockstep/core/assets.hpp"
 #include "lockstep/core/grain.hpp"
 

@@ -96,6 +96,7 @@ void write_rows(hid_t dataset, hid_t type, int64_t first, int64_t count, const v
 // Strings have a fixed length, because the library does not protect the other kind from damage.
 void write_text(hid_t parent, const std::string& name, const std::string& text);
 std::string read_text(hid_t dataset);
+// An empty list makes no dataset.
 void write_text_list(hid_t parent, const std::string& name, const std::vector<std::string>& texts);
 std::vector<std::string> read_text_list(hid_t dataset);
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lockstep/core/tensor.hpp"
+#include "lockstep/formats/atomic_file.hpp"
 
 namespace lockstep {
 
@@ -21,8 +22,19 @@ struct PredictionLayout {
 class PredictionWriter {
  public:
   virtual ~PredictionWriter() = default;
-  virtual void append(const Tensor& outputs) = 0;  // f32 {count, output_shape...}
-  virtual void commit() = 0;
+  void append(const Tensor& outputs);  // f32 {count, output_shape...}
+  void commit();                       // fails unless every row has been appended
+
+ protected:
+  PredictionWriter(const std::string& path, const PredictionLayout& layout);
+  virtual void write(std::span<const float> outputs, int64_t count) = 0;
+  virtual void finish() {}
+
+  const std::string path_;
+  const PredictionLayout layout_;
+  const int64_t width_;
+  AtomicFile file_;
+  int64_t written_ = 0;
 };
 
 // Quoted, and with an apostrophe before what a spreadsheet would run as a formula.

@@ -12,8 +12,7 @@
 #include <csetjmp>
 #include <cstring>
 
-#include "data/image/resample.hpp"
-#include "data/limits.hpp"
+#include "data/array.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::data {

@@ -1,4 +1,4 @@
-#include "data/image/resample.hpp"
+#include "data/image/image.hpp"
 
 #include <algorithm>
 #include <cmath>

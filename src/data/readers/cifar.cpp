@@ -26,21 +26,17 @@ bool has_records(const Storage& storage, const std::vector<int>& classes) {
   return true;
 }
 
-bool is_cifar10(const Storage& storage) {
-  return has_records(storage, {10});
-}
-
 }  // namespace
 
 // An IDX file of mostly zeros may have a fitting size too, but its first extent is far below 2^24.
 bool is_cifar(const Storage& storage) {
   const bool seems_idx = is_idx(storage) && storage.text(4, 1) == std::string(1, '\0');
-  return !seems_idx && (is_cifar10(storage) || has_records(storage, {20, 100})) &&
+  return !seems_idx && (has_records(storage, {10}) || has_records(storage, {20, 100})) &&
          !is_text(storage);
 }
 
 FileContents read_cifar(const StoragePointer& storage, const std::string& path) {
-  const int64_t label_bytes = is_cifar10(*storage) ? 1 : 2;
+  const int64_t label_bytes = has_records(*storage, {10}) ? 1 : 2;
   const int64_t record_bytes = label_bytes + image_bytes;
   const int64_t samples = storage->size() / record_bytes;
   return {.format = label_bytes == 1 ? "CIFAR-10" : "CIFAR-100, fine labels",

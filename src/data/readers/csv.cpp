@@ -5,9 +5,7 @@
 #include <map>
 #include <set>
 
-#include "data/limits.hpp"
-#include "data/readers/csv_table.hpp"
-#include "data/readers/readers.hpp"
+#include "data/readers/csv.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -31,6 +29,15 @@ class NumberReader {
       refuse("{}: the cell is empty; fill it in or remove the row", place(record, column));
     }
     return record.cells[column];
+  }
+
+  // Appends one row of a {rows, columns} array.
+  template <class Value>
+  void append(const Record& record, const std::vector<int64_t>& columns, SpooledFile& out) {
+    std::vector<Value> row(columns.size());
+    std::ranges::transform(columns, row.begin(),
+                           [&](int64_t column) { return read(record, column); });
+    out.append(std::as_bytes(std::span(row)));
   }
 
   double read(const Record& record, int64_t column) {
@@ -168,38 +175,6 @@ class ClassColumn {
   std::vector<int64_t> first_lines_;
 };
 
-// Some columns of numbers, collected row by row into a {rows, columns} array of f32 or f64.
-class NumberColumns {
- public:
-  NumberColumns(const std::string& path, const std::vector<int64_t>& columns, DType dtype)
-      : path_(path),
-        columns_(columns),
-        dtype_(dtype),
-        values_(std::make_shared<SpooledFile>(path)) {}
-
-  void add(const Record& record, NumberReader& numbers) {
-    wide_.clear();
-    for (const int64_t column : columns_) {
-      wide_.push_back(numbers.read(record, column));
-    }
-    narrow_.assign(wide_.begin(), wide_.end());
-    values_->append(dtype_ == DType::f64 ? std::as_bytes(std::span(wide_))
-                                         : std::as_bytes(std::span(narrow_)));
-  }
-
-  ArrayPointer array(int64_t rows) const {
-    return raw_array({path_, dtype_, {rows, std::ssize(columns_)}}, values_, 0);
-  }
-
- private:
-  const std::string& path_;
-  const std::vector<int64_t>& columns_;
-  DType dtype_;
-  std::shared_ptr<SpooledFile> values_;
-  std::vector<double> wide_;  // one row
-  std::vector<float> narrow_;
-};
-
 // Calls visit(record) for each sample, until it returns false.
 template <class Visit>
 void for_each_sample(const Storage& text, const Table& table, const std::string& path,
@@ -221,19 +196,6 @@ void check_width(const Record& record, const Table& table, const std::string& pa
            found > table.width && table.delimiter == ',' ? "; a comma within a cell needs quotes"
                                                          : "");
   }
-}
-
-// Only error messages need a sample's line number, so it is found by parsing the text again.
-std::function<std::string(int64_t)> line_finder(StoragePointer text, Table table,
-                                                std::string path) {
-  return [text = std::move(text), table = std::move(table), path = std::move(path)](int64_t row) {
-    int64_t line = 0;
-    for_each_sample(*text, table, path, [&](const Record& record) {
-      line = record.line;
-      return row-- > 0;
-    });
-    return fmt::format("{}, line {}", path, line);
-  };
 }
 
 }  // namespace
@@ -260,19 +222,22 @@ FileContents read_csv(StoragePointer storage, const std::string& path, const Dat
 
   NumberReader numbers(table, path, request.recipe.reading.decimal_mark);
   ClassColumn classes(path);
-  // float32 would round integers above 2^24.
-  NumberColumns features(path, table.features,
-                         request.input_dtype == DType::i32 ? DType::f64 : DType::f32);
-  NumberColumns values(path, table.targets, DType::f32);
+  contents.is_widened = request.input_dtype == DType::i32;  // float32 would round ids above 2^24
+  const auto features = std::make_shared<SpooledFile>(path);
+  const auto values = std::make_shared<SpooledFile>(path);
   int64_t samples = 0;
   try {
     for_each_sample(*storage, table, path, [&](const Record& record) {
       check_width(record, table, path);
-      features.add(record, numbers);
+      if (contents.is_widened) {
+        numbers.append<double>(record, table.features, *features);
+      } else {
+        numbers.append<float>(record, table.features, *features);
+      }
       if (has_classes) {
         classes.add(numbers.filled_cell(record, table.targets[0]), record.line);
       } else {
-        values.add(record, numbers);
+        numbers.append<float>(record, table.targets, *values);
       }
       ++samples;
       return true;
@@ -289,16 +254,26 @@ FileContents read_csv(StoragePointer storage, const std::string& path, const Dat
     contents.notes.emplace_back("decimal commas");
   }
 
-  contents.inputs = features.array(samples);
+  const DType dtype = contents.is_widened ? DType::f64 : DType::f32;
+  contents.inputs = raw_array({path, dtype, {samples, std::ssize(table.features)}}, features, 0);
   if (has_classes) {
     classes.finish(request, contents);
   } else if (!table.targets.empty()) {
-    contents.targets = values.array(samples);
+    contents.targets =
+        raw_array({path, DType::f32, {samples, std::ssize(table.targets)}}, values, 0);
   }
   if (table.targets.size() == 1) {
     contents.notes.push_back("targets in column " + table.column_text(table.targets[0]));
   }
-  contents.row_name = line_finder(std::move(storage), std::move(table), path);
+  // Only error messages need a sample's line number, so it is found by parsing the text again.
+  contents.row_name = [storage, table, path](int64_t row) {
+    int64_t line = 0;
+    for_each_sample(*storage, table, path, [&](const Record& record) {
+      line = record.line;
+      return row-- > 0;
+    });
+    return fmt::format("{}, line {}", path, line);
+  };
   return contents;
 }
 

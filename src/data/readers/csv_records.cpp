@@ -1,10 +1,9 @@
-#include "data/readers/csv_records.hpp"
+#include "data/readers/csv.hpp"
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 
-#include "data/limits.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -46,11 +45,8 @@ bool is_grouped(std::string_view digits, char separator) {
 }  // namespace
 
 int64_t Record::width() const {
-  int64_t count = std::ssize(cells);
-  while (count > 0 && cells[count - 1].empty()) {
-    --count;
-  }
-  return count;
+  return cells.rend() -
+         std::find_if_not(cells.rbegin(), cells.rend(), std::mem_fn(&std::string::empty));
 }
 
 int64_t Record::count_numbers() const {
@@ -102,16 +98,6 @@ int RecordReader::take() {
   return '\n';
 }
 
-// Reads from after the opening quote to after the closing one. Two quotes stand for one.
-void RecordReader::read_quoted(std::string& cell, const Record& record) {
-  for (int c = take(); c != '"' || peek() == '"'; c = take()) {
-    if (c == end_of_text) {
-      refuse("{}, line {}: a quote is never closed", path_, record.line);
-    }
-    cell += static_cast<char>(c == '"' ? take() : c);
-  }
-}
-
 // Returns the character that ended the cell: the delimiter, '\n' or end_of_text.
 int RecordReader::read_cell(std::string& cell, const Record& record) {
   cell.clear();
@@ -120,7 +106,13 @@ int RecordReader::read_cell(std::string& cell, const Record& record) {
   }
   if (peek() == '"') {
     take();
-    read_quoted(cell, record);
+    // Within quotes, two quotes stand for one.
+    for (int c = take(); c != '"' || peek() == '"'; c = take()) {
+      if (c == end_of_text) {
+        refuse("{}, line {}: a quote is never closed", path_, record.line);
+      }
+      cell += static_cast<char>(c == '"' ? take() : c);
+    }
   }
   int c = take();
   for (; c != delimiter_ && c != '\n' && c != end_of_text; c = take()) {

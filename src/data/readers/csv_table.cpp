@@ -1,4 +1,4 @@
-#include "data/readers/csv_table.hpp"
+#include "data/readers/csv.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -6,15 +6,12 @@
 #include <numeric>
 #include <set>
 
-#include "data/names.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
 namespace {
-
-using Names = std::vector<std::string>;
 
 // The first records of the file, parsed with one candidate delimiter.
 struct Trial {

@@ -4,8 +4,6 @@
 #include <filesystem>
 
 #include "data/image/image.hpp"
-#include "data/locations.hpp"
-#include "data/names.hpp"
 #include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <map>
 
-#include "data/names.hpp"
 #include "data/readers/readers.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -36,11 +35,8 @@ size_t decompress_lzf(unsigned /*flags*/, size_t parameter_count, const unsigned
   return size;
 }
 
-void register_lzf() {
-  static const H5Z_class2_t filter = {H5Z_CLASS_T_VERS, 32000,         0, 1, "lzf", nullptr,
-                                      nullptr,          decompress_lzf};
-  [[maybe_unused]] static const int64_t registered = check(H5Zregister(&filter));
-}
+constexpr H5Z_class2_t lzf_filter = {H5Z_CLASS_T_VERS, 32000,         0, 1, "lzf", nullptr,
+                                     nullptr,          decompress_lzf};
 
 void check_filters(hid_t creation, const std::string& place) {
   const std::map<int, std::string> usual_names = {
@@ -133,13 +129,6 @@ class LibraryArray final : public Array {
   bool is_filtered_ = false;
 };
 
-// The dataset may be an external link into another file.
-std::string file_holding(hid_t dataset) {
-  std::string path(check(H5Fget_name(dataset, nullptr, 0)), '\0');
-  check(H5Fget_name(dataset, path.data(), path.size() + 1));
-  return path;
-}
-
 ArrayPointer open_array(hid_t file, const std::string& name, const std::string& path,
                         bool reversed) {
   // With the chunk cache off, HDF5 reads one row of an uncompressed chunk, not the whole chunk.
@@ -157,29 +146,20 @@ ArrayPointer open_array(hid_t file, const std::string& name, const std::string& 
   if (!is_empty && H5Dget_storage_size(dataset) == 0) {
     refuse("{} has the shape {}, but was never written", header.place, shape_text(header.shape));
   }
-  return raw_array(header, std::make_shared<InputFile>(file_holding(dataset)),
+  // The dataset may be an external link into another file.
+  std::string holder(check(H5Fget_name(dataset, nullptr, 0)), '\0');
+  check(H5Fget_name(dataset, holder.data(), holder.size() + 1));
+  return raw_array(header, std::make_shared<InputFile>(holder),
                    static_cast<int64_t>(H5Dget_offset(dataset)));
 }
 
-Handle open_data_file(const std::string& path) {
-  try {
-    return hdf5::open_file(path);
-  } catch (const hdf5::Failure& failure) {
-    const std::string_view reason = failure.what();
-    if (reason.starts_with("truncated")) {
-      refuse("{} is truncated: it is shorter than its HDF5 header says; copy it again", path);
-    }
-    throw;
-  }
-}
-
 FileContents read_contents(const std::string& path, const ArrayChoice& choice) {
-  register_lzf();
-  const Handle file = open_data_file(path);
+  [[maybe_unused]] static const int64_t registered = check(H5Zregister(&lzf_filter));
+  const Handle file = hdf5::open_file(path);
   const bool is_matlab = InputFile(path).text(0, 6) == "MATLAB";
   // A packed file has fixed names and axes, whatever options the original needed.
   const bool is_packed = check(H5Aexists(file, "lockstep_packed")) > 0;
-  std::vector<std::string> names = hdf5::dataset_paths(file);
+  Names names = hdf5::dataset_paths(file);
   std::erase_if(names, [&](const std::string& name) { return is_matlab && name.starts_with('#'); });
 
   FileContents contents = choose_arrays(
@@ -193,8 +173,7 @@ FileContents read_contents(const std::string& path, const ArrayChoice& choice) {
     contents.is_offset_applied = hdf5::number_attribute(file, "label_offset_applied") != 0;
     const auto texts = [&](const char* name) {
       const bool exists = std::ranges::count(names, name) > 0;
-      return exists ? hdf5::read_text_list(Handle(H5Dopen2(file, name, H5P_DEFAULT)))
-                    : std::vector<std::string>();
+      return exists ? hdf5::read_text_list(Handle(H5Dopen2(file, name, H5P_DEFAULT))) : Names();
     };
     contents.class_names = texts("class_names");
     contents.feature_names = texts("feature_names");
@@ -219,6 +198,9 @@ FileContents read_hdf5(const std::string& path, const ArrayChoice& choice) {
   try {
     return read_contents(path, choice);
   } catch (const hdf5::Failure& failure) {
+    if (std::string_view(failure.what()).starts_with("truncated")) {
+      refuse("{} is truncated: it is shorter than its HDF5 header says; copy it again", path);
+    }
     refuse(
         "cannot read {} with HDF5 {}.{}: {}. The file is damaged, still open for writing, or from "
         "a newer HDF5; in that case save it without libver='latest'",

@@ -5,8 +5,6 @@
 #include <map>
 
 #include "data/image/image.hpp"
-#include "data/limits.hpp"
-#include "data/names.hpp"
 #include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"

@@ -4,10 +4,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstring>
 #include <mutex>
 
-#include "data/limits.hpp"
-#include "data/names.hpp"
 #include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
@@ -144,9 +143,7 @@ ArrayPointer read_npy(const StoragePointer& storage, const std::string& place) {
   // After the version comes the header's length: in two bytes for version 1, and later in four.
   const int64_t header_start = start[6] == 1 ? 10 : 12;
   int64_t length = 0;
-  for (int64_t at = header_start - 1; at >= 8; --at) {
-    length = length << 8 | static_cast<unsigned char>(start[at]);
-  }
+  std::memcpy(&length, &start[8], header_start - 8);
   if (length > max_header_bytes) {
     refuse("{} has a NumPy header of {}, beyond the limit of {}", place, bytes_text(length),
            bytes_text(max_header_bytes));

@@ -13,6 +13,19 @@
 
 namespace lockstep::data {
 
+using Names = std::vector<std::string>;
+
+// The value of --data is a comma-separated list of PATH, PATH:ARRAY or PATH+TARGETS, where PATH may
+// be a glob pattern. A name that exists as written is never split.
+struct Location {
+  std::string path;
+  std::string array;         // of the samples, in a file with several
+  std::string targets_path;  // for a file with one array
+};
+
+// locations.cpp parses the list and expands its patterns. Refuses a pattern that matches nothing.
+std::vector<Location> locate(const std::string& text);
+
 // What a format says about the axes of its inputs.
 enum class Axes {
   model_order,            // the sample axis, then the model's order
@@ -27,10 +40,11 @@ struct FileContents {
   ArrayPointer targets;         // null if there are none
   std::string missing_targets;  // the error to report if they are needed, with the fix
   Axes axes = Axes::samples_first;
+  bool is_widened = false;                       // float32 inputs, held as float64 for ids
   bool is_offset_applied = false;                // --label-offset has already been subtracted
-  std::vector<std::string> class_names;          // by label, if the file names its classes
-  std::vector<std::string> feature_names;        // of a table with a header
-  std::vector<std::string> notes;                // for the summary: what was skipped or assumed
+  Names class_names;                             // by label, if the file names its classes
+  Names feature_names;                           // of a table with a header
+  Names notes;                                   // for the summary: what was skipped or assumed
   std::function<std::string(int64_t)> row_name;  // replaces "row N" in messages
   std::string synthetic_key;                     // synthetic data: all that it depends on
 };
@@ -45,6 +59,9 @@ struct ArrayChoice {
 // Opens each file that the request's path names, with the reader that its content selects.
 std::vector<FileContents> open_files(DataRequest request);
 
+inline std::string synthetic_split(const DataRequest& request) {
+  return request.use == DataUse::training ? "training" : "held-out";
+}
 int64_t synthetic_classes(const DataRequest& request);
 FileContents synthetic_contents(const DataRequest& request);
 
@@ -67,5 +84,20 @@ FileContents read_csv(StoragePointer storage, const std::string& path, const Dat
 
 // A folder of class folders; or, without targets, a folder of images or one image.
 FileContents read_image_folder(const std::string& path, const DataRequest& request);
+
+// names.cpp: the conventional names of arrays, files and classes.
+
+// Picks the inputs and targets among the arrays of an HDF5 or .npz file, and opens them.
+FileContents choose_arrays(const std::string& path, const Names& names, const ArrayChoice& choice,
+                           const std::function<ArrayPointer(const std::string&)>& open);
+
+// The names that the targets may have, for samples named "train-images" or "X_test.npy".
+Names target_names_for(const std::string& name);
+
+// Sorts bytewise, as torchvision does; but "2" before "10" where all names are whole numbers.
+void sort_class_names(Names& names);
+
+// "a, b, c", cut short where there are many.
+std::string name_list(const Names& names);
 
 }  // namespace lockstep::data

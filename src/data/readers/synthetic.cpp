@@ -1,12 +1,13 @@
 // Learnable samples without a file: a fixed pattern for each class, plus noise.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <vector>
 
 #include "data/readers/readers.hpp"
-#include "lockstep/core/error.hpp"
+#include "lockstep/core/format.hpp"
 #include "lockstep/core/random.hpp"
 
 namespace lockstep::data {
@@ -35,7 +36,7 @@ class RandomRows {
     }
   }
 
-  // The result may lie in `room`.
+  // The result may lie in `buffer`.
   const uint8_t* row(int64_t row, std::vector<uint8_t>& buffer) const {
     if (row < std::ssize(cached_) / stride_) {
       return &cached_[row * stride_];
@@ -67,10 +68,11 @@ float signed_fraction(uint8_t byte) {
   return (static_cast<float>(byte) - 127.5F) / 128;
 }
 
+// An integer input gets the values' signs as 0 and 1, which are valid ids for any embedding table.
 class Inputs final : public Array {
  public:
-  Inputs(const Shape& shape, const Generator& generator)
-      : Array({"synthetic", DType::f32, shape}),
+  Inputs(const Shape& shape, DType dtype, const Generator& generator)
+      : Array({"synthetic", dtype, shape}),
         generator_(generator),
         width_(element_count({shape.begin() + 1, shape.end()})),
         patterns_(generator.pattern_key, generator.classes, width_),
@@ -82,9 +84,11 @@ class Inputs final : public Array {
     for (int64_t row = first; row < first + count; ++row) {
       const uint8_t* pattern = patterns_.row(generator_.label(row), pattern_buffer);
       const uint8_t* noise = noise_.row(row, noise_buffer);
+      const bool is_integer = header.dtype == DType::i32;
       for (int64_t i = 0, width = width_; i < width; ++i, out += sizeof(float)) {
         const float value = signed_fraction(noise[i]) + 0.5F * signed_fraction(pattern[i]);
-        std::memcpy(out, &value, sizeof(value));
+        const int32_t bits = is_integer ? value > 0 : std::bit_cast<int32_t>(value);
+        std::memcpy(out, &bits, sizeof(bits));
       }
     }
   }
@@ -130,7 +134,7 @@ int64_t synthetic_classes(const DataRequest& request) {
 }
 
 FileContents synthetic_contents(const DataRequest& request) {
-  const std::string split = request.use == DataUse::training ? "training" : "held-out";
+  const std::string split = synthetic_split(request);
   const Generator generator = {random_key(request.seed, "synthetic.patterns"),
                                random_key(request.seed, "synthetic.noise." + split),
                                random_key(request.seed, "synthetic.labels." + split),
@@ -140,7 +144,7 @@ FileContents synthetic_contents(const DataRequest& request) {
   const bool follows_model = !fixed.empty() && request.recipe.crop_size.empty();
   const Shape shape = batched(samples, follows_model ? fixed : request.recipe.synthetic_shape);
   return {.format = "synthetic",
-          .inputs = std::make_shared<Inputs>(shape, generator),
+          .inputs = std::make_shared<Inputs>(shape, request.input_dtype, generator),
           .targets = std::make_shared<Targets>(samples, generator, request),
           .axes = Axes::model_order,
           .is_offset_applied = true,

@@ -9,15 +9,12 @@
 
 namespace lockstep::data {
 
-int64_t padded_length(int64_t tokens) {
-  const auto octave = static_cast<int64_t>(std::bit_floor<uint64_t>(tokens));
-  return round_up(tokens, std::max<int64_t>(octave / 4, 2));
-}
-
 LengthBuckets::LengthBuckets(const std::vector<PairLengths>& lengths, int64_t budget)
     : order_(lengths.size()) {
+  // To 2, 4, ... 16, 20, 24, 28, 32, 40, ...: four lengths per doubling, so grains have few shapes.
   const auto pad = [budget](int64_t tokens) {
-    return std::max(tokens, std::min(padded_length(tokens), budget));
+    const auto octave = static_cast<int64_t>(std::bit_floor<uint64_t>(tokens));
+    return std::max(tokens, std::min(round_up(tokens, std::max<int64_t>(octave / 4, 2)), budget));
   };
   std::vector<PairLengths> padded(lengths.size());
   std::ranges::transform(lengths, padded.begin(), [&](const PairLengths& pair) {

@@ -14,9 +14,6 @@ struct PairLengths {
   auto operator<=>(const PairLengths&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
-// 2, 4, ... 16, 20, 24, 28, 32, 40, ...: four lengths for each doubling, so grains have few shapes.
-int64_t padded_length(int64_t tokens);
-
 // Length bucketing. Sentence pairs are sorted by padded length and grouped into buckets, one for
 // each grain, in which rows x longest length stays within a budget of tokens. Each epoch shuffles
 // the pairs of equal length, and then the buckets, so all epochs have the same shapes.

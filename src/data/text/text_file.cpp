@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "data/limits.hpp"
-#include "data/locations.hpp"
+#include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"

@@ -4,8 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "data/limits.hpp"
-#include "data/locations.hpp"
+#include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
 #include "data/text/text_file.hpp"
 #include "data/tokenizers/tokenizers.hpp"
@@ -47,13 +46,11 @@ class SyntheticTokens final : public Storage {
 // Just long enough for --synthetic-samples windows.
 TokenFile synthetic_token_file(const DataRequest& request, int64_t vocabulary) {
   const int64_t context = request.text.context;
-  const bool is_training = request.use == DataUse::training;
   const int64_t spare = request.shuffles() ? context : 1;
   if (request.recipe.synthetic_samples > max_samples) {
     refuse("--synthetic-samples is above 2^40, the most that a set may have");
   }
-  const uint64_t key =
-      random_key(request.seed, is_training ? "synthetic.training" : "synthetic.held-out");
+  const uint64_t key = random_key(request.seed, "synthetic." + synthetic_split(request));
   return {"synthetic",
           std::make_shared<SyntheticTokens>(request.recipe.synthetic_samples * context + spare,
                                             vocabulary, key),
@@ -220,16 +217,9 @@ void TokenStream::open_files(const DataRequest& request) {
   }
 }
 
-int64_t TokenStream::legacy_lines() const {
-  int64_t count = 0;
-  for (const TokenFile& file : files_) {
-    count += file.legacy_lines;
-  }
-  return count;
-}
-
 void TokenStream::add(TokenFile file) {
-  starts_.push_back(size() + file.tokens());
+  starts_.push_back(size() + (file.bytes->size() - file.header_bytes) / byte_size(file.dtype));
+  legacy_lines_ += file.legacy_lines;
   files_.push_back(std::move(file));
 }
 

@@ -16,8 +16,6 @@ struct TokenFile {
   int64_t header_bytes = 0;
   int64_t stated_vocabulary = 0;  // 0 if the format names none
   int64_t legacy_lines = 0;
-
-  int64_t tokens() const { return (bytes->size() - header_bytes) / byte_size(dtype); }
 };
 
 // The tokens of all files of --data, end to end. They stay on the disk or in a SpooledFile.
@@ -28,7 +26,9 @@ class TokenStream {
   int64_t size() const { return starts_.back(); }
   int64_t vocabulary() const { return vocabulary_; }
   const Assets& tokenizer() const { return tokenizer_; }
-  int64_t legacy_lines() const;  // not valid UTF-8, and read as Windows-1252
+  int64_t legacy_lines() const {
+    return legacy_lines_;
+  }  // not valid UTF-8, and read as Windows-1252
 
   // Refuses a token outside the vocabulary.
   void read(int64_t first, std::span<int32_t> tokens) const;
@@ -48,6 +48,7 @@ class TokenStream {
   std::vector<int64_t> starts_ = {0};
   Assets tokenizer_;
   int64_t vocabulary_;
+  int64_t legacy_lines_ = 0;
 };
 
 }  // namespace lockstep::data

@@ -13,14 +13,13 @@
 namespace lockstep::data {
 namespace {
 
-class TokenWindows final : public Dataset {
+class TokenWindows final : public DatasetBase {
  public:
   explicit TokenWindows(const DataRequest& request)
-      : stream_(request),
+      : DatasetBase(request),
+        stream_(request),
         context_(request.text.context),
-        shuffles_(request.shuffles()),
-        has_targets_(request.wants_targets()),
-        seed_(request.seed) {
+        has_targets_(request.wants_targets()) {
     choose_split(request);
     // Shuffled windows leave about one window spare, so that each epoch can start at another token.
     info_.samples =
@@ -48,9 +47,6 @@ class TokenWindows final : public Dataset {
                  [&](std::span<const int32_t> run) { hasher.add_bytes(std::as_bytes(run)); });
     fingerprint_ = hasher.hex();
   }
-
-  const DataInfo& info() const override { return info_; }
-  std::string fingerprint() const override { return fingerprint_; }
 
   // Tokens and labels, both {samples, context}. The last window of a text may end in padding.
   Grain read(const GrainSpan& span) const override {
@@ -116,13 +112,9 @@ class TokenWindows final : public Dataset {
 
   TokenStream stream_;
   int64_t context_;
-  bool shuffles_;
   bool has_targets_;
-  uint64_t seed_;
   int64_t first_ = 0;  // this split is the tokens [first_, first_ + tokens_) of the stream
   int64_t tokens_ = 0;
-  DataInfo info_;
-  std::string fingerprint_;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "data/tokenizers/tokenizers.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
@@ -93,11 +95,7 @@ class IdTokenizer final : public Tokenizer {
   }
 
   std::string decode(std::span<const int32_t> tokens) const override {
-    std::string text;
-    for (const int32_t token : tokens) {
-      text += (text.empty() ? "" : " ") + std::to_string(token);
-    }
-    return text;
+    return fmt::format("{}", fmt::join(tokens, " "));
   }
 
  private:

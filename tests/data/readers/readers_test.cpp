@@ -261,9 +261,32 @@ BOOST_AUTO_TEST_CASE(options_that_would_change_the_values_are_refused) {
   for (const Options& options : {Options{{"mean", "1"}}, {{"std", "2"}}, {{"augment", "flip"}}}) {
     CHECK_CONTAINS(error_of([&] { open_integers("a,b\n1,2\n", options); }), "input is integers");
   }
-  DataRequest synthetic = request_for({{"data", "synthetic"}});
+}
+
+BOOST_AUTO_TEST_CASE(synthetic_data_gives_the_signs_of_its_floats) {
+  DataRequest synthetic = request_for({{"data", "synthetic"}, {"synthetic-samples", "8"}});
+  const Tensor floats = read_all(*open_dataset(synthetic)).inputs[0];
   synthetic.input_dtype = DType::i32;
-  CHECK_CONTAINS(error_of([&] { open_dataset(synthetic); }), "synthetic has fractions");
+  const Tensor integers = read_all(*open_dataset(synthetic)).inputs[0];
+  BOOST_CHECK(
+      std::ranges::equal(integers.as<int32_t>(), floats.as<float>(),
+                         [](int32_t id, float value) { return id == (value > 0 ? 1 : 0); }));
+}
+
+BOOST_AUTO_TEST_CASE(a_table_and_a_float32_file_make_one_set) {
+  const std::string table = write_file(scratch.path("a.csv"), "a,b\n16777217,2\n");
+  const std::string array = write_file(scratch.path("b.npy"), npy_row<float>("<f4", {3, 4}));
+  const std::pair<std::string, Integers> cases[] = {{table + "," + array, {16'777'217, 2, 3, 4}},
+                                                    {array + "," + table, {3, 4, 16'777'217, 2}}};
+  for (const auto& [paths, expected] : cases) {
+    DataRequest both = request_for({{"data", paths}}, DataUse::prediction);
+    const auto floats = open_dataset(both);
+    both.input_dtype = DType::i32;
+    const auto integers = open_dataset(both);
+    BOOST_CHECK(values_of<int32_t>(read_all(*integers).inputs[0]) == expected);
+    BOOST_CHECK_EQUAL(integers->fingerprint(), floats->fingerprint());
+    BOOST_CHECK_EQUAL(integers->info().summary, floats->info().summary);
+  }
 }
 
 BOOST_AUTO_TEST_SUITE_END()

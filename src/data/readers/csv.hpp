@@ -5,10 +5,10 @@
 #include <string_view>
 #include <vector>
 
-#include "data/array.hpp"
-#include "lockstep/config/data_recipe.hpp"
+#include "data/readers/readers.hpp"
 
-// The syntax of CSV: records, cells and numbers.
+// csv_records.cpp splits text into records, cells and numbers. csv_table.cpp finds the table in
+// them.
 
 namespace lockstep::data {
 
@@ -36,7 +36,6 @@ class RecordReader {
 
   int peek();
   int take();
-  void read_quoted(std::string& cell, const Record& record);
   int read_cell(std::string& cell, const Record& record);
 
   const Storage& text_;
@@ -49,8 +48,7 @@ class RecordReader {
   int64_t line_ = 1;
 };
 
-// Converts text that starts with a UTF-16 byte-order mark to UTF-8, and returns other text as it
-// is.
+// Converts text that starts with a UTF-16 byte-order mark to UTF-8. Other text is unchanged.
 StoragePointer as_utf8(StoragePointer text, const std::string& path);
 
 struct Number {
@@ -61,5 +59,25 @@ struct Number {
 
 // If the decimal mark is given, the other mark may separate thousands.
 std::optional<Number> parse_cell(std::string_view cell, DecimalMark mark = DecimalMark::automatic);
+
+// Where the table lies in a CSV file, and what each column is. Columns count from 0.
+struct Table {
+  char delimiter = ',';
+  int64_t first_line = 0;  // of the samples
+  int64_t width = 0;
+  std::vector<std::string> names;  // empty without a header
+  std::vector<int64_t> features;
+  std::vector<int64_t> targets;
+  std::string missing_targets;  // the error to report if there are none
+  std::vector<std::string> notes;
+
+  // "3 ('petal')", counting from 1 as people do.
+  std::string column_text(int64_t column) const;
+  // In lower case; empty unless the header gives every feature a distinct name.
+  std::vector<std::string> feature_names() const;
+};
+
+// Infers the delimiter, the header and the columns' roles from the first rows.
+Table find_table(const Storage& text, const std::string& path, const DataRequest& request);
 
 }  // namespace lockstep::data

@@ -1,4 +1,4 @@
-#include "data/names.hpp"
+#include "data/readers/readers.hpp"
 
 #include <algorithm>
 
@@ -8,8 +8,6 @@
 
 namespace lockstep::data {
 namespace {
-
-using Names = std::vector<std::string>;
 
 constexpr std::string_view input_words[] = {"x",        "images", "image", "data",
                                             "features", "inputs", "input"};

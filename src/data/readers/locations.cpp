@@ -1,4 +1,4 @@
-#include "data/locations.hpp"
+#include "data/readers/readers.hpp"
 
 #include <glob.h>
 
@@ -8,7 +8,6 @@
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/data/dataset.hpp"
 
 namespace lockstep {
 namespace data {
@@ -49,22 +48,15 @@ Location parse_location(const std::string& item) {
   return {item};
 }
 
-std::vector<Location> parse_locations(const std::string& text) {
-  if (matches(text)) {
-    return {{text}};
-  }
-  const std::vector<std::string> items = split(text, ',');
-  std::vector<Location> locations(items.size());
-  std::ranges::transform(items, locations.begin(), parse_location);
-  std::erase_if(locations, [](const Location& location) { return location.path.empty(); });
-  return locations;
-}
-
 }  // namespace
 
 std::vector<Location> locate(const std::string& text) {
   std::vector<Location> found;
-  for (const Location& stated : parse_locations(text)) {
+  for (const std::string& item : matches(text) ? std::vector{text} : split(text, ',')) {
+    if (item.empty()) {
+      continue;
+    }
+    const Location stated = parse_location(item);
     std::vector<std::string> paths = matching_paths(stated.path);
     if (paths.empty() && stated.path.find_first_of("*?[") != std::string::npos) {
       refuse("no file matches {}", stated.path);
