@@ -41,7 +41,7 @@ MAIN_OBJECT := $(call objects,src/cli/main.cpp)
 COMMON_SOURCES := $(filter-out src/cli/main.cpp src/backend/cuda/%,$(call find,src,*.cpp))
 # Plain loops that rely on the vectoriser.
 HOT_SOURCES := $(wildcard src/backend/cpu/*.cpp) src/formats/decode.cpp \
-	$(patsubst %,src/data/%.cpp,scaler scan transform readers/synthetic) \
+	$(patsubst %,src/data/%.cpp,scan transform readers/synthetic) \
 	$(wildcard src/data/image/*.cpp)
 
 # Most of a compiler's time goes into headers, so a folder's other files are compiled as one unit.

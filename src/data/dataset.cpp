@@ -1,5 +1,8 @@
 #include "lockstep/data/dataset.hpp"
 
+#include <algorithm>
+#include <cmath>
+
 #include "data/dataset_kinds.hpp"
 #include "data/order.hpp"
 #include "data/source.hpp"
@@ -31,7 +34,9 @@ class ArrayDataset final : public DatasetBase {
       : DatasetBase(request),
         source_(request),
         transform_(source_.info(), request),
-        input_dtype_(request.input_dtype) {
+        input_dtype_(request.input_dtype),
+        changes_samples_(request.recipe.normalizes() || request.recipe.augmentation.any() ||
+                         !request.recipe.crop_size.empty()) {
     const SourceInfo& stored = source_.info();
     info_.samples = stored.samples;
     info_.input_shape = input_shape(transform_.output_shape(), request);
@@ -54,7 +59,7 @@ class ArrayDataset final : public DatasetBase {
       source_.prefetch(rows[i]);
     }
     Grain grain = {span, {}};
-    grain.inputs.push_back(input_dtype_ == DType::i32 ? read_integers(rows)
+    grain.inputs.push_back(input_dtype_ == DType::i32 ? read_integers(rows, span)
                                                       : read_floats(rows, span));
     if (source_.info().has_targets) {
       grain.inputs.push_back(read_targets(rows));
@@ -95,10 +100,27 @@ class ArrayDataset final : public DatasetBase {
     return inputs;
   }
 
-  Tensor read_integers(const std::vector<int64_t>& rows) const {
-    Tensor inputs = {DType::i32, batched(std::ssize(rows), info_.input_shape)};
-    for (const int64_t row : rows) {
-      transform_.append_integers(source_.read_integers(row, 1), inputs.bytes);
+  // The transform computes in float32, so samples that it leaves alone go round it and stay exact.
+  Tensor read_integers(const std::vector<int64_t>& rows, const GrainSpan& span) const {
+    Tensor inputs = Tensor::zeros(DType::i32, batched(span.samples, info_.input_shape));
+    const std::span<int32_t> integers = inputs.as<int32_t>();
+    const size_t width = element_count(info_.input_shape);
+    if (!changes_samples_) {
+      for (size_t i = 0; i < rows.size(); ++i) {
+        std::ranges::copy(source_.read_integers(rows[i], 1), &integers[i * width]);
+      }
+      return inputs;
+    }
+    const Tensor floats = read_floats(rows, span);
+    for (size_t at = 0; at < integers.size(); ++at) {
+      const float value = floats.as<float>()[at];
+      if (value != std::trunc(value) || std::abs(value) >= 0x1p24F) {
+        refuse(
+            "{}: --mean, --std, --augment or --crop-size gives {}, but with them the model takes "
+            "only whole numbers below 2^24; leave them out, or export the model with a float input",
+            source_.input_place(rows[at / width]), value);
+      }
+      integers[at] = static_cast<int32_t>(value);
     }
     return inputs;
   }
@@ -116,6 +138,7 @@ class ArrayDataset final : public DatasetBase {
   Source source_;
   Transform transform_;
   DType input_dtype_;
+  bool changes_samples_;
 };
 
 }  // namespace

@@ -148,7 +148,8 @@ Scan scan(const Source& source, const DataRequest& request) {
       findings.push_back(counted(result.classes, "class"));
     }
   } else {
-    findings.push_back(scan_inputs(source, request.input_dtype, hasher));
+    findings.push_back(scan_inputs(
+        source, request.recipe.normalizes() ? DType::f32 : request.input_dtype, hasher));
     if (info.has_targets && request.targets == TargetKind::values) {
       findings.push_back(scan_values(source, request.binary_targets, hasher));
     } else if (info.has_targets) {

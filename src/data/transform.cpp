@@ -13,7 +13,8 @@ namespace {
 
 using Crop = Augmentation::Crop;
 
-Scaler scaler_for(const SourceInfo& source, const DataRecipe& recipe) {
+Scaler scaler_for(const SourceInfo& source, const DataRequest& request) {
+  const DataRecipe& recipe = request.recipe;
   const auto check = [&](const char* option, const std::vector<double>& list) {
     if (list.size() > 1 && std::ssize(list) != source.shape[0]) {
       refuse(
@@ -24,7 +25,7 @@ Scaler scaler_for(const SourceInfo& source, const DataRecipe& recipe) {
   };
   check("mean", recipe.mean);
   check("std", recipe.deviation);
-  return Scaler(source.dtype, recipe.mean, recipe.deviation);
+  return Scaler(source.dtype, recipe.mean, recipe.deviation, request.input_dtype == DType::f32);
 }
 
 // Bit for bit byte / 255.0F, without the slow division: the first product is exact, and the second
@@ -40,8 +41,11 @@ void append_bytes(std::span<const std::byte> bytes, std::vector<std::byte>& out)
 
 }  // namespace
 
-Scaler::Scaler(DType dtype, const std::vector<double>& mean, const std::vector<double>& deviation)
-    : dtype_(dtype), channels_(std::max({mean.size(), deviation.size(), size_t{1}})) {
+Scaler::Scaler(DType dtype, const std::vector<double>& mean, const std::vector<double>& deviation,
+               bool scales_bytes)
+    : dtype_(dtype),
+      divides_by_255_(scales_bytes && dtype == DType::u8),
+      channels_(std::max({mean.size(), deviation.size(), size_t{1}})) {
   const auto entry = [](const std::vector<double>& list, size_t channel, double absent) {
     return static_cast<float>(list.empty() ? absent : list[list.size() == 1 ? 0 : channel]);
   };
@@ -57,7 +61,7 @@ Scaler::Scaler(DType dtype, const std::vector<double>& mean, const std::vector<d
 #endif
 void Scaler::convert(int64_t channel, const std::byte* stored, std::span<float> out) const {
   const Channel scale = of(channel);
-  if (dtype_ == DType::u8) {
+  if (divides_by_255_) {
     std::transform(stored, stored + out.size(), out.begin(),
                    [scale](std::byte byte) { return scale.normalized(over_255(byte)); });
     return;
@@ -73,18 +77,12 @@ Transform::Transform(const SourceInfo& source, const DataRequest& request)
     : shape_(source.shape),
       output_shape_(shape_),
       item_bytes_(byte_size(source.dtype)),
-      scaler_(scaler_for(source, request.recipe)),
+      scaler_(scaler_for(source, request)),
       augmentation_(request.use == DataUse::training ? request.recipe.augmentation
                                                      : Augmentation()),
       key_(random_key(request.seed, "augment")) {
   if (request.input_dtype != DType::f32 && request.input_dtype != DType::i32) {
     fail("samples cannot be read as {}", dtype_name(request.input_dtype));
-  }
-  if (request.input_dtype == DType::i32 &&
-      (request.recipe.normalizes() || request.recipe.augmentation.any())) {
-    refuse(
-        "the model's input is integers, such as ids, which --mean, --std and --augment would turn "
-        "into other values; leave them out, or export the model with a float input");
   }
   const Shape& size = request.recipe.crop_size;
   const bool augments = augmentation_.any();
@@ -123,22 +121,6 @@ void Transform::append(const std::byte* stored, int64_t step, int64_t position,
     copy_box(stored, choose_box(random), write);
   } else {
     convert_whole(stored, write);
-  }
-}
-
-void Transform::append_integers(std::span<const int32_t> sample,
-                                std::vector<std::byte>& out) const {
-  if (output_shape_ == shape_) {
-    append_bytes(std::as_bytes(sample), out);
-    return;
-  }
-  RandomSequence unused(key_);
-  const Box box = choose_box(unused);
-  for (int64_t channel = 0; channel < shape_[0]; ++channel) {
-    for (int64_t y = box.top; y < box.top + box.height; ++y) {
-      const int64_t start = (channel * shape_[1] + y) * shape_[2] + box.left;
-      append_bytes(std::as_bytes(sample.subspan(start, box.width)), out);
-    }
   }
 }
 

@@ -6,12 +6,12 @@
 
 namespace lockstep::data {
 
-// Turns stored values into the model's: bytes are divided by 255, and then every value becomes
-// (value - mean) / deviation in float32. Each list has one number, or one per channel.
+// Turns stored values into the model's: `scales_bytes` divides bytes by 255, and then every value
+// becomes (value - mean) / deviation in float32. Each list has one number, or one per channel.
 class Scaler {
  public:
   explicit Scaler(DType dtype, const std::vector<double>& mean = {},
-                  const std::vector<double>& deviation = {});
+                  const std::vector<double>& deviation = {}, bool scales_bytes = true);
 
   bool is_per_channel() const { return channels_.size() > 1; }
   void convert(int64_t channel, const std::byte* stored, std::span<float> out) const;
@@ -29,6 +29,7 @@ class Scaler {
   const Channel& of(int64_t channel) const { return channels_[is_per_channel() ? channel : 0]; }
 
   DType dtype_;
+  bool divides_by_255_;
   std::vector<Channel> channels_;
 };
 
@@ -44,8 +45,6 @@ class Transform {
   // the sample's position in the global batch.
   void append(const std::byte* stored, int64_t step, int64_t position,
               std::vector<std::byte>& out) const;
-  // For an integer input, which can only be centre-cropped.
-  void append_integers(std::span<const int32_t> sample, std::vector<std::byte>& out) const;
 
  private:
   // In the stored image's pixels. It may reach into the padding.

@@ -226,7 +226,8 @@ BOOST_AUTO_TEST_CASE(shuffled_and_cropped_grains_hold_what_the_float_ones_do) {
   for (int cell = 0; cell < 13 * 20; ++cell) {
     table += std::to_string(cell) + (cell % 13 == 12 ? "\n" : ",");
   }
-  DataRequest cropped = request(table, {{"sample-shape", "2x3x2"}, {"crop-size", "1x2"}});
+  DataRequest cropped =
+      request(table, {{"sample-shape", "2x3x2"}, {"crop-size", "1x2"}, {"augment", "flip"}});
   cropped.recipe.shuffle = true;
   const Grain floats = read_all(*open_dataset(cropped));
   cropped.input_dtype = DType::i32;
@@ -257,10 +258,17 @@ BOOST_AUTO_TEST_CASE(a_value_that_the_scan_did_not_see_is_refused_when_it_is_rea
   }
 }
 
-BOOST_AUTO_TEST_CASE(options_that_would_change_the_values_are_refused) {
-  for (const Options& options : {Options{{"mean", "1"}}, {{"std", "2"}}, {{"augment", "flip"}}}) {
-    CHECK_CONTAINS(error_of([&] { open_integers("a,b\n1,2\n", options); }), "input is integers");
-  }
+BOOST_AUTO_TEST_CASE(normalization_must_leave_whole_numbers) {
+  const Grain shifted = read_all(*open_integers("a,b\n1,2\n", {{"mean", "1"}}));
+  BOOST_CHECK((values_of<int32_t>(shifted.inputs[0]) == Labels{0, 1}));
+  CHECK_CONTAINS(error_of([&] {
+                   read_all(*open_integers("a,b\n1,2\n", {{"std", "2"}}));
+                 }),
+                 "gives 0.5");
+  CHECK_CONTAINS(error_of([&] {
+                   read_all(*open_integers("a,b\n16777219,2\n", {{"mean", "1"}}));
+                 }),
+                 "below 2^24");
 }
 
 BOOST_AUTO_TEST_CASE(synthetic_data_gives_the_signs_of_its_floats) {
