@@ -21,7 +21,8 @@ DataRequest request_for(const Recipe& recipe, const Assets& assets, DataUse use)
           .text = recipe.model.text,
           .grain = recipe.grain,
           .sequence_length = recipe.model.flow.sequence_length,
-          .takes_probabilities = recipe.model.loss == Loss::binary_cross_entropy};
+          .takes_probabilities = recipe.model.loss == Loss::binary_cross_entropy,
+          .input_dtype = needs.input_dtype};
 }
 
 }  // namespace
