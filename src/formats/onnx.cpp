@@ -37,11 +37,11 @@ class FieldCounter {
       add(1);
       const auto* field = message.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
       const Wire::WireType type = Wire::GetTagWireType(tag);
-      const bool is_sound =
+      const bool is_valid =
           field != nullptr && type == Wire::WIRETYPE_LENGTH_DELIMITED
               ? count_inside(*field, depth)
               : type != Wire::WIRETYPE_START_GROUP && Wire::SkipField(&input_, tag);
-      if (!is_sound) {
+      if (!is_valid) {
         return false;
       }
     }
@@ -61,9 +61,9 @@ class FieldCounter {
       return input_.Skip(length);
     }
     const auto limit = input_.PushLimit(length);
-    const bool is_sound = count(*field.message_type(), depth + 1);
+    const bool is_valid = count(*field.message_type(), depth + 1);
     input_.PopLimit(limit);
-    return is_sound;
+    return is_valid;
   }
 
   void add(int64_t fields) {
@@ -141,30 +141,28 @@ OnnxValue declared_value(const onnx::ValueInfoProto& info) {
   return value;
 }
 
-OnnxAttribute plain_attribute(const OnnxContent& content, const onnx::AttributeProto& attribute) {
-  const auto list = [](OnnxKind kind, const auto& numbers) {
-    return OnnxAttribute{{kind, {numbers.size()}, {numbers.begin(), numbers.end()}}};
+OnnxAttribute read_attribute(const OnnxContent& content, const onnx::AttributeProto& attribute) {
+  const auto list = [](DType dtype, const auto& numbers) {
+    return OnnxAttribute{{dtype, {numbers.size()}, {numbers.begin(), numbers.end()}}};
   };
   switch (attribute.type()) {
     case onnx::AttributeProto::FLOAT:
-      return {{OnnxKind::real, {}, {attribute.f()}}};
+      return {{DType::f32, {}, {attribute.f()}}};
     case onnx::AttributeProto::INT:
-      return {{OnnxKind::whole, {}, {static_cast<double>(attribute.i())}}};
+      return {{DType::i64, {}, {static_cast<double>(attribute.i())}}};
     case onnx::AttributeProto::FLOATS:
-      return list(OnnxKind::real, attribute.floats());
+      return list(DType::f32, attribute.floats());
     case onnx::AttributeProto::INTS:
-      return list(OnnxKind::whole, attribute.ints());
+      return list(DType::i64, attribute.ints());
     case onnx::AttributeProto::TENSOR:
-      if (onnx_kind(attribute.t().data_type()) != OnnxKind::other) {
-        return {onnx_array(content, attribute.t())};
-      }
-      return {{OnnxKind::other}, onnx_type_name(attribute.t().data_type())};
+      return {onnx_dtype(attribute.t().data_type()) ? onnx_array(content, attribute.t())
+                                                    : OnnxArray()};
     default:
-      return {{OnnxKind::other}, attribute.s()};
+      return {.text = attribute.s()};
   }
 }
 
-OnnxNode plain_node(const OnnxContent& content, const onnx::NodeProto& proto) {
+OnnxNode read_node(const OnnxContent& content, const onnx::NodeProto& proto) {
   constexpr int metadata_field = 9;
   OnnxNode node = {proto.name().empty() && !proto.output().empty() ? proto.output(0) : proto.name(),
                    is_standard_domain(proto.domain()) ? proto.op_type()
@@ -173,7 +171,7 @@ OnnxNode plain_node(const OnnxContent& content, const onnx::NodeProto& proto) {
                    {proto.output().begin(), proto.output().end()}};
   node.name = valid_utf8(node.name);
   for (const onnx::AttributeProto& attribute : proto.attribute()) {
-    node.attributes[attribute.name()] = plain_attribute(content, attribute);
+    node.attributes[attribute.name()] = read_attribute(content, attribute);
   }
   node.source = valid_utf8(metadata_of(proto, metadata_field)["namespace"]);
   return node;
@@ -215,17 +213,17 @@ void check_onnx_names(const OnnxGraph& graph, const std::string& origin) {
 
 // For inference, PyTorch's TorchScript exporter merges parameters that merely have equal values, as
 // all fresh norm layers do. It leaves an Identity node under each lost name, which undoes that.
-void part_merged_parameters(OnnxContent& content) {
+void unmerge_parameters(OnnxContent& content) {
   onnx::GraphProto& graph = *content.model.mutable_graph();
-  int64_t room = onnx_max_constant_elements * 64;
-  const auto is_parted = [&](const onnx::NodeProto& node) {
+  int64_t bytes_left = onnx_max_constant_elements * 64;
+  const auto restores_copy = [&](const onnx::NodeProto& node) {
     if (node.op_type() != "Identity" || node.input_size() != 1 || node.output_size() != 1 ||
         !node.name().starts_with("Identity_") || !content.initializers.contains(node.input(0))) {
       return false;
     }
     const onnx::TensorProto& merged = *content.initializers.at(node.input(0));
-    room -= static_cast<int64_t>(merged.ByteSizeLong());
-    if (room < 0) {
+    bytes_left -= static_cast<int64_t>(merged.ByteSizeLong());
+    if (bytes_left < 0) {
       refuse("{} merges more than 1 GiB of equal weights; export it for training", content.origin);
     }
     onnx::TensorProto& copy = *graph.add_initializer();
@@ -235,7 +233,7 @@ void part_merged_parameters(OnnxContent& content) {
     return true;
   };
   auto& nodes = *graph.mutable_node();
-  nodes.erase(std::remove_if(nodes.begin(), nodes.end(), is_parted), nodes.end());
+  nodes.erase(std::remove_if(nodes.begin(), nodes.end(), restores_copy), nodes.end());
 }
 
 }  // namespace
@@ -268,7 +266,7 @@ OnnxFile::OnnxFile(std::shared_ptr<OnnxContent> content) {
     }
   }
   if (graph_.producer == "pytorch") {
-    part_merged_parameters(*content);
+    unmerge_parameters(*content);
   }
   for (const auto& [name, tensor] : content->initializers) {
     graph_.initializers[name] = {name, tensor->data_type(), onnx_shape(*content, *tensor),
@@ -283,7 +281,7 @@ OnnxFile::OnnxFile(std::shared_ptr<OnnxContent> content) {
     graph_.outputs.push_back(declared_value(output));
   }
   for (const onnx::NodeProto& node : proto.node()) {
-    graph_.nodes.push_back(plain_node(*content, node));
+    graph_.nodes.push_back(read_node(*content, node));
   }
   check_onnx_names(graph_, content->origin);
   content_ = std::move(content);

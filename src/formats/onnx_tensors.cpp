@@ -28,7 +28,7 @@ bool is_external(const TensorProto& tensor) {
   return tensor.data_location() == TensorProto::EXTERNAL;
 }
 
-// A file may be a link, as in a download cache, if it leads to where the model really lies.
+// A file may be a link, as in a download cache, if its target is beside the model or its target.
 std::string external_path(const OnnxContent& content, const TensorProto& tensor,
                           const std::string& location) {
   namespace fs = std::filesystem;
@@ -81,10 +81,10 @@ std::string external_bytes(const OnnxContent& content, const TensorProto& tensor
   return file.text(offset, length);
 }
 
-// `room` gives the place for the values, once they are known to be there.
-template <class Stored, class Listed, class Room>
-void decode_as(const OnnxContent& content, const TensorProto& tensor, const Listed& listed,
-               Room room) {
+// `listed` is the field that holds the values of a tensor without raw bytes.
+template <class Stored, class T>
+std::vector<T> decode_as(const OnnxContent& content, const TensorProto& tensor,
+                         const auto& listed) {
   const int64_t count = element_count(onnx_shape(content, tensor));
   const auto wanted = static_cast<int64_t>(count * sizeof(Stored));
   const std::string outside = is_external(tensor) ? external_bytes(content, tensor, wanted) : "";
@@ -92,32 +92,30 @@ void decode_as(const OnnxContent& content, const TensorProto& tensor, const List
   if (raw.empty() ? listed.size() != count : std::ssize(raw) != wanted) {
     refuse_tensor(content, tensor, fmt::format("is damaged: it should have {} values", count));
   }
-  auto out = room(count);
-  if (raw.empty()) {
-    std::copy(listed.begin(), listed.end(), out);
-    return;
-  }
-  for (int64_t i = 0; i < count; ++i) {
+  std::vector<T> values(listed.begin(), listed.end());
+  values.resize(count);
+  for (int64_t i = 0; !raw.empty() && i < count; ++i) {
     Stored value = 0;
     std::memcpy(&value, raw.data() + i * sizeof(Stored), sizeof(Stored));
-    out[i] = value;
+    values[i] = static_cast<T>(value);
   }
+  return values;
 }
 
-template <class Room>
-void decode_tensor(const OnnxContent& content, const TensorProto& tensor, Room room) {
+template <class T>
+std::vector<T> decode_tensor(const OnnxContent& content, const TensorProto& tensor) {
   switch (tensor.data_type()) {
     case TensorProto::FLOAT:
-      return decode_as<float>(content, tensor, tensor.float_data(), room);
+      return decode_as<float, T>(content, tensor, tensor.float_data());
     case TensorProto::DOUBLE:
-      return decode_as<double>(content, tensor, tensor.double_data(), room);
+      return decode_as<double, T>(content, tensor, tensor.double_data());
     case TensorProto::INT64:
-      return decode_as<int64_t>(content, tensor, tensor.int64_data(), room);
+      return decode_as<int64_t, T>(content, tensor, tensor.int64_data());
     case TensorProto::INT32:
-      return decode_as<int32_t>(content, tensor, tensor.int32_data(), room);
+      return decode_as<int32_t, T>(content, tensor, tensor.int32_data());
     case TensorProto::UINT8:
     case TensorProto::BOOL:
-      return decode_as<uint8_t>(content, tensor, tensor.int32_data(), room);
+      return decode_as<uint8_t, T>(content, tensor, tensor.int32_data());
     default:
       refuse_tensor(content, tensor,
                     fmt::format("has the unsupported type {}; export it as float32, or as int64 if "
@@ -135,12 +133,12 @@ void clear_values(TensorProto& tensor) {
   tensor.clear_data_location();
 }
 
-void bring_inside(const OnnxContent& content, TensorProto& tensor, int64_t& room) {
+void embed_external(const OnnxContent& content, TensorProto& tensor, int64_t& bytes_left) {
   if (is_external(tensor)) {
     const int64_t max_bytes = 8 * element_count(onnx_shape(content, tensor));
     std::string bytes = external_bytes(content, tensor, max_bytes);
-    room -= std::ssize(bytes);
-    if (room < 0) {
+    bytes_left -= std::ssize(bytes);
+    if (bytes_left < 0) {
       refuse("{} has more than 1 GiB of constants, which is the limit", content.origin);
     }
     clear_values(tensor);
@@ -180,20 +178,12 @@ void end_training_mode(onnx::NodeProto& node, const std::set<std::string>& train
 
 }  // namespace
 
-OnnxKind onnx_kind(int64_t type_code) {
-  switch (type_code) {
-    case TensorProto::FLOAT:
-    case TensorProto::DOUBLE:
-      return OnnxKind::real;
-    case TensorProto::INT64:
-    case TensorProto::INT32:
-    case TensorProto::UINT8:
-      return OnnxKind::whole;
-    case TensorProto::BOOL:
-      return OnnxKind::truth;
-    default:
-      return OnnxKind::other;
-  }
+std::optional<DType> onnx_dtype(int64_t type_code) {
+  static const std::map<int64_t, DType> dtypes = {
+      {TensorProto::FLOAT, DType::f32}, {TensorProto::DOUBLE, DType::f32},
+      {TensorProto::INT64, DType::i64}, {TensorProto::INT32, DType::i32},
+      {TensorProto::UINT8, DType::u8},  {TensorProto::BOOL, DType::boolean}};
+  return dtypes.contains(type_code) ? std::optional(dtypes.at(type_code)) : std::nullopt;
 }
 
 std::string onnx_type_name(int64_t type_code) {
@@ -226,17 +216,15 @@ bool onnx_has_values(const TensorProto& tensor) {
 }
 
 OnnxArray onnx_array(const OnnxContent& content, const TensorProto& tensor) {
-  OnnxArray array = {onnx_kind(tensor.data_type()), onnx_shape(content, tensor)};
-  if (element_count(array.shape) > onnx_max_constant_elements) {
+  const Shape shape = onnx_shape(content, tensor);
+  if (element_count(shape) > onnx_max_constant_elements) {
     refuse_tensor(content, tensor,
                   fmt::format("is a constant of more than {} elements; make it a frozen parameter",
                               count_text(onnx_max_constant_elements)));
   }
-  decode_tensor(content, tensor, [&](int64_t count) {
-    array.values.resize(count);
-    return array.values.data();
-  });
-  return array;
+  // decode_tensor() refuses a type that has no DType.
+  return {onnx_dtype(tensor.data_type()).value_or(DType::f32), shape,
+          decode_tensor<double>(content, tensor)};
 }
 
 OnnxArray OnnxFile::array(const std::string& name) const {
@@ -244,24 +232,20 @@ OnnxArray OnnxFile::array(const std::string& name) const {
 }
 
 std::vector<float> OnnxFile::floats(const std::string& name) const {
-  std::vector<float> values;
-  decode_tensor(*content_, *content_->initializers.at(name), [&](int64_t count) {
-    values.resize(count);
-    return values.data();
-  });
-  return values;
+  return decode_tensor<float>(*content_, *content_->initializers.at(name));
 }
 
 std::string OnnxFile::bytes_without(const std::set<std::string>& names) const {
   onnx::ModelProto model = content_->model;
-  int64_t room = int64_t{1} << 30;
+  int64_t bytes_left = int64_t{1} << 30;
   for (TensorProto& tensor : *model.mutable_graph()->mutable_initializer()) {
-    names.contains(tensor.name()) ? clear_values(tensor) : bring_inside(*content_, tensor, room);
+    names.contains(tensor.name()) ? clear_values(tensor)
+                                  : embed_external(*content_, tensor, bytes_left);
   }
   for (onnx::NodeProto& node : *model.mutable_graph()->mutable_node()) {
     for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
       if (attribute.has_t()) {
-        bring_inside(*content_, *attribute.mutable_t(), room);
+        embed_external(*content_, *attribute.mutable_t(), bytes_left);
       }
     }
   }
@@ -279,8 +263,7 @@ void OnnxFile::write(const std::string& path, const std::vector<TensorView>& ten
   auto bytes = static_cast<int64_t>(model.ByteSizeLong());
   for (const TensorView& tensor : tensors) {
     const auto found = graph_.initializers.find(tensor.name);
-    const OnnxKind kind = tensor.dtype == DType::f32 ? OnnxKind::real : OnnxKind::whole;
-    if (found != graph_.initializers.end() && found->second.kind() == kind) {
+    if (found != graph_.initializers.end() && found->second.dtype() == tensor.dtype) {
       given[tensor.name] = &tensor;
       trained.insert(tensor.name);
       bytes += std::ssize(tensor.bytes) * (found->second.type_code == TensorProto::DOUBLE ? 2 : 1);

@@ -18,7 +18,7 @@ FAMILIES = [
     "signal",
     "focal",
 ]
-# By lockstep_onnx.export(), through each of PyTorch's exporters.
+# By lockstep_onnx.export(), now and when it could still use the TorchScript exporter.
 EXPORTS = [f"{name}-{how}" for name in FAMILIES for how in ("dynamo", "torchscript")]
 EXPORTS += ["tagger-dynamo"]
 

@@ -289,11 +289,22 @@ def test_a_model_that_cannot_run_is_refused(lockstep, onnx, tmp_path, name, fami
 
 def test_tokens_outside_the_table_stop_the_run(lockstep, onnx, tmp_path):
     arrays = onnx.arrays("gpt")
-    # Bytes are divided by 255, which would make every token 0.
-    for name, tokens in {"large": arrays["x"] + 1, "bytes": arrays["x"].astype(np.uint8)}.items():
-        data = write_hdf5(tmp_path / f"{name}.h5", x=tokens, y=arrays["y"])
-        recipe = onnx.recipe("gpt-dynamo") | {"data": data}
-        assert "wte" in lockstep("train", **recipe, out=tmp_path / name, expect=3).stderr
+    data = write_hdf5(tmp_path / "large.h5", x=arrays["x"] + 1, y=arrays["y"])
+    recipe = onnx.recipe("gpt-dynamo") | {"data": data}
+    assert "wte" in lockstep("train", **recipe, out=tmp_path / "run", expect=3).stderr
+
+
+def test_tokens_may_be_bytes_but_no_token_or_label_a_fraction(lockstep, onnx, tmp_path):
+    x, y = (onnx.arrays("gpt")[name] for name in "xy")
+
+    def recipe(name, **arrays):
+        data = write_hdf5(tmp_path / f"{name}.h5", **{"x": x, "y": y} | arrays)
+        return onnx.recipe("gpt-dynamo") | {"data": data, "out": tmp_path / name, "steps": 1}
+
+    expected = lockstep.train(**recipe("int64"))
+    assert lockstep.train(**recipe("bytes", x=x.astype(np.uint8))) == expected
+    assert "whole numbers" in lockstep.refusal("train", **recipe("tokens", x=x + 0.5))
+    assert "label" in lockstep("train", **recipe("labels", y=y / 2), expect=3).stderr
 
 
 def test_a_damaged_file_is_refused(lockstep, onnx, tmp_path):

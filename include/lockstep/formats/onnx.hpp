@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -14,19 +15,17 @@
 
 namespace lockstep {
 
-// DType types: float32 and float64; int32, int64 and uint8; bool; and all that we do not read.
-enum class OnnxKind { real, whole, truth, other };
-
-OnnxKind onnx_kind(int64_t type_code);
+// f32 (for float64 too), i64, i32, u8 or boolean. Other types are not supported.
+std::optional<DType> onnx_dtype(int64_t type_code);
 std::string onnx_type_name(int64_t type_code);
 
 inline constexpr int64_t onnx_max_axes = 8;
 inline constexpr int64_t onnx_max_elements = (int64_t{1} << 31) - 1;  // of any one tensor
 inline constexpr int64_t onnx_max_constant_elements = int64_t{1} << 24;
 
-// Whole numbers are exact up to 2^53.
+// Integers are exact up to 2^53.
 struct OnnxArray {
-  OnnxKind kind = OnnxKind::real;
+  DType dtype = DType::f32;
   Shape shape;
   std::vector<double> values;
 
@@ -34,7 +33,7 @@ struct OnnxArray {
 };
 
 struct OnnxAttribute {
-  OnnxArray array;  // a number, a list of them, or a tensor
+  OnnxArray array;  // a number, a list or a tensor; it has no values if the type is unsupported
   std::string text;
 
   bool operator==(const OnnxAttribute&) const = default;
@@ -56,10 +55,11 @@ struct OnnxValue {
   Shape shape;  // -1 where an extent is symbolic
   bool has_values = false;
 
-  OnnxKind kind() const { return onnx_kind(type_code); }
+  std::optional<DType> dtype() const { return onnx_dtype(type_code); }
+  bool holds_integers() const { return is_integer(dtype().value_or(DType::f32)); }
 };
 
-// Its nodes stand in an order in which they can run, and each name is given a value once.
+// The nodes are sorted topologically, and each name is defined once.
 struct OnnxGraph {
   int64_t opset = 0;
   std::string producer;

@@ -4,8 +4,8 @@
 #include <iterator>
 
 #include "import/onnx/assets.hpp"
-#include "import/onnx/net.hpp"
-#include "import/onnx/terms.hpp"
+#include "import/onnx/model_importer.hpp"
+#include "import/onnx/proxy.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/import/onnx/architecture.hpp"
@@ -17,7 +17,7 @@ void check_inputs(const ModelRecipe& recipe, const OnnxGraph& graph) {
   std::vector<std::string> names;
   for (const OnnxValue& input : graph.inputs) {
     names.push_back(input.name);
-    if (input.kind() == Kind::other) {
+    if (!input.dtype()) {
       refuse(
           "the input {} of {} has the unsupported type {}; export the model in float32, and use "
           "--precision",
@@ -34,13 +34,6 @@ void check_inputs(const ModelRecipe& recipe, const OnnxGraph& graph) {
         "the targets",
         recipe.name, counted(std::ssize(names), "input"), join(names, ", "));
   }
-  if (!reads_text(recipe) && onnx_type_name(graph.inputs[0].type_code) == "uint8") {
-    refuse(
-        "the input {} of {} is uint8, but lockstep divides bytes by 255 before the model gets "
-        "them. Export it with float samples, and leave that division out of the module; or for "
-        "ids, use int64 in the export and in the data",
-        names[0], recipe.name);
-  }
 }
 
 void amend_needs(const ModelRecipe& recipe, const Assets& assets, DataNeeds& needs) {
@@ -51,7 +44,8 @@ void amend_needs(const ModelRecipe& recipe, const Assets& assets, DataNeeds& nee
     needs.samples = SampleKind::text;
     return;
   }
-  if (const Shape sample = sample_of(graph.inputs[0].shape); is_settled(sample)) {
+  needs.input_dtype = graph.inputs[0].holds_integers() ? DType::i32 : DType::f32;
+  if (const Shape sample = sample_of(graph.inputs[0].shape); is_static(sample)) {
     check_shape(sample);
     needs.input_shape = sample;
   }
@@ -77,7 +71,7 @@ void amend_needs(const ModelRecipe& recipe, const Assets& assets, DataNeeds& nee
   }
 }
 
-// By layer, how many values each of its results is made from.
+// By layer, the lengths of the axes that it reduces.
 std::map<std::string, std::set<int64_t>> reduction_lengths(const Graph& graph) {
   std::map<std::string, std::set<int64_t>> lengths;
   for (const Node& node : graph.nodes) {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <mutex>
 
-#include "import/onnx/call.hpp"
+#include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/import/onnx/export.hpp"
@@ -29,15 +29,6 @@ std::string hash_of(const OnnxFile& file, const std::set<std::string>& names,
     hasher.add_bytes(std::as_bytes(std::span(values)));
   }
   return hasher.hex();
-}
-
-template <class T>
-Tensor tensor_of(DType type, const OnnxArray& array) {
-  Tensor tensor = Tensor::zeros(type, array.shape);
-  std::ranges::transform(array.values, tensor.as<T>().begin(), [](double value) {
-    return static_cast<T>(std::is_integral_v<T> ? std::min(value, 0x1p63 - 1024) : value);
-  });
-  return tensor;
 }
 
 }  // namespace
@@ -115,13 +106,12 @@ void adapt_onnx_weights(const Model& model, std::vector<NamedTensor>& tensors) {
 namespace lockstep {
 
 std::vector<NamedTensor> onnx_buffers(const Assets& assets) {
-  using importing::tensor_of;
   const auto imported = importing::imported_from(assets);
   std::vector<NamedTensor> buffers;
   for (const std::string& name : imported->roles.buffers) {
     const OnnxArray array = imported->file.array(name);
-    buffers.push_back({name, array.kind == OnnxKind::real ? tensor_of<float>(DType::f32, array)
-                                                          : tensor_of<int64_t>(DType::i64, array)});
+    const DType dtype = is_float(array.dtype) ? DType::f32 : DType::i64;
+    buffers.push_back({name, importing::tensor_of(dtype, array.shape, array.values)});
   }
   return buffers;
 }

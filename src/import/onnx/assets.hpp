@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "import/onnx/roles.hpp"
+#include "import/onnx/initializer_roles.hpp"
 #include "lockstep/nn/model.hpp"
 
 // A run keeps its ONNX graph, less the values of the tensors in its state, and a hash of those

@@ -6,10 +6,12 @@
 #include <filesystem>
 #include <fstream>
 #include <numeric>
+#include <sstream>
 
 #include "formats/onnx_content.hpp"
-#include "import/onnx/call.hpp"
+#include "import/onnx/node_context.hpp"
 #include "lockstep/core/random.hpp"
+#include "lockstep/core/text.hpp"
 #include "support/helpers.hpp"
 
 using namespace lockstep;
@@ -30,11 +32,43 @@ std::string onnx_refusal(const std::string& bytes) {
     const OnnxFile file = OnnxFile::parse(bytes, "net.onnx");
     Graph graph;
     Builder builder(graph);
-    importing::Call call(builder);
+    importing::NodeContext ctx(builder);
     importing::require_support(file.graph(), {"y"}, "net.onnx");
-    importing::translate(call, file.graph(), "net.onnx", {"y"},
-                         [&](const auto& name) { return importing::constant_of(file, name); });
+    importing::convert(ctx, file.graph(), "net.onnx", {"y"},
+                       [&](const auto& name) { return importing::constant_of(file, name); });
   });
+}
+
+// Imports a formula in x, written in postfix with ONNX's op names. Returns the name of the one
+// function that computes it, or "" if it takes several.
+std::string fused_function(const std::string& formula) {
+  std::string text = "input {name: 'x'} ";
+  std::vector<std::string> stack;
+  std::istringstream words(formula);
+  for (std::string word; words >> word;) {
+    const std::string name = word == "x" ? word : fmt::format("v{}", text.size());
+    if (std::isupper(word[0]) != 0) {
+      const int arity = word == "Erf" || word == "Tanh" || word == "Sigmoid" ? 1 : 2;
+      const std::vector<std::string> inputs(stack.end() - arity, stack.end());
+      stack.resize(stack.size() - arity);
+      text += fmt::format("node {{op_type: '{}' input: ['{}'] output: '{}'}} ", word,
+                          join(inputs, "', '"), name);
+    } else if (word != "x") {
+      text += fmt::format("initializer {{name: '{}' data_type: 1 float_data: {}}} ", name, word);
+    }
+    stack.push_back(name);
+  }
+  text += fmt::format("node {{op_type: 'Identity' input: '{}' output: 'y'}}", stack.back());
+
+  const OnnxFile file = OnnxFile::parse(onnx_bytes(text), "net.onnx");
+  Graph graph;
+  Builder builder(graph);
+  importing::NodeContext ctx(builder);
+  ctx.tensors["x"] = ctx.proxy(graph.add_input({2, 3}, DType::f32));
+  const auto constant = [&](const auto& name) { return importing::constant_of(file, name); };
+  const ValueId y = ctx.value(importing::convert(ctx, file.graph(), "", {"y"}, constant)[0]);
+  importing::remove_dead_nodes(graph, {y});
+  return graph.nodes.size() == 1 ? std::get<Elementwise>(graph.nodes[0].op).info().name : "";
 }
 
 struct ExternalWeights {
@@ -157,16 +191,47 @@ BOOST_AUTO_TEST_CASE(a_file_with_any_byte_changed_is_read_or_refused) {
   BOOST_CHECK_GT(refusals, std::ssize(sound));
 }
 
+BOOST_AUTO_TEST_CASE(activations_are_fused_in_any_spelling_but_near_misses_are_not) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      // PyTorch's two exporters, and Hugging Face's gelu_python.
+      {"x x 1.4142135 Div Erf 1 Add Mul 0.5 Mul", "gelu"},
+      {"x 0.5 x 1.4142135 Div Erf 1 Add Mul Mul", "gelu"},
+      {"x 0.5 Mul 1 x 1.4142135 Div Erf Add Mul", "gelu"},
+      {"1 0.70710678 x Mul Erf Add x Mul 2 Div", "gelu"},
+      // The two exporters, and Hugging Face's gelu_new, gelu_fast and gelu_accurate.
+      {"0.5 x 1 0.7978846 x 0.044715 x x x Mul Mul Mul Add Mul Tanh Add Mul Mul", "tanh_gelu"},
+      {"x 0.5 0.7978846 x 0.044715 x 3 Pow Mul Add Mul Tanh 1 Add Mul Mul", "tanh_gelu"},
+      {"0.5 x Mul 1 0.7978846 x 0.044715 x 3 Pow Mul Add Mul Tanh Add Mul", "tanh_gelu"},
+      {"0.5 x Mul 1 x 0.7978845608 Mul 1 0.044715 x Mul x Mul Add Mul Tanh Add Mul", "tanh_gelu"},
+      {"x 0.5 Mul x 3 Pow 0.044715 Mul x Add 0.79788456 Mul Tanh 1 Add Mul", "tanh_gelu"},
+      {"x x Sigmoid Mul", "silu"},
+      {"x Sigmoid x Mul", "silu"},
+
+      {"x x 1.702 Mul Sigmoid Mul", ""},  // quick_gelu
+      {"x x 1.414 Div Erf 1 Add Mul 0.5 Mul", ""},
+      {"x x 1.4142135 Div Erf 1.0001 Add Mul 0.5 Mul", ""},
+      {"x x 1.4142135 Div Tanh 1 Add Mul 0.5 Mul", ""},
+      {"x 0.5 0.7978846 x 0.0447 x 3 Pow Mul Add Mul Tanh 1 Add Mul Mul", ""},
+      {"x 0.5 0.7978846 x 0.044715 x 2 Pow Mul Add Mul Tanh 1 Add Mul Mul", ""},
+      {"x x Sigmoid Mul x Sigmoid Mul", ""},
+      // It equals SiLU to float precision from -30 to 30, but gives -100 at -100.
+      {"x x x 64 Div 20 Pow Add Sigmoid Mul", ""},
+  };
+  for (const auto& [formula, function] : cases) {
+    BOOST_CHECK_MESSAGE(fused_function(formula) == function, formula);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_reshaped_view_has_the_elements_of_a_copy) {
   using namespace importing;
   Graph graph;
   Builder builder(graph);
-  Call call(builder);
+  NodeContext ctx(builder);
   RandomSequence random(1);
   int views = 0;
   for (int trial = 0; trial < 300; ++trial) {
-    Term x = call.reshape(counting(call, 96), {2, 4, 1, 6, 2});
-    x = moved(x, static_cast<int>(random.below(5)), static_cast<int>(random.below(5)));
+    Proxy x = ctx.reshape(ctx.arange(96), {2, 4, 1, 6, 2});
+    x = movedim(x, static_cast<int>(random.below(5)), static_cast<int>(random.below(5)));
     x = trial % 3 == 0 ? broadcast(x, batched(2, x.shape))
                        : sliced(x, 0, 0, ceil_div(x.shape[0], 2), 2);
     Shape shape;
@@ -174,9 +239,9 @@ BOOST_AUTO_TEST_CASE(a_reshaped_view_has_the_elements_of_a_copy) {
       const int64_t extent = 2 + random.below(7);
       shape.push_back(left % extent == 0 || shape.size() < 3 ? std::gcd(left, extent) : left);
     }
-    if (const std::optional<Term> same =
+    if (const std::optional<Proxy> same =
             std::ssize(shape) <= 8 ? reshaped_view(x, shape) : std::nullopt) {
-      BOOST_CHECK(call.values(*same) == call.values(x));
+      BOOST_CHECK(ctx.values(*same) == ctx.values(x));
       ++views;
     }
   }

@@ -1,12 +1,12 @@
 // onnx-cases FOLDER: runs each NAME.onnx there on the CPU, with the inputs in NAME.in, and writes
 // NAME.out or NAME.refused. Both are safetensors. Without a folder it lists the ops that have
-// rules.
+// converters.
 
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 
-#include "import/onnx/call.hpp"
+#include "import/onnx/node_context.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/formats/safetensors.hpp"
@@ -36,23 +36,24 @@ void run_case(Device& device, const std::string& stem) {
 
   Graph graph;
   Builder builder(graph);
-  Call call(builder);
+  NodeContext ctx(builder);
   Grain grain;
   for (NamedTensor& input : read_safetensors(stem + ".in")) {
+    // The reader widens every integer to i64.
     const auto declared = std::ranges::find(file.graph().inputs, input.name, &OnnxValue::name);
-    call.terms[input.name] =
-        call.term(graph.add_input(input.tensor.shape, DType::f32), declared->kind());
+    const Proxy given = ctx.proxy(graph.add_input(input.tensor.shape, input.tensor.dtype));
+    ctx.tensors[input.name] = ctx.cast(given, declared->dtype().value_or(given.dtype));
     grain.inputs.push_back(std::move(input.tensor));
   }
-  const std::vector<Term> results =
-      translate(call, file.graph(), "the case", names,
-                [&](const auto& name) { return constant_of(file, name); });
-  for (const Term& result : results) {
-    if (!result.known) {
-      graph.outputs.push_back(call.value(result));
+  const std::vector<Proxy> results =
+      convert(ctx, file.graph(), "the case", names,
+              [&](const auto& name) { return constant_of(file, name); });
+  for (const Proxy& result : results) {
+    if (!result.constant) {
+      graph.outputs.push_back(ctx.value(result));
     }
   }
-  drop_idle_nodes(graph, graph.outputs);
+  remove_dead_nodes(graph, graph.outputs);
   const std::vector<Tensor> computed =
       graph.outputs.empty() ? std::vector<Tensor>() : run_on_cpu(device, graph, grain);
 
@@ -60,11 +61,11 @@ void run_case(Device& device, const std::string& stem) {
   std::vector<TensorView> views;
   auto next = computed.begin();
   for (size_t i = 0; i < results.size(); ++i) {
-    if (results[i].known) {
-      const std::span values(folded.emplace_back(call.values(results[i])));
+    if (results[i].constant) {
+      const std::span values(folded.emplace_back(ctx.values(results[i])));
       views.push_back({names[i], DType::f64, results[i].shape, std::as_bytes(values)});
     } else {
-      views.push_back({names[i], DType::f32, next->shape, next->bytes});
+      views.push_back({names[i], next->dtype, next->shape, next->bytes});
       ++next;
     }
   }
@@ -75,7 +76,7 @@ void run_case(Device& device, const std::string& stem) {
 
 int main(int argc, char** argv) {
   if (argc < 2) {
-    for (const auto& [op, rule] : rules().by_op) {
+    for (const auto& [op, converter] : converters()) {
       fmt::print("{}\n", op);
     }
     return 0;

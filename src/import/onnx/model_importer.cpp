@@ -1,12 +1,11 @@
-// An imported model's inputs, tensors and loss. onnx_call.hpp leads to the ops between them.
+// An imported model's inputs, tensors and loss. convert_graph.cpp adds the ops between them.
 
-#include "import/onnx/net.hpp"
+#include "import/onnx/model_importer.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "import/onnx/assets.hpp"
-#include "import/onnx/call.hpp"
+#include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/nn/text_layers.hpp"
 
@@ -18,22 +17,21 @@ Shape without_ones(Shape shape) {
   return shape;
 }
 
-// One graph of the model.
-class Import {
+// Builds the graph for one mode and grain size.
+class ModelImporter {
  public:
-  explicit Import(Net& net) : net_(net), call_(net) {
-    call_.net = &net;
-    call_.rows = net.grain.rows;
-    call_.fixed_rows = std::max<int64_t>(graph_.inputs[0].shape[0], 0);
-    call_.statistics = roles_.statistics;
-    call_.fixed_in_file = roles_.frozen;
+  explicit ModelImporter(Net& net) : net_(net), ctx_(net) {
+    ctx_.net = &net;
+    ctx_.rows = net.grain.rows;
+    ctx_.fixed_rows = std::max<int64_t>(graph_.inputs[0].shape[0], 0);
+    ctx_.statistics = roles_.statistics;
+    ctx_.fixed_in_file = roles_.frozen;
   }
 
   ValueId build() {
-    bind(graph_.inputs[0], call_.term(samples()), {.samples = true});
-    const bool has_loss = net_.training() || net_.mode == Mode::evaluate;
-    const ValueId output = net_.recipe.loss != Loss::output ? with_recipe_loss(has_loss)
-                           : has_loss                       ? with_own_loss()
+    bind(graph_.inputs[0], ctx_.proxy(samples()), {.samples = true});
+    const ValueId output = net_.recipe.loss != Loss::output ? with_recipe_loss()
+                           : net_.has_loss()                ? with_own_loss()
                                                             : own_prediction();
     // The spec has every stored tensor, whether or not this graph needs it.
     for (const std::string& name : roles_.stored()) {
@@ -41,36 +39,31 @@ class Import {
     }
     std::vector<ValueId> results = net_.stats;
     results.push_back(output);
-    drop_idle_nodes(net_.graph, results);
+    remove_dead_nodes(net_.graph, results);
     return output;
   }
 
  private:
   ValueId samples() {
-    if (!reads_text(net_.recipe)) {
-      return net_.samples();
+    if (reads_text(net_.recipe)) {
+      return net_.graph.add_input({ctx_.rows, net_.recipe.text.context}, DType::i32);
     }
-    const ValueId tokens = net_.graph.add_input({call_.rows, net_.recipe.text.context}, DType::i32);
-    return net_.apply(Elementwise{Cast{DType::f32}}, {tokens});
+    const DType dtype = graph_.inputs[0].holds_integers() ? DType::i32 : DType::f32;
+    return net_.graph.add_input(batched(ctx_.rows, net_.shapes.input), dtype);
   }
 
-  // The data gives floats. Those that should be whole but are not, as bytes that were divided by
-  // 255, become NaN. The report of that NaN names the layer, so its name gives the cause.
-  Term as_whole(const Term& x, const std::string& name) {
-    const std::string layer = std::exchange(
-        net_.layer, name + " (must be whole numbers; samples of bytes are divided by 255)");
-    const Term whole = with_kind(x, Kind::whole);
-    const Term is_whole = call_.equal(call_.map(Floor{}, whole), whole);
-    Term checked = call_.divide(call_.multiply(whole, is_whole), is_whole);  // else 0 / 0
-    net_.layer = layer;
-    return checked;
+  // Targets with several values per sample come as floats. A fraction among them must not pass for
+  // a label, so it is pushed past int32: the cast saturates, and that label stops the run.
+  Proxy integer_targets(const Proxy& x) {
+    const Proxy is_fraction = ctx_.cast(ctx_.not_equal(ctx_.map(Floor{}, x), x), DType::f32);
+    return ctx_.cast(ctx_.add(x, ctx_.scale(is_fraction, 0x1p32)), DType::i32);
   }
 
-  void bind(const OnnxValue& input, Term given, const Lineage& lineage) {
-    // Data has no axes of extent 1 where the file has some, or the other way round.
+  void bind(const OnnxValue& input, Proxy given, const Dependencies& depends_on) {
+    // The data sets the symbolic axes. Axes of extent 1 need not match the file's.
     Shape shape = sample_of(input.shape);
     Shape left = without_ones(sample_of(given.shape));
-    const bool is_open = !is_settled(shape) && given.rank() == std::ssize(input.shape);
+    const bool is_open = !is_static(shape) && given.rank() == std::ssize(input.shape);
     left = is_open ? sample_of(given.shape) : left;
     auto next = left.begin();
     for (int64_t& extent : shape) {
@@ -78,17 +71,15 @@ class Import {
         extent = *next++;
       }
     }
-    if (!is_settled(shape) || without_ones(shape) != without_ones(sample_of(given.shape))) {
+    if (!is_static(shape) || without_ones(shape) != without_ones(sample_of(given.shape))) {
       refuse("the input {} of {} is {} for each sample, but the data has {}", input.name, path_,
              shape_text(sample_of(input.shape)), shape_text(sample_of(given.shape)));
     }
-    given = call_.reshape(given, batched(call_.rows, shape));
-    if (input.kind() != Kind::real) {
-      given = input.kind() == Kind::whole ? as_whole(given, input.name)
-                                          : call_.is_zero(call_.is_zero(given));
-    }
-    given.lineage = lineage;
-    call_.terms[input.name] = given;
+    given = ctx_.reshape(given, batched(ctx_.rows, shape));
+    given = input.holds_integers() && is_float(given.dtype) ? integer_targets(given) : given;
+    given = ctx_.cast(given, input.dtype().value_or(DType::f32));
+    given.depends_on = depends_on;
+    ctx_.tensors[input.name] = given;
   }
 
   ValueId stored_tensor(const std::string& name) {
@@ -109,46 +100,48 @@ class Import {
     return tensor;
   }
 
-  Term initializer(const std::string& name) {
+  Proxy initializer(const std::string& name) {
     if (!stored_.contains(name)) {
       return constant_of(imported_->file, name);
     }
     const ValueId tensor = stored_tensor(name);
-    Term term = call_.term(tensor);
-    term.lineage = {.weights = true, .module = net_.is_trained(tensor) ? module_of(name) : ""};
-    return term;
+    Proxy weights = ctx_.proxy(tensor);
+    weights.depends_on = {.weights = true,
+                          .module = net_.is_trained(tensor) ? module_of(name) : ""};
+    return weights;
   }
 
-  // Each has a row for each sample.
-  std::vector<Term> outputs(size_t first, size_t end) {
+  // As floats, with a row for each sample.
+  std::vector<Proxy> outputs(size_t first, size_t end) {
     std::vector<std::string> names;
     for (size_t i = first; i < end; ++i) {
       names.push_back(graph_.outputs[i].name);
     }
-    std::vector<Term> results =
-        translate(call_, graph_, path_, names, [&](const auto& name) { return initializer(name); });
+    std::vector<Proxy> results =
+        convert(ctx_, graph_, path_, names, [&](const auto& name) { return initializer(name); });
     net_.layer = "loss";
     for (size_t i = 0; i < results.size(); ++i) {
-      if (results[i].rank() == 0 || results[i].shape[0] != call_.rows) {
+      if (results[i].rank() == 0 || results[i].shape[0] != ctx_.rows) {
         refuse(
             "for {} samples the output {} of {} is {}, but its first axis must be the batch{}",
-            call_.rows, names[i], path_, shape_text(results[i].shape),
+            ctx_.rows, names[i], path_, shape_text(results[i].shape),
             net_.recipe.loss == Loss::output ? "; compute the loss with reduction=\"none\"" : "");
       }
+      results[i] = ctx_.cast(results[i], DType::f32);
     }
     return results;
   }
 
-  ValueId with_recipe_loss(bool has_loss) {
-    const Term output = outputs(0, 1)[0];
+  ValueId with_recipe_loss() {
+    const Proxy output = outputs(0, 1)[0];
     const Shape sample = sample_of(output.shape);
     const Shape& targets = net_.shapes.output;
     const bool classifies = net_.recipe.loss == Loss::cross_entropy;
     if (reads_text(net_.recipe)) {
-      return with_token_loss(output, has_loss);
+      return with_token_loss(output);
     }
     if (classifies && !scores_whole_samples(graph_.outputs[0].shape)) {
-      return with_loss_by_position(output, has_loss);
+      return with_loss_by_position(output);
     }
     const bool fits = classifies ? output.rank() > 1 && scores_whole_samples(output.shape) &&
                                        sample[0] >= targets[0]
@@ -157,10 +150,10 @@ class Import {
       refuse("{} gives {} for each sample, but the data has {} {}", path_, shape_text(sample),
              classifies ? "this many classes:" : "targets of", shape_text(targets));
     }
-    return call_.value(classifies ? call_.reshape(output, {call_.rows, -1}) : output);
+    return ctx_.value(classifies ? ctx_.reshape(output, {ctx_.rows, -1}) : output);
   }
 
-  ValueId with_token_loss(const Term& logits, bool has_loss) {
+  ValueId with_token_loss(const Proxy& logits) {
     const int64_t tokens = net_.shapes.output[0];
     if (logits.rank() != 3 || logits.shape[1] != net_.recipe.text.context ||
         logits.shape[2] < tokens) {
@@ -169,12 +162,12 @@ class Import {
           "gives {}",
           path_, net_.recipe.text.context, tokens, shape_text(sample_of(logits.shape)));
     }
-    const ValueId dense = call_.value(logits);
-    return has_loss ? add_token_loss(net_, dense, net_.recipe.label_smoothing > 0) : dense;
+    const ValueId dense = ctx_.value(logits);
+    return net_.has_loss() ? add_token_loss(net_, dense, net_.recipe.label_smoothing > 0) : dense;
   }
 
   // Scores {N, ..., classes} or {N, classes, ...}, and a label for each position.
-  ValueId with_loss_by_position(const Term& scores, bool has_loss) {
+  ValueId with_loss_by_position(const Proxy& scores) {
     const Shape& targets = net_.shapes.output;
     const auto fits = [&](int axis) {
       return without_ones(sample_of(with_ones_at(scores.shape, {axis}))) == without_ones(targets);
@@ -185,8 +178,7 @@ class Import {
     if (axis == usual.end()) {
       refuse(
           "{} gives scores of {} for each sample, so cross-entropy needs a label for each "
-          "position, "
-          "but the targets are {}; for targets that are values give --loss mse",
+          "position, but the targets are {}; for targets that are values give --loss mse",
           path_, shape_text(sample_of(scores.shape)), shape_text(targets));
     }
     if (last > 1 && fits(1) && fits(last) && scores.shape[1] > 1) {
@@ -195,12 +187,12 @@ class Import {
           "that is wrong, move them there in the module",
           shape_text(sample_of(scores.shape)), last, *axis));
     }
-    if (!has_loss) {
-      return call_.value(scores);
+    if (!net_.has_loss()) {
+      return ctx_.value(scores);
     }
-    const Term given = call_.term(net_.graph.add_input(batched(call_.rows, targets), DType::f32));
-    const ValueId rows = call_.value(call_.as_rows(scores, {*axis}));
-    net_.cross_entropy(rows, call_.indices(call_.reshape(as_whole(given, "labels"), {-1})),
+    const Proxy given = ctx_.proxy(net_.graph.add_input(batched(ctx_.rows, targets), DType::f32));
+    const ValueId rows = ctx_.value(ctx_.as_rows(scores, {*axis}));
+    net_.cross_entropy(rows, ctx_.index_value(integer_targets(given), scores.shape[*axis]),
                        net_.recipe.label_smoothing);
     return rows;
   }
@@ -208,17 +200,14 @@ class Import {
   ValueId with_own_loss() {
     const bool has_labels = takes_labels(graph_.inputs[1]);
     const ValueId given =
-        has_labels ? net_.graph.add_input({call_.rows}, DType::i32)
-                   : net_.graph.add_input(batched(call_.rows, net_.shapes.output), DType::f32);
-    bind(graph_.inputs[1],
-         call_.term(has_labels ? net_.apply(Elementwise{Cast{DType::f32}}, {given}) : given),
-         {.samples = true, .loss = true});
-    const std::vector<Term> results = outputs(0, std::min<size_t>(graph_.outputs.size(), 2));
+        has_labels ? net_.graph.add_input({ctx_.rows}, DType::i32)
+                   : net_.graph.add_input(batched(ctx_.rows, net_.shapes.output), DType::f32);
+    bind(graph_.inputs[1], ctx_.proxy(given), {.samples = true, .loss = true});
+    const std::vector<Proxy> results = outputs(0, std::min<size_t>(graph_.outputs.size(), 2));
     net_.graph.keeps_fp32 = true;
-    const ValueId losses =
-        call_.value(call_.mean(call_.reshape(results[0], {call_.rows, -1}), {1}));
+    const ValueId losses = ctx_.value(ctx_.mean(ctx_.reshape(results[0], {ctx_.rows, -1}), {1}));
     net_.add_loss(losses);
-    net_.count_targets(net_.constant(1, {call_.rows}));
+    net_.count_targets(net_.constant(1, {ctx_.rows}));
     net_.graph.keeps_fp32 = false;
     if (has_labels && results.size() == 2) {
       count_correct(results[1], given);
@@ -227,11 +216,11 @@ class Import {
   }
 
   // An output of another width may be an embedding, a rate, or the one logit of two classes.
-  void count_correct(const Term& output, ValueId labels) {
+  void count_correct(const Proxy& output, ValueId labels) {
     const int64_t classes = net_.shapes.output[0];
     const Shape sample = sample_of(output.shape);
     if (sample == Shape{classes}) {
-      const ValueId correct = net_.add_node(CrossEntropy{}, {call_.value(output), labels})[1];
+      const ValueId correct = net_.add_node(CrossEntropy{}, {ctx_.value(output), labels})[1];
       net_.add_node(AddTotal{correct_total}, {correct});
       net_.traits.classifies = true;
     } else if (classes > 2 || element_count(sample) > 1) {
@@ -252,10 +241,10 @@ class Import {
     }
     // An exporter may read the batch size off the targets, so they need a stand-in.
     const Shape targets = takes_labels(graph_.inputs[1]) ? Shape() : net_.shapes.output;
-    const ValueId stand_in = net_.constant(0, batched(call_.rows, targets));
-    bind(graph_.inputs[1], call_.term(stand_in), {.samples = true});
-    const ValueId output = call_.value(outputs(1, 2)[0]);
-    drop_idle_nodes(net_.graph, {output});
+    const ValueId stand_in = net_.constant(0, batched(ctx_.rows, targets));
+    bind(graph_.inputs[1], ctx_.proxy(stand_in), {.samples = true});
+    const ValueId output = ctx_.value(outputs(1, 2)[0]);
+    remove_dead_nodes(net_.graph, {output});
     const auto makes_it = [&](const Node& node) { return node.outputs == std::vector{stand_in}; };
     if (std::ranges::any_of(net_.graph.nodes, makes_it)) {
       refuse("the second output of {} needs the targets, so it is no prediction", path_);
@@ -264,7 +253,7 @@ class Import {
   }
 
   Net& net_;
-  Call call_;
+  NodeContext ctx_;
   const std::string& path_ = net_.recipe.name;
   const std::shared_ptr<const Imported> imported_ = imported_from(net_.model.assets());
   const OnnxGraph& graph_ = imported_->file.graph();
@@ -280,7 +269,7 @@ Shape sample_of(const Shape& shape) {
   return {shape.begin() + (shape.empty() ? 0 : 1), shape.end()};
 }
 
-bool is_settled(const Shape& shape) {
+bool is_static(const Shape& shape) {
   return std::ranges::all_of(shape, [](int64_t extent) { return extent > 0; });
 }
 
@@ -289,7 +278,7 @@ bool scores_whole_samples(const Shape& output) {
 }
 
 bool takes_labels(const OnnxValue& targets) {
-  return targets.kind() == Kind::whole && without_ones(sample_of(targets.shape)).empty();
+  return targets.holds_integers() && without_ones(sample_of(targets.shape)).empty();
 }
 
 bool reads_text(const ModelRecipe& recipe) {
@@ -297,7 +286,7 @@ bool reads_text(const ModelRecipe& recipe) {
 }
 
 ValueId add_onnx_graph(Net& net) {
-  return Import(net).build();
+  return ModelImporter(net).build();
 }
 
 }  // namespace lockstep::importing

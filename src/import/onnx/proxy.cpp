@@ -1,6 +1,8 @@
-#include "import/onnx/terms.hpp"
+#include "import/onnx/proxy.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "lockstep/core/error.hpp"
@@ -8,11 +10,17 @@
 
 namespace lockstep::importing {
 
-int Term::axis(int64_t named) const {
+int Proxy::axis(int64_t named) const {
   if (named < -rank() || named >= rank()) {
     refuse("it names axis {} of a value of shape {}", named, shape_text(shape));
   }
   return static_cast<int>(named < 0 ? named + rank() : named);
+}
+
+Axes Proxy::axes(const Ints& named) const {
+  Axes all(named.size());
+  std::ranges::transform(named, all.begin(), [&](int64_t one) { return axis(one); });
+  return all;
 }
 
 void check_shape(const Shape& shape) {
@@ -53,6 +61,11 @@ Axes axes_from(int first, int end) {
   return axes;
 }
 
+Shape with_extent(Shape shape, int axis, int64_t extent) {
+  shape[axis] = extent;
+  return shape;
+}
+
 Shape with_ones_at(Shape shape, const Axes& axes) {
   for (const int axis : axes) {
     shape[axis] = 1;
@@ -60,127 +73,133 @@ Shape with_ones_at(Shape shape, const Axes& axes) {
   return shape;
 }
 
-Term known(Kind kind, const Shape& shape, std::vector<double> values) {
+Proxy make_constant(DType dtype, const Shape& shape, std::vector<double> values) {
   check_shape(shape);
-  if (kind == Kind::real) {
-    // As a runtime would: floor(10 * 0.7) is 7 in float32, and 6 if only the 0.7 is.
-    std::ranges::transform(values, values.begin(), [](double x) { return static_cast<float>(x); });
-  }
-  Numbers strides = dense_strides(shape);
+  // Floats are rounded as a runtime would: floor(10 * 0.7) is 7 in float32, but 6 in double.
+  visit_dtype(dtype, [&]<class T>() {
+    using Limits = std::numeric_limits<T>;
+    for (double& x : values) {
+      if (!is_integer(dtype)) {
+        x = static_cast<double>(static_cast<T>(x));
+      } else if (std::abs(x) < 0x1p63) {
+        x = static_cast<double>(static_cast<T>(static_cast<int64_t>(x)));
+      } else {
+        x = x < 0 ? static_cast<double>(Limits::lowest())
+                  : std::min<double>(Limits::max(), 0x1p63 - 1024);
+      }
+    }
+  });
+  Strides strides = dense_strides(shape);
   if (std::ranges::adjacent_find(values, std::not_equal_to()) == values.end()) {
     values = std::vector<double>{values.empty() ? 0 : values[0]};
     std::ranges::fill(strides, 0);
   }
-  return {kind, shape, strides, 0, std::make_shared<const std::vector<double>>(std::move(values))};
+  return {{shape, dtype, strides}, std::make_shared<const std::vector<double>>(std::move(values))};
 }
 
-Term number(double value, Kind kind) {
-  return known(kind, {}, {value});
+Proxy scalar(double value, DType dtype) {
+  return make_constant(dtype, {}, {value});
 }
 
-Term wholes(const Numbers& values) {
-  return known(Kind::whole, {std::ssize(values)}, {values.begin(), values.end()});
+Tensor tensor_of(DType dtype, const Shape& shape, std::span<const double> values) {
+  Tensor tensor = Tensor::zeros(dtype, shape);
+  visit_dtype(dtype, [&]<class T>() {
+    std::ranges::transform(values, tensor.as<T>().begin(), cast_to<T, double>);
+  });
+  return tensor;
 }
 
-Term with_kind(Term x, Kind kind) {
-  x.kind = kind;
-  return x;
-}
-
-std::optional<double> uniform(const Term& x) {
-  if (x.known == nullptr || compact(x).size() != 1) {
+std::optional<double> uniform(const Proxy& x) {
+  if (x.constant == nullptr || unbroadcast(x).size() != 1) {
     return std::nullopt;
   }
-  return (*x.known)[x.offset];
+  return (*x.constant)[x.first];
 }
 
-bool is_same(const Term& a, const Term& b) {
-  const bool same_values = a.known == b.known || (a.known && b.known && *a.known == *b.known);
-  return a.given() && a.base == b.base && a.kind == b.kind && a.shape == b.shape &&
-         a.strides == b.strides && a.offset == b.offset && same_values;
+bool is_same(const Proxy& a, const Proxy& b) {
+  const bool same_values =
+      a.constant == b.constant || (a.constant && b.constant && *a.constant == *b.constant);
+  return a.defined() && a.base == b.base && a.dtype == b.dtype && a.shape == b.shape &&
+         a.strides == b.strides && a.first == b.first && same_values;
 }
 
-bool is_row_major(const Term& x) {
-  const Numbers dense = dense_strides(x.shape);
-  return std::ranges::all_of(axes_from(0, x.rank()), [&](int axis) {
-    return x.shape[axis] == 1 || x.strides[axis] == dense[axis];
-  });
+bool is_row_major(TensorType x) {
+  x.first = 0;
+  return x.is_dense(MemoryFormat::row_major);
 }
 
-Term view(const Term& x, Shape shape, Numbers strides, int64_t offset) {
+Proxy view(const Proxy& x, Shape shape, Strides strides, int64_t first) {
   check_shape(shape);
   if (element_count(shape) == 0) {
-    return known(x.kind, shape, {});  // the graph has no empty values
+    return make_constant(x.dtype, shape, {});  // the graph has no empty values
   }
-  if (shape == x.shape && strides == x.strides && offset == x.offset) {
+  if (shape == x.shape && strides == x.strides && first == x.first) {
     return x;
   }
-  return {x.kind, std::move(shape), std::move(strides), offset, x.known, x.base};
+  return {{std::move(shape), x.dtype, std::move(strides), first}, x.constant, x.base};
 }
 
-Term transposed(const Term& x, const Axes& axes) {
+Proxy permute(const Proxy& x, const Axes& axes) {
   if (std::ssize(axes) != x.rank() || !std::ranges::is_permutation(axes, axes_from(0, x.rank()))) {
     refuse("it must name each axis of {} once", shape_text(x.shape));
   }
   Shape shape;
-  Numbers strides;
+  Strides strides;
   for (const int axis : axes) {
     shape.push_back(x.shape[axis]);
     strides.push_back(x.strides[axis]);
   }
-  return view(x, shape, strides, x.offset);
+  return view(x, shape, strides, x.first);
 }
 
-Term moved(const Term& x, int from, int to) {
+Proxy movedim(const Proxy& x, int from, int to) {
   Axes axes = axes_from(0, x.rank());
   axes.erase(axes.begin() + x.axis(from));
   axes.insert(axes.begin() + x.axis(to), x.axis(from));
-  return transposed(x, axes);
+  return permute(x, axes);
 }
 
-Term sliced(const Term& x, int axis, int64_t first, int64_t count, int64_t step) {
+Proxy sliced(const Proxy& x, int axis, int64_t first, int64_t count, int64_t step) {
   axis = x.axis(axis);
   step = count > 1 ? step : 1;
   const int64_t last = first + (count - 1) * step;
   if (count != 0 && (std::min(first, last) < 0 || std::max(first, last) >= x.shape[axis])) {
     refuse("it takes {} places from {} on, of an axis of {}", count, first, x.shape[axis]);
   }
-  Shape shape = x.shape;
-  Numbers strides = x.strides;
-  shape[axis] = count;
-  strides[axis] *= step;
-  return view(x, shape, strides, count == 0 ? 0 : x.offset + first * x.strides[axis]);
+  return view(x, with_extent(x.shape, axis, count),
+              with_extent(x.strides, axis, x.strides[axis] * step),
+              count == 0 ? 0 : x.first + first * x.strides[axis]);
 }
 
-Term broadcast(const Term& x, const Shape& shape) {
+Proxy broadcast(const Proxy& x, const Shape& shape) {
   if (broadcast_shape(x.shape, shape) != shape) {
     refuse("{} does not broadcast to {}", shape_text(x.shape), shape_text(shape));
   }
   const size_t added = shape.size() - x.shape.size();
-  Numbers strides(shape.size());
+  Strides strides(shape.size());
   for (int axis = 0; axis < x.rank(); ++axis) {
     strides[added + axis] = x.shape[axis] == shape[added + axis] ? x.strides[axis] : 0;
   }
-  return view(x, shape, strides, x.offset);
+  return view(x, shape, strides, x.first);
 }
 
-Term compact(const Term& x) {
+Proxy unbroadcast(const Proxy& x) {
   Shape shape = x.shape;
   for (int axis = 0; axis < x.rank(); ++axis) {
     shape[axis] = x.strides[axis] == 0 ? std::min<int64_t>(shape[axis], 1) : shape[axis];
   }
-  return view(x, shape, x.strides, x.offset);
+  return view(x, shape, x.strides, x.first);
 }
 
-// From the last axis back, each new axis takes its places from a run of old axes that is evenly
+// From the last axis back, each new axis takes its elements from a run of old axes that is evenly
 // spaced in memory.
-std::optional<Term> reshaped_view(const Term& x, const Shape& shape) {
+std::optional<Proxy> reshaped_view(const Proxy& x, const Shape& shape) {
   if (shape == x.shape || x.size() == 0) {
-    return view(x, shape, x.strides, x.offset);
+    return view(x, shape, x.strides, x.first);
   }
-  Numbers strides(shape.size(), 1);
+  Strides strides(shape.size(), 1);
   int old = x.rank() - 1;
-  int64_t run = 1;  // places that no new axis has taken yet
+  int64_t run = 1;  // elements that no new axis has taken yet
   int64_t stride = 1;
   for (int64_t axis = std::ssize(shape) - 1; axis >= 0; --axis) {
     for (; run % shape[axis] != 0; --old) {
@@ -195,7 +214,7 @@ std::optional<Term> reshaped_view(const Term& x, const Shape& shape) {
     stride *= shape[axis];
     run /= shape[axis];
   }
-  return view(x, shape, strides, x.offset);
+  return view(x, shape, strides, x.first);
 }
 
 }  // namespace lockstep::importing

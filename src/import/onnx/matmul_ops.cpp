@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "import/onnx/call.hpp"
+#include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -10,21 +10,22 @@
 namespace lockstep::importing {
 namespace {
 
-Term gemm(Call& call) {
-  const auto factor = [&](size_t i, const std::string& turned) {
-    const Term& x = call.input(i);
-    return call.whole(turned, 0) != 0 && x.rank() > 1 ? moved(x, -1, -2) : x;
+Proxy gemm(NodeContext& ctx) {
+  const auto factor = [&](size_t i, const std::string& transposes) {
+    const Proxy& x = ctx.input(i);
+    return ctx.get_int(transposes, 0) != 0 && x.rank() > 1 ? movedim(x, -1, -2) : x;
   };
-  const Term y =
-      call.scale(call.product(factor(0, "transA"), factor(1, "transB")), call.real("alpha", 1));
-  const double beta = call.real("beta", 1);
-  return beta == 0 ? y : call.add(y, call.scale(call.input_or(2, 0), beta));
+  const Proxy y = ctx.multiply(ctx.matmul(factor(0, "transA"), factor(1, "transB")),
+                               scalar(ctx.get_float("alpha", 1)));
+  const double beta = ctx.get_float("beta", 1);
+  const Proxy bias = ctx.multiply(ctx.input_or(2, 0), scalar(beta));
+  return ctx.cast(beta == 0 ? y : ctx.add(y, bias), ctx.input(0).dtype);
 }
 
 // ---- Einsum. The axes under an ellipsis get digits, counted from the last.
 
-struct Lettered {
-  Term term;
+struct EinsumOperand {
+  Proxy tensor;
   std::string letters;
 
   bool has(char letter) const { return letters.find(letter) != std::string::npos; }
@@ -38,18 +39,18 @@ std::string without_ellipsis(std::string letters, int64_t axes) {
 }
 
 // A view with these axes. A repeated letter takes the diagonal, and a missing one has extent 1.
-Term arranged(const Lettered& x, const std::string& letters) {
+Proxy arranged(const EinsumOperand& x, const std::string& letters) {
   Shape shape(letters.size(), 1);
-  Numbers strides(letters.size());
+  Strides strides(letters.size());
   for (size_t axis = 0; axis < x.letters.size(); ++axis) {
-    const size_t place = letters.find(x.letters[axis]);
-    if (x.letters.find(x.letters[axis]) != axis && shape[place] != x.term.shape[axis]) {
+    const size_t position = letters.find(x.letters[axis]);
+    if (x.letters.find(x.letters[axis]) != axis && shape[position] != x.tensor.shape[axis]) {
       refuse("it takes the diagonal of unequal axes");
     }
-    shape[place] = x.term.shape[axis];
-    strides[place] += x.term.strides[axis];
+    shape[position] = x.tensor.shape[axis];
+    strides[position] += x.tensor.strides[axis];
   }
-  return view(x.term, shape, strides, x.term.offset);
+  return view(x.tensor, shape, strides, x.tensor.first);
 }
 
 std::string letters_where(const std::string& letters, const std::function<bool(char)>& holds) {
@@ -62,44 +63,45 @@ std::string letters_where(const std::string& letters, const std::function<bool(c
   return chosen;
 }
 
-Lettered summed_but(Call& call, const Lettered& x, const std::string& needed) {
+EinsumOperand sum_except(NodeContext& ctx, const EinsumOperand& x, const std::string& needed) {
   const auto stays = [&](char letter) { return needed.find(letter) != std::string::npos; };
   const std::string kept = letters_where(x.letters, stays);
-  const Term y = arranged(x, kept + letters_where(x.letters, std::not_fn(stays)));
-  const Term total = call.sum(y, axes_from(static_cast<int>(kept.size()), y.rank()));
-  return {call.reshape(total, {y.shape.begin(), y.shape.begin() + std::ssize(kept)}), kept};
+  const Proxy y = arranged(x, kept + letters_where(x.letters, std::not_fn(stays)));
+  const Proxy total = ctx.sum(y, axes_from(static_cast<int>(kept.size()), y.rank()));
+  return {ctx.reshape(total, {y.shape.begin(), y.shape.begin() + std::ssize(kept)}), kept};
 }
 
-Lettered contracted(Call& call, Lettered a, Lettered b, const std::string& needed) {
-  a = summed_but(call, a, needed + b.letters);
-  b = summed_but(call, b, needed + a.letters);
+EinsumOperand contracted(NodeContext& ctx, EinsumOperand a, EinsumOperand b,
+                         const std::string& needed) {
+  a = sum_except(ctx, a, needed + b.letters);
+  b = sum_except(ctx, b, needed + a.letters);
   const auto stays = [&](char letter) { return needed.find(letter) != std::string::npos; };
   const std::string stack = letters_where(a.letters, [&](char x) { return b.has(x) && stays(x); });
   const std::string inner = letters_where(a.letters, std::not_fn(stays));
   const std::string rows = letters_where(a.letters, [&](char x) { return !b.has(x); });
   const std::string columns = letters_where(b.letters, [&](char x) { return !a.has(x); });
-  const auto matrices = [&](const Lettered& x, const std::string& first,
+  const auto matrices = [&](const EinsumOperand& x, const std::string& first,
                             const std::string& second) {
-    const Term y = arranged(x, stack + first + second);
+    const Proxy y = arranged(x, stack + first + second);
     const auto split = y.shape.end() - std::ssize(second);
     Shape shape(y.shape.begin(), split - std::ssize(first));
     shape.push_back(element_count({split - std::ssize(first), split}));
     shape.push_back(element_count({split, y.shape.end()}));
-    return call.reshape(y, shape);
+    return ctx.reshape(y, shape);
   };
-  const Term left = matrices(a, rows, inner);
-  const Term y = call.product(left, matrices(b, inner, columns));
+  const Proxy left = matrices(a, rows, inner);
+  const Proxy y = ctx.matmul(left, matrices(b, inner, columns));
   Shape shape(y.shape.begin(), y.shape.end() - 2);
   for (const char letter : rows + columns) {
-    const Lettered& owner = a.has(letter) ? a : b;
-    shape.push_back(owner.term.shape[owner.letters.find(letter)]);
+    const EinsumOperand& owner = a.has(letter) ? a : b;
+    shape.push_back(owner.tensor.shape[owner.letters.find(letter)]);
   }
-  return {call.reshape(y, shape), stack + rows + columns};
+  return {ctx.reshape(y, shape), stack + rows + columns};
 }
 
-Term einsum(Call& call) {
+Proxy einsum(NodeContext& ctx) {
   std::string equation =
-      call.has_attribute("equation") ? call.node->attributes.at("equation").text : "";
+      ctx.has_attribute("equation") ? ctx.node->attributes.at("equation").text : "";
   std::erase(equation, ' ');
   const size_t arrow = equation.find("->");
   std::vector<std::string> parts = split(equation.substr(0, arrow), ',');
@@ -109,10 +111,10 @@ Term einsum(Call& call) {
       refuse("its equation '{:.99}' does not fit its inputs", valid_utf8(equation));
     }
   };
-  require(parts.size() == call.node->inputs.size() && parts.size() <= 16);
-  std::vector<Lettered> factors;
+  require(parts.size() == ctx.node->inputs.size() && parts.size() <= 16);
+  std::vector<EinsumOperand> factors;
   std::string all;
-  for (const Term& x : call.inputs()) {
+  for (const Proxy& x : ctx.inputs()) {
     const std::string& part = parts[factors.size()];
     factors.push_back({x, without_ellipsis(part, x.rank() + 3 - std::ssize(part))});
     require(std::ssize(factors.back().letters) == x.rank());
@@ -128,23 +130,25 @@ Term einsum(Call& call) {
   require(result ==
           letters_where(result, [&](char x) { return all.find(x) != std::string::npos; }));
 
-  Lettered y = factors[0];
+  EinsumOperand y = factors[0];
   for (size_t i = 1; i < factors.size(); ++i) {
     std::string needed = result;
     for (size_t later = i + 1; later < factors.size(); ++later) {
       needed += factors[later].letters;
     }
-    y = contracted(call, y, factors[i], needed);
+    y = contracted(ctx, y, factors[i], needed);
   }
-  return arranged(summed_but(call, y, result), result);
+  return arranged(sum_except(ctx, y, result), result);
 }
 
 }  // namespace
 
-void add_product_rules(Rules& rules) {
-  rules.add("MatMul", 2, [](Call& call) { return call.product(call.input(0), call.input(1)); });
-  rules.add("Gemm", 3, gemm);
-  rules.add("Einsum", all_inputs, einsum);
+Converters matmul_converters() {
+  return {
+      {"MatMul", {2, [](NodeContext& ctx) { return ctx.matmul(ctx.input(0), ctx.input(1)); }}},
+      {"Gemm", {3, gemm}},
+      {"Einsum", {all_inputs, einsum}},
+  };
 }
 
 }  // namespace lockstep::importing

@@ -1,12 +1,13 @@
 // ONNX calls parameters, buffers and constants alike initializers. scripts/lockstep_onnx.py says
-// which is which; PyTorch's default exporter says part of it; for other files we go by their use.
+// which is which; PyTorch's default exporter says part of it; in other files their use decides.
 
-#include "import/onnx/roles.hpp"
+#include "import/onnx/initializer_roles.hpp"
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
-#include "import/onnx/call.hpp"
+#include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -59,15 +60,40 @@ Labels signature_of(const OnnxGraph& graph) {
   return labels;
 }
 
-// The values that the gradient of the first output reaches.
-Names reached_by_gradient(const OnnxGraph& graph) {
+// The values that depend on the data, or on an initializer that is labelled a parameter.
+Names varying_values(const OnnxGraph& graph, const Labels& labels) {
+  Names varying;
+  for (const OnnxValue& input : graph.inputs) {
+    varying.insert(input.name);
+  }
+  const auto varies = [&](const std::string& name) {
+    return varying.contains(name) || (labels.contains(name) && labels.at(name) == "parameter");
+  };
+  for (const OnnxNode& node : graph.nodes) {
+    const bool reads_shape = node.op == "Shape" || node.op == "Size";
+    const size_t read = reads_shape ? 0 : node.op == "CastLike" ? 1 : node.inputs.size();
+    if (std::ranges::any_of(node.inputs | std::views::take(read), varies)) {
+      varying.insert(node.outputs.begin(), node.outputs.end());
+      varying.erase("");
+    }
+  }
+  return varying;
+}
+
+// The values that the gradient of the first output reaches. A sine of constants stops it, so that
+// the unlabelled frequencies of a position embedding are not taken for parameters.
+Names reached_by_gradient(const OnnxGraph& graph, const Labels& labels) {
+  const Names varying = varying_values(graph, labels);
   Names reached = {graph.outputs[0].name};
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    const auto rule = rules().by_op.find(node->op);
-    if (std::ranges::any_of(node->outputs,
-                            [&](const auto& name) { return reached.contains(name); }) &&
-        !stops_gradient(*node)) {
-      const int count = rule == rules().by_op.end() ? all_inputs : rule->second.gradient_inputs;
+    const auto converter = converters().find(node->op);
+    const bool is_sine = node->op == "Sin" || node->op == "Cos";
+    const auto passes_gradient = [&](const std::string& output) {
+      return reached.contains(output) && (!is_sine || varying.contains(output));
+    };
+    if (std::ranges::any_of(node->outputs, passes_gradient) && !stops_gradient(*node)) {
+      const int count =
+          converter == converters().end() ? all_inputs : converter->second.gradient_inputs;
       reached.insert(node->inputs.begin(),
                      node->inputs.begin() + std::min<int64_t>(count, std::ssize(node->inputs)));
       reached.erase("");
@@ -84,7 +110,7 @@ class RoleFinder {
     find_statistics();
     for (const auto& [name, tensor] : graph_.initializers) {
       if (!roles_.statistics.contains(name)) {
-        place(tensor, stated_.empty() ? likely_role(tensor) : label(stated_, name));
+        assign_role(tensor, stated_.empty() ? likely_role(tensor) : label(stated_, name));
       }
     }
     for (const auto& [second, first] : metadata_under(graph_, "lockstep.alias:")) {
@@ -94,8 +120,8 @@ class RoleFinder {
       }
       roles_.aliases[second] = first;
     }
-    if (!idle_.empty()) {
-      warn("no gradient reaches {}, which will not change", some_of(idle_));
+    if (!unreached_.empty()) {
+      warn("no gradient reaches {}, which will not change", some_of(unreached_));
     }
     if (stated_.empty()) {
       warn_of_export();
@@ -108,20 +134,21 @@ class RoleFinder {
     return labels.contains(name) ? labels.at(name) : "";
   }
 
-  bool is_real(const std::string& name) const {
+  bool has_floats(const std::string& name) const {
     const auto found = graph_.initializers.find(name);
-    return found != graph_.initializers.end() && found->second.kind() == Kind::real &&
+    return found != graph_.initializers.end() && found->second.dtype() == DType::f32 &&
            element_count(found->second.shape) > 0;
   }
 
   void find_statistics() {
-    std::map<std::string, std::string> uses;  // for a statistic, the norm's tensors and its place
+    std::map<std::string, std::string>
+        uses;  // for a statistic, the norm's tensors and its position
     for (const OnnxNode& node : graph_.nodes) {
       if (node.op == "Shape" || node.op == "CastLike") {
         continue;
       }
       const bool is_norm = node.op == "BatchNormalization" && node.inputs.size() == 5 &&
-                           is_real(node.inputs[3]) && is_real(node.inputs[4]) &&
+                           has_floats(node.inputs[3]) && has_floats(node.inputs[4]) &&
                            (stated_.empty() || label(stated_, node.inputs[3]) == "statistic");
       for (size_t i = 0; i < node.inputs.size(); ++i) {
         const std::string use =
@@ -161,22 +188,22 @@ class RoleFinder {
     // The TorchScript exporter has an initializer only for what the state_dict holds.
     const bool is_state = graph_.producer == "pytorch";
     const auto is_finite = [](float value) { return std::isfinite(value); };
-    if (is_real(name) && reached_.contains(name) && (is_state || !tensor.shape.empty()) &&
+    if (has_floats(name) && reached_.contains(name) && (is_state || !tensor.shape.empty()) &&
         (!tensor.has_values || std::ranges::all_of(file_.floats(name), is_finite))) {
       return "parameter";
     }
     return is_state ? "buffer" : "";
   }
 
-  void place(const OnnxValue& tensor, const std::string& role) {
+  void assign_role(const OnnxValue& tensor, const std::string& role) {
     const std::string& name = tensor.name;
     const bool is_large = element_count(tensor.shape) > onnx_max_constant_elements;
-    if (is_real(name) && role == "parameter") {
+    if (has_floats(name) && role == "parameter") {
       (reached_.contains(name) ? roles_.parameters : roles_.frozen).insert(name);
       if (!reached_.contains(name)) {
-        idle_.insert(name);
+        unreached_.insert(name);
       }
-    } else if (is_real(name) && (role == "frozen" || is_large)) {
+    } else if (has_floats(name) && (role == "frozen" || is_large)) {
       roles_.frozen.insert(name);
     } else if (!role.empty() && role != "constant") {
       roles_.buffers.insert(name);
@@ -263,10 +290,10 @@ class RoleFinder {
   const OnnxGraph& graph_ = file_.graph();
   const Labels stated_ = metadata_under(graph_, "lockstep.role:");
   const Labels signature_ = signature_of(graph_);
-  const Names reached_ = reached_by_gradient(graph_);
+  const Names reached_ = reached_by_gradient(graph_, stated_.empty() ? signature_ : stated_);
   const Names lost_ = lost_tensors();
   const Names layer_weights_ = layer_weights();
-  Names idle_;
+  Names unreached_;
   Roles roles_;
 };
 
