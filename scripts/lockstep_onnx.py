@@ -6,11 +6,10 @@ parameters, and does not say which tensors are buffers. docs/onnx.md has the rou
 
 import contextlib
 import copy
-import io
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import onnx
 import torch
@@ -22,10 +21,9 @@ from torch.overrides import TorchFunctionMode
 __all__ = ["export"]
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-Exporter = Literal["dynamo", "torchscript"]
 
 # Protobuf ends at 2 GiB. Larger weights go into PATH.data.
-MOST_BYTES_INSIDE = 1800 << 20
+MAX_BYTES_INSIDE = 1800 << 20
 WRAPPED = "module."
 
 
@@ -36,7 +34,6 @@ def export(
     *,
     loss: Loss | None = None,
     targets: Tensor | None = None,
-    exporter: Exporter = "dynamo",
     opset: int = 18,
 ) -> None:
     """Writes `module`, with its present weights, for `lockstep train --model PATH`.
@@ -49,15 +46,7 @@ def export(
     """
     if (loss is None) != (targets is None):
         raise ValueError("give loss and example targets together")
-    if exporter not in ("dynamo", "torchscript"):
-        raise ValueError(f"exporter is 'dynamo' or 'torchscript', not {exporter!r}")
-    if samples.dtype == torch.uint8:
-        raise ValueError(
-            "the samples are uint8, but lockstep divides bytes by 255 before the model gets them. "
-            "Give float samples, and leave that division out of the module; or for ids, use int64 "
-            "here and in the data"
-        )
-    # The exporters take an extent of 1 for a constant.
+    # The exporter takes an extent of 1 for a constant.
     given = [samples] if targets is None else [samples, targets]
     inputs = tuple(torch.cat([x[:1].detach().cpu()] * 3) for x in given)
     traced = copy.deepcopy(module).cpu()
@@ -68,10 +57,9 @@ def export(
 
     wrapper = _Wrapper(traced, copy.deepcopy(loss) if isinstance(loss, nn.Module) else loss)
     _prepare(traced)
-    wrapper.has_padding = _try_forward_pass(wrapper, inputs).saw_padding
-    if wrapper.has_padding and exporter != "dynamo":
-        raise ValueError("the padding_idx of an embedding needs exporter='dynamo'")
-    model = _convert(wrapper, inputs, exporter, opset)
+    check = _try_forward_pass(wrapper, inputs)
+    wrapper.needs_detach = check.saw_padding or bool(check.data_views)
+    model = _convert(wrapper, inputs, opset)
     _restore_names(model.graph, aliases)
     _store_state(model.graph, {name: state[name] for name in roles})
     _drop_notes(model.graph)
@@ -86,10 +74,10 @@ class _Wrapper(nn.Module):
         super().__init__()
         self.module = module
         self.loss = loss
-        self.has_padding = False
+        self.needs_detach = False
 
     def forward(self, samples: Tensor, targets: Tensor | None = None) -> Any:
-        with _SparePadding() if self.has_padding else contextlib.nullcontext():
+        with _ExplicitDetach() if self.needs_detach else contextlib.nullcontext():
             output = self.module(samples)
         if not isinstance(output, Tensor):
             raise ValueError(f"the module must return one tensor, not a {type(output).__name__}")
@@ -129,11 +117,13 @@ def _has_padding(func: Any, kwargs: dict[str, Any]) -> bool:
     return func is F.embedding and kwargs.get("padding_idx") is not None
 
 
-class _SparePadding(TorchFunctionMode):
-    """ONNX has no padding_idx, so detach() keeps the gradient from that row."""
+class _ExplicitDetach(TorchFunctionMode):
+    """Uses detach() for padding_idx, which ONNX lacks, and for .data, which breaks the exporter."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "__self__", None) is Tensor.data and len(args) == 1:
+            return args[0].detach()
         result = func(*args, **kwargs)
         if not _has_padding(func, kwargs):
             return result
@@ -150,8 +140,8 @@ def _prepare(module: nn.Module) -> None:
             layer.training = False
 
 
-class _Lookout(TorchFunctionMode):
-    """Notices what the exporters would drop without a word."""
+class _DroppedFeatureCheck(TorchFunctionMode):
+    """Refuses, or warns of, what the exporter would silently drop."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -207,7 +197,7 @@ def _plain_attributes(module: nn.Module) -> dict[str, Tensor]:
 
 
 class _Snapshot:
-    """Notices writes too that leave the values as they are for now, as a clamp may."""
+    """Detects writes to a tensor, even those that change no value yet, such as a clamp."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -225,22 +215,22 @@ class _Snapshot:
         )
 
 
-def _try_forward_pass(wrapper: _Wrapper, inputs: tuple[Tensor, ...]) -> _Lookout:
+def _try_forward_pass(wrapper: _Wrapper, inputs: tuple[Tensor, ...]) -> _DroppedFeatureCheck:
     before = _registered(wrapper)
     # A plain attribute may be replaced, as weight_norm does, but not written to.
     snapshots = {name: _Snapshot(x) for name, x in (before | _plain_attributes(wrapper)).items()}
-    lookout = _Lookout(wrapper.module)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), lookout:
+    check = _DroppedFeatureCheck(wrapper.module)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), check:
         wrapper(*inputs)
     changed = [name for name, x in _registered(wrapper).items() if x is not before.get(name)]
-    changed += [name for name, x in snapshots.items() if not x.is_intact(lookout.data_views)]
+    changed += [name for name, x in snapshots.items() if not x.is_intact(check.data_views)]
     if changed:
         raise ValueError(
             f"the forward pass changes {changed[0].removeprefix(WRAPPED)}, but of such state "
             "lockstep moves only the running statistics of nn.BatchNorm layers; use one of those, "
             "or compute a new tensor and leave this one as it is"
         )
-    return lookout
+    return check
 
 
 def _bernoulli(like: Any, p: float = 0.5, generator: Any = None) -> Any:
@@ -251,64 +241,30 @@ def _bernoulli(like: Any, p: float = 0.5, generator: Any = None) -> Any:
     return op.Dropout(mean, op.Constant(value_float=1 - p))[0]
 
 
-def _convert(
-    wrapper: _Wrapper, inputs: tuple[Tensor, ...], exporter: Exporter, opset: int
-) -> onnx.ModelProto:
-    names = ["samples", "targets"][: len(inputs)]
-    common: dict[str, Any] = {
-        "input_names": names,
-        "output_names": ["loss", "output"][-len(inputs) :],
-        "opset_version": opset,
-    }
+def _convert(wrapper: _Wrapper, inputs: tuple[Tensor, ...], opset: int) -> onnx.ModelProto:
+    batch = torch.export.Dim("batch")
     with warnings.catch_warnings():
-        # They warn of training mode, which is the aim here, and of their own future.
+        # The exporter warns of training mode, which is the aim here, and of deprecations in itself.
         warnings.filterwarnings("ignore", "(?s).*training mode")
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", FutureWarning)
-        if exporter == "dynamo":
-            batch = torch.export.Dim("batch")
-            program = torch.onnx.export(
-                wrapper,
-                inputs,
-                dynamo=True,
-                optimize=False,
-                verbose=False,
-                dynamic_shapes=tuple({0: batch} for _ in inputs),
-                custom_translation_table={torch.ops.aten.bernoulli.p: _bernoulli},
-                **common,
-            )
-            return program.model_proto
-        file = io.BytesIO()
-        torch.onnx.export(
+        program = torch.onnx.export(
             wrapper,
             inputs,
-            file,
-            dynamo=False,
-            training=torch.onnx.TrainingMode.PRESERVE,
-            do_constant_folding=False,
-            dynamic_axes={name: {0: "batch"} for name in names + common["output_names"]},
-            **common,
+            input_names=["samples", "targets"][: len(inputs)],
+            output_names=["loss", "output"][-len(inputs) :],
+            opset_version=opset,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+            dynamic_shapes=tuple({0: batch} for _ in inputs),
+            custom_translation_table={torch.ops.aten.bernoulli.p: _bernoulli},
         )
-        return onnx.load_from_string(file.getvalue())
+    return program.model_proto
 
 
 def _restore_names(graph: onnx.GraphProto, aliases: dict[str, str]) -> None:
     """Gives each tensor its first name in the module's own state_dict."""
-    initializers = {tensor.name for tensor in graph.initializer}
-    # The TorchScript exporter keeps one of several equal tensors, and copies it to the others.
-    copies = [
-        node
-        for node in graph.node
-        if node.op_type == "Identity"
-        and node.input[0] in initializers
-        and node.output[0].startswith(WRAPPED)
-    ]
-    for node in copies:
-        copied = graph.initializer.add()
-        copied.CopyFrom(next(x for x in graph.initializer if x.name == node.input[0]))
-        copied.name = node.output[0]
-        graph.node.remove(node)
-
     own = {x.name: x.name.removeprefix(WRAPPED) for x in graph.initializer}
     new_names = {old: aliases.get(name, name) for old, name in own.items()}
     # A parameter may have the name of another value, as "output" or "add" is.
@@ -346,7 +302,7 @@ def _drop_notes(graph: onnx.GraphProto) -> None:
 
 
 def _save(model: onnx.ModelProto, path: str, weight_bytes: int) -> None:
-    if weight_bytes <= MOST_BYTES_INSIDE:
+    if weight_bytes <= MAX_BYTES_INSIDE:
         onnx.save(model, path, format="protobuf")
         return
     # ONNX would append to an old file.

@@ -1,6 +1,10 @@
 """Writes tests/fixtures/onnx.tar.xz: ONNX files, and what PyTorch computes for them in float64.
 
 Run it with an interpreter that has torch, onnx and onnxscript.
+
+The members NAME-torchscript.onnx come from an earlier lockstep_onnx.export() that could use the
+TorchScript exporter. They cannot be made again, so they are copied from the existing archive. If
+you change a family, its member no longer matches NAME.npz.
 """
 
 import copy
@@ -25,11 +29,10 @@ from torch import Tensor, nn
 FIXTURE = Path(__file__).resolve().parents[2] / "tests/fixtures/onnx.tar.xz"
 SAMPLES = 7
 GRAIN = 4
-EXPORTERS: tuple[lockstep_onnx.Exporter, ...] = ("dynamo", "torchscript")
 
 
-def shaken(module: nn.Module) -> nn.Module:
-    """No gain is 1 and no bias 0. The values are short, so that the archive is small."""
+def perturbed(module: nn.Module) -> nn.Module:
+    """No weight is 1 and no bias 0. The values are short, so that the archive is small."""
     with torch.no_grad():
         for tensor in module.parameters():
             tensor.copy_(torch.round((tensor + 0.2 * torch.randn_like(tensor)) * 256) / 256)
@@ -84,15 +87,12 @@ def reference(
 
 def write_family(folder: Path, name: str, family: Family) -> None:
     torch.manual_seed(0)
-    module = shaken(family.build())
+    module = perturbed(family.build())
     x, y = draw_data(family)
     own_loss: dict[str, Any] = (
         {"loss": families.focal_loss, "targets": y} if family.loss == "output" else {}
     )
-    for exporter in EXPORTERS[:1] if name == "tagger" else EXPORTERS:
-        lockstep_onnx.export(
-            module, x, folder / f"{name}-{exporter}.onnx", exporter=exporter, **own_loss
-        )
+    lockstep_onnx.export(module, x, folder / f"{name}-dynamo.onnx", **own_loss)
     exact = reference(family, module, x, y, torch.float64)
     rounded = reference(family, module, x, y, torch.float32)
     arrays = {key: value.float() for key, value in exact.items()}
@@ -166,7 +166,7 @@ def write_others(folder: Path) -> None:
     noisy = nn.Sequential(nn.Dropout2d(0.25), nn.Dropout(0.5), families.ViT(0.1))
     others = {
         "cnn": (torch_models.build("cnn", (3, 8, 8), [4], families.CLASSES), images),
-        "dropout": (shaken(noisy), images),
+        "dropout": (perturbed(noisy), images),
         "centred": (Centred(12, families.CLASSES), torch.zeros(2, 12)),
         "unsupported": (Unsupported(12, families.CLASSES), torch.zeros(2, 12)),
     }
@@ -177,6 +177,13 @@ def write_others(folder: Path) -> None:
         lockstep_onnx.export(module, x, folder / f"{name}.onnx")
 
 
+def copy_torchscript_exports(folder: Path) -> None:
+    with tarfile.open(FIXTURE) as old:
+        for member in old:
+            if member.name.endswith("-torchscript.onnx") and (file := old.extractfile(member)):
+                (folder / member.name).write_bytes(file.read())
+
+
 def main() -> None:
     torch.set_num_threads(1)
     archive = io.BytesIO()
@@ -184,6 +191,7 @@ def main() -> None:
         for name, family in FAMILIES.items():
             write_family(Path(scratch), name, family)
         write_others(Path(scratch))
+        copy_torchscript_exports(Path(scratch))
         for path in sorted(Path(scratch).iterdir()):
             member = tarfile.TarInfo(path.name)
             member.size = path.stat().st_size

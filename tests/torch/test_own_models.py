@@ -20,7 +20,6 @@ from runner import Lockstep, metrics  # noqa: E402
 lockstep = Lockstep()
 X = torch.linspace(-2, 2, 32).sin().view(8, 4)
 LABELS = torch.tensor([0, 1] * 4)
-QUICK = {"exporter": "torchscript"}
 
 
 class Custom(nn.Module):
@@ -46,19 +45,19 @@ def in_own_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
-def recipe(model, x, y, loss=None, **options):
+def recipe(model, x, y, loss=None):
     """One step of rate 1 on all the samples."""
     own = {"loss": loss, "targets": y} if loss else {}
-    lockstep_onnx.export(model, x, "net.onnx", **own, **options)
+    lockstep_onnx.export(model, x, "net.onnx", **own)
     np.savez("data.npz", x=x, y=y)
     files = {"model": "net.onnx", "data": "data.npz", "out": "run"}
     step = {"batch": len(x), "grain": len(x), "lr": 1, "steps": 1, "threads": 1}
     return files | step | {"loss": "output" if loss else None}
 
 
-def check_step(model, x, y, loss, **options):
+def check_step(model, x, y, loss):
     """Against float64, where a sigmoid of 18 is still below 1."""
-    lockstep("train", **recipe(model, x, y, loss, **options))
+    lockstep("train", **recipe(model, x, y, loss))
     lockstep("export", "run", out="end.safetensors")
     end = load_file("end.safetensors")
     x, y = (t.double() if t.is_floating_point() else t for t in (x, y))
@@ -82,21 +81,20 @@ def one_logit(output, labels):
 
 
 @pytest.mark.parametrize(
-    ("loss", "biases", "exporter"),
+    ("loss", "biases"),
     [
-        (nn.BCEWithLogitsLoss(reduction="none"), (18, -95), "dynamo"),
-        (nn.BCEWithLogitsLoss(reduction="none"), (18, -95), "torchscript"),
-        (lambda o, t: bce(o.sigmoid(), t), (19, -20), "dynamo"),
-        (lambda o, t: bce(o.sigmoid()[:, 1], t[:, 1]), (-3, 19), "dynamo"),
-        (lambda o, t: -t * F.logsigmoid(o), (18, -120), "dynamo"),
-        (lambda o, t: -t * o.softmax(1).log(), (60, -60), "torchscript"),
-        (lambda o, t: -t[:, 0] * o.t().softmax(0)[1].log(), (60, -60), "torchscript"),
+        (nn.BCEWithLogitsLoss(reduction="none"), (18, -95)),
+        (lambda o, t: bce(o.sigmoid(), t), (19, -20)),
+        (lambda o, t: bce(o.sigmoid()[:, 1], t[:, 1]), (-3, 19)),
+        (lambda o, t: -t * F.logsigmoid(o), (18, -120)),
+        (lambda o, t: -t * o.softmax(1).log(), (60, -60)),
+        (lambda o, t: -t[:, 0] * o.t().softmax(0)[1].log(), (60, -60)),
     ],
 )
-def test_logarithms_of_confident_probabilities_stay_finite(loss, biases, exporter):
+def test_logarithms_of_confident_probabilities_stay_finite(loss, biases):
     model = nn.Linear(4, 2)
     model.bias.data = torch.tensor(biases).float()
-    check_step(model, X, F.one_hot(LABELS).float(), loss, exporter=exporter)
+    check_step(model, X, F.one_hot(LABELS).float(), loss)
 
 
 def test_a_query_whose_keys_are_all_masked_has_the_right_gradient():
@@ -136,8 +134,6 @@ def test_the_padding_row_of_a_functional_embedding_is_not_trained(padding):
 
     model = Custom(embed, table=nn.Embedding(3, 4))
     ids = torch.randint(3, (8, 5))
-    with pytest.raises(ValueError, match="padding_idx"):
-        lockstep_onnx.export(model, ids, "net.onnx", **QUICK)
     check_step(model, ids, LABELS, cross_entropy)
 
 
@@ -194,7 +190,7 @@ def test_a_forward_pass_that_changes_state_is_refused_and_leaves_the_module(func
 
 def test_reading_data_is_no_change():
     model = Custom(lambda self, x: self.fc(x - self.centre.data), centre=torch.ones(4))
-    lockstep_onnx.export(model, X, "net.onnx", **QUICK)
+    check_step(model, X, LABELS, cross_entropy)
 
 
 class OwnNorm(nn.BatchNorm1d):
@@ -212,24 +208,31 @@ def test_a_norm_that_reads_its_statistics_itself_is_refused_unless_in_eval_mode(
     check_step(model, X, LABELS, cross_entropy)
 
 
-def test_an_integer_input_never_trains_on_divided_bytes():
-    model = Custom(lambda self, x: self.fc(x.float() / 255))
-    pixels = torch.randint(256, (8, 4), dtype=torch.uint8)
-    with pytest.raises(ValueError, match="divides bytes by 255"):
-        lockstep_onnx.export(model, pixels, "net.onnx")
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+def test_an_integer_input_gets_bytes_unscaled(dtype):
+    model = Custom(lambda self, x: self.fc(x.to(self.fc.weight.dtype) / 255))
+    check_step(model, torch.randint(256, (8, 4), dtype=dtype), LABELS, cross_entropy)
 
-    options = recipe(model, pixels.long(), LABELS, **QUICK)
-    np.savez("data.npz", x=pixels, y=LABELS)
-    assert "bytes are divided by 255" in lockstep("train", **options, expect=3).stderr
 
-    torch.onnx.export(model, (pixels,), "net.onnx", dynamo=False)
-    assert "divides bytes by 255" in lockstep.refusal("train", **options | {"out": "plain"})
+def scatters(self, x):
+    h = self.fc(x)
+    return h.cos().scatter_add(1, (x[:, :2] > 0).long(), h.sin())
+
+
+def adds_at_indices(self, x):
+    h = self.fc(x)
+    return h.index_add(1, torch.tensor([1, 1, 0, 1]), x * h[:, :1])
+
+
+@pytest.mark.parametrize("function", [scatters, adds_at_indices])
+def test_sines_and_indexed_sums_have_the_right_gradient(function):
+    check_step(Custom(function), X, LABELS, cross_entropy)
 
 
 @pytest.mark.parametrize("positions", [4, 5])
 def test_a_tie_between_the_class_axes_gets_a_warning(positions):
     x, y = torch.randn(8, 2, positions), torch.randint(4, (8, positions))
-    stderr = lockstep("train", **recipe(nn.Conv1d(2, 4, 1), x, y, **QUICK)).stderr
+    stderr = lockstep("train", **recipe(nn.Conv1d(2, 4, 1), x, y)).stderr
     assert ("axis 2 is taken" in stderr) == (positions == 4)
 
 
@@ -242,7 +245,7 @@ def test_a_tie_between_the_class_axes_gets_a_warning(positions):
     ],
 )
 def test_only_a_score_for_each_class_gets_names_and_an_accuracy(width, loss, header):
-    options = recipe(nn.Linear(4, width), X, LABELS, loss, **QUICK) | {"data": "pets.csv"}
+    options = recipe(nn.Linear(4, width), X, LABELS, loss) | {"data": "pets.csv"}
     Path("pets.csv").write_text("a,b,c,d,label\n" + "1,2,3,4,cat\n4,3,2,1,dog\n" * 4)
     assert ("no accuracy" in lockstep("train", **options).stderr) == (width == 3)
     lockstep("predict", "run", data="pets.csv", out="out.csv")
@@ -251,7 +254,7 @@ def test_only_a_score_for_each_class_gets_names_and_an_accuracy(width, loss, hea
 
 
 def test_classes_that_the_labels_lack_can_be_stated():
-    options = recipe(nn.Linear(4, 3), X, LABELS, cross_entropy, **QUICK)
+    options = recipe(nn.Linear(4, 3), X, LABELS, cross_entropy)
     lockstep("train", **options, classes=3)
     assert "accuracy" in lockstep("eval", "run", data="data.npz").stdout
 
@@ -261,10 +264,10 @@ def test_counts_need_float_targets_in_the_export_only():
         return output[:, 0].exp() - counts * output[:, 0]
 
     counts = torch.arange(8)
-    options = recipe(nn.Linear(4, 1), X, counts, poisson, **QUICK)
+    options = recipe(nn.Linear(4, 1), X, counts, poisson)
     assert "export with float targets" in lockstep("train", **options).stderr
 
-    options = recipe(nn.Linear(4, 1), X, counts.float(), poisson, **QUICK) | {"out": "floats"}
+    options = recipe(nn.Linear(4, 1), X, counts.float(), poisson) | {"out": "floats"}
     np.savez("data.npz", x=X, y=counts)
     np.savez("more.npz", x=X, y=counts + 3)
     assert "warning" not in lockstep("train", **options).stderr
@@ -276,20 +279,24 @@ def test_probabilities_as_targets_are_refused_with_another_spelling():
     assert "log_softmax" in lockstep.refusal("train", **options)
 
 
+def stretched(x):
+    return F.interpolate(x[:, None, None], scale_factor=(1, 2), mode="bilinear")[:, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: F.interpolate(x[:, None], scale_factor=2, mode="linear")[:, 0], "at most 16,"),
+        (stretched, "at most 16,"),
         (lambda x: x.cumsum(1), "the limit is 4,096"),
     ],
 )
 def test_an_axis_that_is_too_long_is_refused_with_the_limit(function, message):
     model = Custom(lambda self, x: self.fc(function(x)[:, :4]))
-    options = recipe(model, torch.randn(8, 5000), LABELS, **QUICK)
+    options = recipe(model, torch.randn(8, 5000), LABELS)
     assert message in lockstep.refusal("train", **options)
 
 
 def test_a_buffer_that_could_not_be_exported_is_refused_before_training():
     model = Custom(lambda self, x: self.fc(x), version=torch.zeros(1, dtype=torch.int16))
-    message = lockstep.refusal("train", **recipe(model, X, LABELS, **QUICK))
+    message = lockstep.refusal("train", **recipe(model, X, LABELS))
     assert "'version'" in message and "int64" in message
