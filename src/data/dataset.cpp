@@ -59,8 +59,8 @@ class ArrayDataset final : public DatasetBase {
       source_.prefetch(rows[i]);
     }
     Grain grain = {span, {}};
-    grain.inputs.push_back(input_dtype_ == DType::i32 ? read_integers(rows, span)
-                                                      : read_floats(rows, span));
+    grain.inputs.push_back(is_integer(input_dtype_) ? read_integers(rows, span)
+                                                    : read_floats(rows, span));
     if (source_.info().has_targets) {
       grain.inputs.push_back(read_targets(rows));
     }
@@ -105,14 +105,11 @@ class ArrayDataset final : public DatasetBase {
     Tensor inputs = Tensor::zeros(DType::i32, batched(span.samples, info_.input_shape));
     const std::span<int32_t> integers = inputs.as<int32_t>();
     const size_t width = element_count(info_.input_shape);
-    if (!changes_samples_) {
-      for (size_t i = 0; i < rows.size(); ++i) {
-        std::ranges::copy(source_.read_integers(rows[i], 1), &integers[i * width]);
-      }
-      return inputs;
+    const Tensor floats = changes_samples_ ? read_floats(rows, span) : Tensor();
+    for (size_t i = 0; i < rows.size() && !changes_samples_; ++i) {
+      std::ranges::copy(source_.read_integers(rows[i], 1), &integers[i * width]);
     }
-    const Tensor floats = read_floats(rows, span);
-    for (size_t at = 0; at < integers.size(); ++at) {
+    for (size_t at = 0; at < floats.as<float>().size(); ++at) {
       const float value = floats.as<float>()[at];
       if (value != std::trunc(value) || std::abs(value) >= 0x1p24F) {
         refuse(
@@ -121,6 +118,12 @@ class ArrayDataset final : public DatasetBase {
             source_.input_place(rows[at / width]), value);
       }
       integers[at] = static_cast<int32_t>(value);
+    }
+    for (size_t at = 0; at < integers.size() && input_dtype_ == DType::u8; ++at) {
+      if (integers[at] < 0 || integers[at] > 255) {
+        refuse("{} holds {}, but the model's input is uint8; export it with an int64 input",
+               source_.input_place(rows[at / width]), integers[at]);
+      }
     }
     return inputs;
   }

@@ -76,7 +76,7 @@ std::string scan_inputs(const Source& source, DType input_dtype, Hasher& hasher)
       } else {
         check_finite(source, first, values);
         floats.add(values);
-        if (input_dtype == DType::i32) {
+        if (is_integer(input_dtype)) {
           source.read_integers(first, count);  // for its checks
         }
       }
@@ -92,7 +92,7 @@ std::string scan_inputs(const Source& source, DType input_dtype, Hasher& hasher)
   return text;
 }
 
-std::string scan_values(const Source& source, bool are_probabilities, Hasher& hasher) {
+std::string scan_values(const Source& source, const DataRequest& request, Hasher& hasher) {
   const SourceInfo& info = source.info();
   const int64_t width = element_count(info.target_shape);
   Extremes<float> extremes;
@@ -104,7 +104,14 @@ std::string scan_values(const Source& source, bool are_probabilities, Hasher& ha
         refuse("{}: the target is {}, but must be a finite number",
                source.target_place(first + at / width), values[at]);
       }
-      if (are_probabilities && (values[at] < 0 || values[at] > 1)) {
+      if (request.integer_targets &&
+          (values[at] != std::trunc(values[at]) || std::abs(values[at]) > 0x1p24F)) {
+        refuse(
+            "{}: the target is {}, but the model takes labels that are whole numbers, up to 2^24; "
+            "for other values, export it with float targets or give --loss mse",
+            source.target_place(first + at / width), values[at]);
+      }
+      if (request.binary_targets && (values[at] < 0 || values[at] > 1)) {
         refuse(
             "{}: the target is {}, but binary cross-entropy needs one from 0 to 1; rescale the "
             "targets, or for several classes use --loss cross-entropy",
@@ -151,7 +158,7 @@ Scan scan(const Source& source, const DataRequest& request) {
     findings.push_back(scan_inputs(
         source, request.recipe.normalizes() ? DType::f32 : request.input_dtype, hasher));
     if (info.has_targets && request.targets == TargetKind::values) {
-      findings.push_back(scan_values(source, request.binary_targets, hasher));
+      findings.push_back(scan_values(source, request, hasher));
     } else if (info.has_targets) {
       const Extremes<int32_t> labels = scan_labels(source, hasher);
       if (result.classes == 0) {

@@ -81,9 +81,6 @@ Transform::Transform(const SourceInfo& source, const DataRequest& request)
       augmentation_(request.use == DataUse::training ? request.recipe.augmentation
                                                      : Augmentation()),
       key_(random_key(request.seed, "augment")) {
-  if (request.input_dtype != DType::f32 && request.input_dtype != DType::i32) {
-    fail("samples cannot be read as {}", dtype_name(request.input_dtype));
-  }
   const Shape& size = request.recipe.crop_size;
   const bool augments = augmentation_.any();
   if ((augments || !size.empty()) && shape_.size() != 3) {

@@ -21,7 +21,9 @@ DataRequest request_for(const Recipe& recipe, const Assets& assets, DataUse use)
           .text = recipe.model.text,
           .grain = recipe.grain,
           .sequence_length = recipe.model.flow.sequence_length,
-          .binary_targets = recipe.model.loss == Loss::binary_cross_entropy};
+          .binary_targets = recipe.model.loss == Loss::binary_cross_entropy,
+          .integer_targets = needs.integer_targets,
+          .input_dtype = needs.input_dtype};
 }
 
 }  // namespace

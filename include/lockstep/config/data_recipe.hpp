@@ -70,7 +70,8 @@ struct DataNeeds {
   TargetKind targets = TargetKind::classes;
   Shape input_shape;
   int64_t classes = 0;
-  DType input_dtype = DType::f32;  // or i32; see DataRequest
+  bool integer_targets = false;  // see DataRequest for these two
+  DType input_dtype = DType::f32;
 };
 
 std::vector<Setting> data_settings(DataRecipe& recipe);

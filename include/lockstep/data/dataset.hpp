@@ -49,9 +49,11 @@ struct DataRequest {
   TextRecipe text;
   int64_t grain = 0;  // for parallel text, in tokens
   int64_t sequence_length = 0;
-  bool binary_targets = false;  // the targets are values from 0 to 1
-  // Of Grain::inputs[0] for SampleKind::arrays: f32, or i32. With i32 the values must be whole
-  // numbers, and bytes are not divided by 255. The fingerprint is the same for both.
+  bool binary_targets = false;   // the targets are values from 0 to 1
+  bool integer_targets = false;  // the targets are values, but must be whole numbers
+  // What the model takes for SampleKind::arrays: f32, i32 or u8. Integers must fit that type, come
+  // as i32 in Grain::inputs[0], and are not divided by 255. The fingerprint is the same for all
+  // three.
   DType input_dtype = DType::f32;
 
   bool shuffles() const { return use == DataUse::training && recipe.shuffle; }

@@ -11,18 +11,18 @@
 namespace lockstep {
 
 // Fills a tensor with its initial values. The random key comes from the seed and the tensor's name.
-using Initial = std::function<void(std::span<float> values, uint64_t key)>;
+using Initializer = std::function<void(std::span<float> values, uint64_t key)>;
 
-Initial constant_init(float value);
-Initial uniform_init(float bound);  // between -bound and bound
-Initial normal_init(double stddev);
+Initializer constant_init(float value);
+Initializer uniform_init(float bound);  // between -bound and bound
+Initializer normal_init(double stddev);
 
 struct LayerOptions {
   bool bias = true;
   int64_t groups = 1;       // of a convolution
   bool transposed = false;  // a linear layer's weight is {inputs, outputs}, as in GPT-2
-  Initial weight_init;      // if unset, PyTorch's default
-  Initial bias_init;
+  Initializer weight_init;  // if unset, PyTorch's default
+  Initializer bias_init;
 };
 
 struct NormOptions {
@@ -61,8 +61,8 @@ class Net : public Builder {
   ValueId samples();                 // the grain's first input, f32 {N, ...}
   ValueId images(int64_t min_edge);  // the same, but refuses samples that are not {C, H, W}
   // Asking twice for a name gives one tied tensor. A parameter that --freeze matches is a buffer.
-  ValueId parameter(const std::string& name, const Shape& shape, Initial init);
-  ValueId buffer(const std::string& name, const Shape& shape, Initial init);
+  ValueId parameter(const std::string& name, const Shape& shape, Initializer init);
+  ValueId buffer(const std::string& name, const Shape& shape, Initializer init);
   bool is_trained(ValueId tensor) const {
     return graph.values[tensor].region == Region::parameters;
   }
@@ -116,11 +116,11 @@ class Net : public Builder {
   ValueId add_forward(const Architecture& architecture);
   void add_recipe_loss(ValueId output);
   void add_backward();
-  ValueId tensor(const std::string& name, const Shape& shape, Initial init, Region region);
+  ValueId tensor(const std::string& name, const Shape& shape, Initializer init, Region region);
 
   std::unique_ptr<Graph> graph_;
   std::map<std::string, ValueId> tensors_;
-  std::map<std::string, Initial> initializers_;
+  std::map<std::string, Initializer> initializers_;
   std::vector<ValueId> loss_terms_;
   bool counts_targets_ = false;
   int64_t reported_totals_ = common_totals;

@@ -222,7 +222,7 @@ FileContents read_csv(StoragePointer storage, const std::string& path, const Dat
 
   NumberReader numbers(table, path, request.recipe.reading.decimal_mark);
   ClassColumn classes(path);
-  contents.is_widened = request.input_dtype == DType::i32;  // float32 would round ids above 2^24
+  contents.is_widened = is_integer(request.input_dtype);  // float32 would round ids above 2^24
   const auto features = std::make_shared<SpooledFile>(path);
   const auto values = std::make_shared<SpooledFile>(path);
   int64_t samples = 0;

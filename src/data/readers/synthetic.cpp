@@ -144,7 +144,8 @@ FileContents synthetic_contents(const DataRequest& request) {
   const bool follows_model = !fixed.empty() && request.recipe.crop_size.empty();
   const Shape shape = batched(samples, follows_model ? fixed : request.recipe.synthetic_shape);
   return {.format = "synthetic",
-          .inputs = std::make_shared<Inputs>(shape, request.input_dtype, generator),
+          .inputs = std::make_shared<Inputs>(
+              shape, is_integer(request.input_dtype) ? DType::i32 : DType::f32, generator),
           .targets = std::make_shared<Targets>(samples, generator, request),
           .axes = Axes::model_order,
           .is_offset_applied = true,

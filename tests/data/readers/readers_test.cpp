@@ -258,6 +258,12 @@ BOOST_AUTO_TEST_CASE(a_value_that_the_scan_did_not_see_is_refused_when_it_is_rea
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_uint8_input_refuses_what_would_wrap_around) {
+  DataRequest bytes = request("a,b\n255,256\n", {}, DataUse::prediction);
+  bytes.input_dtype = DType::u8;
+  CHECK_CONTAINS(error_of([&] { read_all(*open_dataset(bytes)); }), "holds 256");
+}
+
 BOOST_AUTO_TEST_CASE(normalization_must_leave_whole_numbers) {
   const Grain shifted = read_all(*open_integers("a,b\n1,2\n", {{"mean", "1"}}));
   BOOST_CHECK((values_of<int32_t>(shifted.inputs[0]) == Labels{0, 1}));
