@@ -19,7 +19,7 @@ struct EncodedSource {
   std::vector<ValueId> keys_and_values;  // two for each layer, {sentences, S, width}
 };
 
-Initializer glorot_uniform(int64_t inputs, int64_t outputs) {
+WeightInit glorot_uniform(int64_t inputs, int64_t outputs) {
   return uniform_init(static_cast<float>(std::sqrt(6 / static_cast<double>(inputs + outputs))));
 }
 

@@ -11,7 +11,7 @@ namespace lockstep {
 namespace {
 
 // PyTorch's default for linear layers and convolutions.
-Initializer or_default_init(const Initializer& init, int64_t fan_in) {
+WeightInit or_default_init(const WeightInit& init, int64_t fan_in) {
   return init ? init : uniform_init(static_cast<float>(1 / std::sqrt(static_cast<double>(fan_in))));
 }
 
@@ -55,11 +55,11 @@ int64_t first_moment_total(Net& net, const NormTensors& tensors, const NormOptio
 
 }  // namespace
 
-Initializer constant_init(float value) {
+WeightInit constant_init(float value) {
   return [value](std::span<float> values, uint64_t /*key*/) { std::ranges::fill(values, value); };
 }
 
-Initializer uniform_init(float bound) {
+WeightInit uniform_init(float bound) {
   return [bound](std::span<float> values, uint64_t key) {
     RandomSequence random(key);
     std::ranges::generate(values, [&] { return random.uniform(-bound, bound); });
@@ -67,7 +67,7 @@ Initializer uniform_init(float bound) {
 }
 
 // The Box-Muller transform, which makes two values from two random words.
-Initializer normal_init(double stddev) {
+WeightInit normal_init(double stddev) {
   return [stddev](std::span<float> values, uint64_t key) {
     RandomSequence random(key);
     for (size_t i = 0; i < values.size(); i += 2) {

@@ -54,7 +54,7 @@ ValueId Net::images(int64_t min_edge) {
   return samples();
 }
 
-ValueId Net::parameter(const std::string& name, const Shape& shape, Initializer init) {
+ValueId Net::parameter(const std::string& name, const Shape& shape, WeightInit init) {
   const auto matches = [&](const std::string& pattern) { return glob_matches(pattern, name); };
   if (std::ranges::none_of(recipe.freeze, matches)) {
     return tensor(name, shape, std::move(init), Region::parameters);
@@ -64,11 +64,11 @@ ValueId Net::parameter(const std::string& name, const Shape& shape, Initializer 
   return frozen;
 }
 
-ValueId Net::buffer(const std::string& name, const Shape& shape, Initializer init) {
+ValueId Net::buffer(const std::string& name, const Shape& shape, WeightInit init) {
   return tensor(name, shape, std::move(init), Region::buffers);
 }
 
-ValueId Net::tensor(const std::string& name, const Shape& shape, Initializer init, Region region) {
+ValueId Net::tensor(const std::string& name, const Shape& shape, WeightInit init, Region region) {
   const bool is_parameter = region == Region::parameters;
   const std::vector<TensorSpec>& known = is_parameter ? spec.parameters : spec.buffers;
   const auto found = std::ranges::find(known, name, &TensorSpec::name);

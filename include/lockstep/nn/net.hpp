@@ -11,18 +11,18 @@
 namespace lockstep {
 
 // Fills a tensor with its initial values. The random key comes from the seed and the tensor's name.
-using Initializer = std::function<void(std::span<float> values, uint64_t key)>;
+using WeightInit = std::function<void(std::span<float> values, uint64_t key)>;
 
-Initializer constant_init(float value);
-Initializer uniform_init(float bound);  // between -bound and bound
-Initializer normal_init(double stddev);
+WeightInit constant_init(float value);
+WeightInit uniform_init(float bound);  // between -bound and bound
+WeightInit normal_init(double stddev);
 
 struct LayerOptions {
   bool bias = true;
   int64_t groups = 1;       // of a convolution
   bool transposed = false;  // a linear layer's weight is {inputs, outputs}, as in GPT-2
-  Initializer weight_init;  // if unset, PyTorch's default
-  Initializer bias_init;
+  WeightInit weight_init;   // if unset, PyTorch's default
+  WeightInit bias_init;
 };
 
 struct NormOptions {
@@ -61,8 +61,8 @@ class Net : public Builder {
   ValueId samples();                 // the grain's first input, f32 {N, ...}
   ValueId images(int64_t min_edge);  // the same, but refuses samples that are not {C, H, W}
   // Asking twice for a name gives one tied tensor. A parameter that --freeze matches is a buffer.
-  ValueId parameter(const std::string& name, const Shape& shape, Initializer init);
-  ValueId buffer(const std::string& name, const Shape& shape, Initializer init);
+  ValueId parameter(const std::string& name, const Shape& shape, WeightInit init);
+  ValueId buffer(const std::string& name, const Shape& shape, WeightInit init);
   bool is_trained(ValueId tensor) const {
     return graph.values[tensor].region == Region::parameters;
   }
@@ -116,11 +116,11 @@ class Net : public Builder {
   ValueId add_forward(const Architecture& architecture);
   void add_recipe_loss(ValueId output);
   void add_backward();
-  ValueId tensor(const std::string& name, const Shape& shape, Initializer init, Region region);
+  ValueId tensor(const std::string& name, const Shape& shape, WeightInit init, Region region);
 
   std::unique_ptr<Graph> graph_;
   std::map<std::string, ValueId> tensors_;
-  std::map<std::string, Initializer> initializers_;
+  std::map<std::string, WeightInit> initializers_;
   std::vector<ValueId> loss_terms_;
   bool counts_targets_ = false;
   int64_t reported_totals_ = common_totals;

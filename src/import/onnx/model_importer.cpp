@@ -75,8 +75,8 @@ class ModelImporter {
   }
 
   ValueId stored_tensor(const std::string& name) {
-    const Initializer initial = [name, file = original_, &model = net_.model](
-                                    std::span<float> values, uint64_t) {
+    const WeightInit initial = [name, file = original_, &model = net_.model](
+                                   std::span<float> values, uint64_t) {
       if (!*file) {
         *file = original_file(model);
       }
