@@ -1,7 +1,7 @@
 
 #include <cstdlib>
 
-#include "comm/link.hpp"
+#include "comm/world_impl.hpp"
 #include "lockstep/core/format.hpp"
 
 namespace lockstep {

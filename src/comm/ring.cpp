@@ -2,17 +2,17 @@
 
 #include <algorithm>
 
-#include "comm/link.hpp"
+#include "comm/world_impl.hpp"
 #include "lockstep/core/shape.hpp"
 
 namespace lockstep {
 
 std::vector<Range> gradient_buckets(int64_t floats, int64_t ranks) {
-  constexpr int64_t line_floats = 64;
+  constexpr int64_t aligned_floats = 64;
   constexpr int64_t message_words = Ring::message_bytes / sizeof(uint64_t);
-  const int64_t unit = ranks * line_floats;
-  // With less than a full message for each rank, latency would rule. A large last bucket, which
-  // nothing hides, would take long.
+  const int64_t unit = ranks * aligned_floats;
+  // With less than a full message for each rank, latency would dominate. But the last bucket
+  // overlaps no computation, so buckets should not be large either.
   const int64_t wanted = std::max(std::min<int64_t>(floats / 8, 1 << 23), ranks * message_words);
   const int64_t usual = round_up(ranks == 1 ? std::max(floats, unit) : wanted, unit);
   std::vector<Range> buckets;
@@ -24,7 +24,7 @@ std::vector<Range> gradient_buckets(int64_t floats, int64_t ranks) {
   return buckets;
 }
 
-bool Ring::Direction::oldest_has_ended() {
+bool Ring::Direction::test_oldest() {
   int has_ended = 0;
   if (ended < posted) {
     check_mpi(MPI_Test(&requests[ended % window], &has_ended, MPI_STATUS_IGNORE), "MPI_Test");
@@ -32,19 +32,11 @@ bool Ring::Direction::oldest_has_ended() {
   return has_ended != 0;
 }
 
-void Ring::start_sum(std::span<uint64_t> words) {
-  start(words.data(), std::ssize(words), true);
-}
-
-void Ring::start_share(std::span<float> values) {
-  start(values.data(), std::ssize(values), false);
-}
-
-void Ring::start(void* items, int64_t count, bool sums) {
+void Ring::start(void* items, size_t count, bool sums) {
   items_ = static_cast<std::byte*>(items);
-  count_ = count;
+  count_ = static_cast<int64_t>(count);
   sums_ = sums;
-  messages_per_turn_ = ceil_div(ceil_div(count, size_) * item_bytes(), message_bytes);
+  messages_per_turn_ = ceil_div(ceil_div(count_, size_) * item_bytes(), message_bytes);
   in_ = {};
   out_ = {};
 }
@@ -59,9 +51,9 @@ bool Ring::advance() {
     while (out_.has_room(std::min(messages, in_.ended + messages_per_turn_))) {
       post_send();
     }
-    if (in_.oldest_has_ended()) {
-      take_in(in_.ended++);
-    } else if (out_.oldest_has_ended()) {
+    if (in_.test_oldest()) {
+      add_received(in_.ended++);
+    } else if (out_.test_oldest()) {
       bytes_sent_ += items_in(out_.ended++, rank_).count * item_bytes();
     } else {
       return false;
@@ -72,14 +64,14 @@ bool Ring::advance() {
 
 Range Ring::items_in(int64_t message, int sender) const {
   const int64_t behind = message / messages_per_turn_ + (sums_ ? 1 : 0);
-  const Range piece = even_range(count_, size_, (sender + size_ - behind) % size_);
+  const Range shard = even_range(count_, size_, (sender + size_ - behind) % size_);
   const int64_t message_items = message_bytes / item_bytes();
-  const int64_t done = std::min(message % messages_per_turn_ * message_items, piece.count);
-  return {piece.first + done, std::min(message_items, piece.count - done)};
+  const int64_t done = std::min(message % messages_per_turn_ * message_items, shard.count);
+  return {shard.first + done, std::min(message_items, shard.count - done)};
 }
 
-uint64_t* Ring::landing_place(int64_t message) {
-  std::vector<uint64_t>& place = landing_places_[message % window];
+uint64_t* Ring::receive_buffer(int64_t message) {
+  std::vector<uint64_t>& place = receive_buffers_[message % window];
   place.resize(message_bytes / sizeof(uint64_t));
   return place.data();
 }
@@ -89,7 +81,7 @@ void Ring::post_receive() {
   const Range in = items_in(in_.posted, previous);
   void* place = items_ + in.first * item_bytes();
   if (sums_) {
-    place = landing_place(in_.posted);
+    place = receive_buffer(in_.posted);
   }
   check_mpi(MPI_Irecv(place, static_cast<int>(in.count), item_type(), previous, 0, ranks_,
                       in_.next_request()),
@@ -103,12 +95,12 @@ void Ring::post_send() {
             "MPI_Isend");
 }
 
-// The words are integers, so the order in which they meet cannot change their sum.
-void Ring::take_in(int64_t message) {
+// The words are integers, so the order of addition cannot change their sum.
+void Ring::add_received(int64_t message) {
   if (sums_) {
     const Range in = items_in(message, (rank_ + size_ - 1) % size_);
     uint64_t* sums = reinterpret_cast<uint64_t*>(items_) + in.first;
-    std::transform(sums, sums + in.count, landing_place(message), sums, std::plus());
+    std::transform(sums, sums + in.count, receive_buffer(message), sums, std::plus());
   }
 }
 

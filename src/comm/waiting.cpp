@@ -1,5 +1,5 @@
-// No wait lasts for ever. A rank that has waited too long calls the roll: every rank that is itself
-// waiting answers, so those that stay silent are the ones that did not arrive.
+// Timeouts. A rank that has waited too long holds a roll call: it sends a message to all others,
+// and every rank that is itself waiting answers. The silent ones are those that did not arrive.
 
 #include <sched.h>
 #include <unistd.h>
@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <utility>
 
-#include "comm/link.hpp"
+#include "comm/world_impl.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
 #include "lockstep/core/text.hpp"
@@ -54,9 +54,9 @@ std::string list_ranks(const std::vector<int>& ranks, const std::vector<std::str
 
 }  // namespace
 
-void World::Link::wait(const std::function<bool()>& done, std::string_view what,
+void World::Impl::wait(const std::function<bool()>& done, std::string_view what,
                        const std::function<int64_t()>& disk_progress) {
-  // Ranks call the roll one after another, so that usually one message ends the job.
+  // The timeouts are staggered by rank, so that usually only one rank reports the hang.
   const double limit = disk_progress ? disk_timeout(timeout) : timeout + 0.25 * std::min(rank, 4);
   double waited = 0;
   double deadline = limit;
@@ -76,7 +76,8 @@ void World::Link::wait(const std::function<bool()>& done, std::string_view what,
     if (waited < 0.05 || timeout == 0) {
       continue;
     }
-    // The caller is about to give the verdict, which it cannot do on a disk.
+    // The rank that holds the roll call will report the hang, so allow it time. It cannot diagnose
+    // a stalled disk, so that deadline stays.
     if (answer_roll_calls(bool(disk_progress)) && !disk_progress) {
       deadline = std::max(deadline, waited + 2 * answer_seconds);
     }
@@ -95,7 +96,7 @@ void World::Link::wait(const std::function<bool()>& done, std::string_view what,
   }
 }
 
-void World::Link::wait(std::span<MPI_Request> requests, std::string_view what) {
+void World::Impl::wait(std::span<MPI_Request> requests, std::string_view what) {
   const auto done = [&] {
     int finished = 0;
     check_mpi(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &finished,
@@ -106,15 +107,15 @@ void World::Link::wait(std::span<MPI_Request> requests, std::string_view what) {
   wait(done, what);
 }
 
-void World::Link::send(int to, int tag) {
+void World::Impl::send(int to, int tag) {
   MPI_Request request = MPI_REQUEST_NULL;
-  // A dead rank's status is of no interest here: its silence says enough.
+  // A failed send is ignored: the rank is then reported as missing.
   if (MPI_Isend(nullptr, 0, MPI_BYTE, to, tag, roll_call, &request) == MPI_SUCCESS) {
     MPI_Request_free(&request);
   }
 }
 
-bool World::Link::answer_roll_calls(bool waits_for_disk) {
+bool World::Impl::answer_roll_calls(bool waits_for_disk) {
   bool was_called = false;
   while (const auto caller = size > 1 ? receive(roll_call, call_tag) : std::nullopt) {
     send(*caller, waits_for_disk ? disk_tag : waiting_tag);
@@ -123,7 +124,7 @@ bool World::Link::answer_roll_calls(bool waits_for_disk) {
   return was_called;
 }
 
-void World::Link::hold_roll_call(const std::function<bool()>& done, std::string_view what) {
+void World::Impl::hold_roll_call(const std::function<bool()>& done, std::string_view what) {
   std::vector<int> missing;
   for (int other = 0; other < size; ++other) {
     if (other != rank) {
@@ -169,7 +170,7 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
-// It counts its own ticks rather than the clock, so a suspended job is not taken for a hung one.
+// Counts ticks rather than reading the clock, so that a suspended job is not taken for a hung one.
 void Watchdog::watch(double limit_seconds, const std::string& complaint) {
   constexpr int ticks_to_limit = 20;
   const std::chrono::duration<double> tick(limit_seconds / ticks_to_limit);

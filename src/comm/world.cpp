@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "comm/link.hpp"
+#include "comm/world_impl.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -45,7 +45,7 @@ std::string host_name() {
   return name;
 }
 
-World::World() : link_(std::make_unique<Link>()) {}
+World::World() : impl_(std::make_unique<Impl>()) {}
 
 World::~World() = default;
 
@@ -57,7 +57,7 @@ std::unique_ptr<World> World::join() {
   if (!was_launched()) {
     return world;
   }
-  Link& link = *world->link_;
+  Impl& impl = *world->impl_;
   // These calls cannot be polled, and wait without end for a rank that never starts.
   const Watchdog watchdog(
       default_hang_timeout,
@@ -67,26 +67,26 @@ std::unique_ptr<World> World::join() {
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "MPI_Init_thread");
   check_mpi(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-  check_mpi(MPI_Comm_rank(MPI_COMM_WORLD, &link.rank), "MPI_Comm_rank");
-  check_mpi(MPI_Comm_size(MPI_COMM_WORLD, &link.size), "MPI_Comm_size");
-  if (link.size == 1 && launched_ranks() > 1) {
+  check_mpi(MPI_Comm_rank(MPI_COMM_WORLD, &impl.rank), "MPI_Comm_rank");
+  check_mpi(MPI_Comm_size(MPI_COMM_WORLD, &impl.size), "MPI_Comm_size");
+  if (impl.size == 1 && launched_ranks() > 1) {
     MPI_Finalize();
     refuse(
         "the launcher started {} copies, but each is alone in its MPI world; use the mpirun of the "
         "Open MPI that lockstep was built with, or srun --mpi=pmix",
         launched_ranks());
   }
-  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &link.ranks), "MPI_Comm_dup");
-  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &link.roll_call), "MPI_Comm_dup");
+  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &impl.ranks), "MPI_Comm_dup");
+  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &impl.roll_call), "MPI_Comm_dup");
 
   MPI_Comm node = MPI_COMM_NULL;
-  check_mpi(MPI_Comm_split_type(link.ranks, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node),
+  check_mpi(MPI_Comm_split_type(impl.ranks, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node),
             "MPI_Comm_split_type");
   check_mpi(MPI_Comm_rank(node, &world->local_rank_), "MPI_Comm_rank");
   check_mpi(MPI_Comm_size(node, &world->local_size_), "MPI_Comm_size");
   check_mpi(MPI_Comm_free(&node), "MPI_Comm_free");
-  link.hosts = world->gather(host_name());
-  link.ring = Ring(link.ranks, link.rank, link.size);
+  impl.hosts = world->gather(host_name());
+  impl.ring = Ring(impl.ranks, impl.rank, impl.size);
   return world;
 }
 
@@ -98,14 +98,14 @@ std::unique_ptr<World> World::alone() const {
 }
 
 void World::leave() {
-  if (link_->ranks != MPI_COMM_NULL) {
+  if (impl_->ranks != MPI_COMM_NULL) {
     // MPI_Finalize would wait for a missing rank without end.
     MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Ibarrier(link_->ranks, &request), "MPI_Ibarrier");
-    link_->wait({&request, 1}, "the end of the job");
+    check_mpi(MPI_Ibarrier(impl_->ranks, &request), "MPI_Ibarrier");
+    impl_->wait({&request, 1}, "the end of the job");
     MPI_Finalize();
   }
-  link_->watchdog.reset();
+  impl_->watchdog.reset();
 }
 
 void World::abort(int exit_code) {
@@ -116,14 +116,14 @@ void World::abort(int exit_code) {
 }
 
 int World::rank() const {
-  return link_->rank;
+  return impl_->rank;
 }
 
 int World::size() const {
-  return link_->size;
+  return impl_->size;
 }
 
-void World::Link::all_reduce(void* items, size_t count, MPI_Datatype type, MPI_Op op,
+void World::Impl::all_reduce(void* items, size_t count, MPI_Datatype type, MPI_Op op,
                              std::string_view what) {
   if (size > 1) {
     MPI_Request request = MPI_REQUEST_NULL;
@@ -134,11 +134,11 @@ void World::Link::all_reduce(void* items, size_t count, MPI_Datatype type, MPI_O
 }
 
 void World::sum(std::span<uint64_t> words) {
-  link_->all_reduce(words.data(), words.size(), MPI_UINT64_T, MPI_SUM, "a sum over the ranks");
+  impl_->all_reduce(words.data(), words.size(), MPI_UINT64_T, MPI_SUM, "a sum over the ranks");
 }
 
 void World::max(std::span<uint32_t> words) {
-  link_->all_reduce(words.data(), words.size(), MPI_UINT32_T, MPI_MAX, "the ranks to agree");
+  impl_->all_reduce(words.data(), words.size(), MPI_UINT32_T, MPI_MAX, "the ranks to agree");
 }
 
 // Our own ring rather than MPI's reduce-scatter: tests/comm/ring_bench.cpp times the two, and
@@ -154,24 +154,24 @@ void World::all_gather(std::span<float> values) {
 }
 
 void World::start_reduce_scatter(std::span<uint64_t> words) {
-  link_->ring.start_sum(words);
+  impl_->ring.start_reduce_scatter(words);
 }
 
 void World::start_all_gather(std::span<float> values) {
-  link_->ring.start_share(values);
+  impl_->ring.start_all_gather(values);
 }
 
 bool World::advance_collective() {
-  return link_->ring.advance();
+  return impl_->ring.advance();
 }
 
 int64_t World::ring_bytes_sent() const {
-  return link_->ring.bytes_sent();
+  return impl_->ring.bytes_sent();
 }
 
-void World::Link::broadcast(std::span<std::byte> bytes, int sender) {
+void World::Impl::broadcast(std::span<std::byte> bytes, int sender) {
   constexpr size_t max_bytes = size_t{1} << 30;
-  for (size_t done = 0; done < bytes.size(); done += max_bytes) {
+  for (size_t done = 0; size > 1 && done < bytes.size(); done += max_bytes) {
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Ibcast(bytes.data() + done, as_count(std::min(max_bytes, bytes.size() - done)),
                          MPI_BYTE, sender, ranks, &request),
@@ -181,9 +181,7 @@ void World::Link::broadcast(std::span<std::byte> bytes, int sender) {
 }
 
 void World::broadcast(std::span<std::byte> bytes) {
-  if (size() > 1) {
-    link_->broadcast(bytes, 0);
-  }
+  impl_->broadcast(bytes, 0);
 }
 
 void World::broadcast(std::string& text) {
@@ -207,7 +205,7 @@ std::vector<std::string> World::gather(const std::string& text) {
     texts[rank()] = text;
     for (int sender = 0; sender < size(); ++sender) {
       texts[sender].resize(lengths[sender]);
-      link_->broadcast(std::as_writable_bytes(std::span(texts[sender])), sender);
+      impl_->broadcast(std::as_writable_bytes(std::span(texts[sender])), sender);
     }
     return texts;
   }
@@ -218,9 +216,9 @@ std::vector<std::string> World::gather(const std::string& text) {
 
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(MPI_Iallgatherv(text.data(), counts[rank()], MPI_BYTE, all.data(), counts.data(),
-                            starts.data(), MPI_BYTE, link_->ranks, &request),
+                            starts.data(), MPI_BYTE, impl_->ranks, &request),
             "MPI_Iallgatherv");
-  link_->wait({&request, 1}, "word from every rank");
+  impl_->wait({&request, 1}, "word from every rank");
   for (int other = 0; other < size(); ++other) {
     texts[other] = all.substr(starts[other], counts[other]);
   }
@@ -243,7 +241,7 @@ void World::together(const std::function<void()>& action) {
   // Where other ranks succeeded, it may be this rank's node that is at fault.
   const auto culprit = first - reports.begin();
   const std::string place =
-      culprit == 0 ? "" : fmt::format("rank {} on {}: ", culprit, link_->hosts[culprit]);
+      culprit == 0 ? "" : fmt::format("rank {} on {}: ", culprit, impl_->hosts[culprit]);
   throw SharedError(static_cast<ExitCode>(first->front()), place + first->substr(1));
 }
 
@@ -256,31 +254,31 @@ void World::on_root(const std::function<void()>& action) {
 }
 
 void World::wait_until(const std::function<bool()>& done, std::string_view what) {
-  link_->wait(done, what);
+  impl_->wait(done, what);
 }
 
 void World::wait_for_disk(const std::function<bool()>& done,
                           const std::function<int64_t()>& progress, std::string_view what) {
-  link_->wait(done, what, progress);
+  impl_->wait(done, what, progress);
 }
 
 void World::set_hang_timeout(double seconds) {
-  link_->timeout = seconds;
-  link_->watchdog.reset();
+  impl_->timeout = seconds;
+  impl_->watchdog.reset();
 }
 
 void World::heartbeat() {
   // The margin lets a roll call, which can name the culprit, come first.
   constexpr double margin_seconds = 5;
-  if (!link_->watchdog && link_->timeout > 0) {
-    const double limit = 2 * link_->timeout + margin_seconds;
-    link_->watchdog.emplace(
+  if (!impl_->watchdog && impl_->timeout > 0) {
+    const double limit = 2 * impl_->timeout + margin_seconds;
+    impl_->watchdog.emplace(
         limit, fmt::format("rank {} on {} made no progress for {}. Run the same command again to "
                            "resume; if it was only slow, raise --hang-timeout",
                            rank(), host_name(), duration_text(limit)));
   }
-  if (link_->watchdog) {
-    link_->watchdog->beat();
+  if (impl_->watchdog) {
+    impl_->watchdog->beat();
   }
 }
 

@@ -1,5 +1,8 @@
 #include "lockstep/optim/optimizer.hpp"
 
+// An OptimizerKind without a case in update_rule() must not compile.
+#pragma GCC diagnostic error "-Wswitch"
+
 namespace lockstep {
 namespace {
 
@@ -40,21 +43,13 @@ UpdateRule update_rule(const OptimizerRecipe& recipe, double lr, int64_t step) {
 }
 
 std::vector<SlotSpec> optimizer_slots(const OptimizerRecipe& recipe) {
-  switch (recipe.kind) {
-    case OptimizerKind::sgd:
-      break;
-    case OptimizerKind::adam:
-    case OptimizerKind::adamw:
-      return {{"exp_avg"}, {"exp_avg_sq"}};
-    case OptimizerKind::rmsprop:
-      return {{"momentum_buffer"}, {"square_avg"}};
-    case OptimizerKind::rmsprop_tf:
-      return {{"momentum_buffer"}, {"square_avg", 1}};
-  }
-  if (recipe.momentum == 0) {
-    return {};
-  }
-  return {{"momentum_buffer"}};
+  const auto slots_of = []<class Rule>(const Rule& /*rule*/) {
+    static_assert(Rule::slots <= 2, "the back ends pass a rule two slots");
+    const auto specs = Rule::slot_specs();
+    static_assert(std::tuple_size_v<decltype(specs)> == Rule::slots, "name each slot");
+    return std::vector<SlotSpec>(specs.begin(), specs.end());
+  };
+  return std::visit(slots_of, update_rule(recipe, 0, 0));
 }
 
 }  // namespace lockstep

@@ -105,17 +105,32 @@ def test_tf32_is_part_of_the_recipe(gpu, tmp_path):
     assert coarse == gpu.train(tmp_path / "tf32-on-two", np=2, precision="tf32", **TINY)
 
 
+def counts_per_step(folder, after, **options):
+    """Rank 0's counts, averaged over the three steps that follow step `after`."""
+
+    def count(steps):
+        recipe = {**MLP, "synthetic_samples": 400, "steps": steps, **options}
+        variable = f"CUDA_DOUBLE_REPORT={folder}/{steps}-$RANK.json"
+        with_rank_in(variable, "train", out=folder / str(steps), **recipe)
+        return json.loads((folder / f"{steps}-0.json").read_text())
+
+    few, more = count(after), count(after + 3)
+    return {name: (more[name] - few[name]) / 3 for name in few}
+
+
+# The monitor samples the layers in the first eight steps, and then rarely. Such a step also waits
+# for the stream of each of the rank's grains: all 7, or 4 of them on two ranks.
+@pytest.mark.parametrize(("ranks", "after", "waits"), [(1, 9, 1), (2, 9, 1), (1, 3, 8), (2, 3, 5)])
+def test_by_default_only_sampled_steps_wait_more_than_once(tmp_path, ranks, after, waits):
+    each_step = counts_per_step(tmp_path, after, np=ranks)
+    assert each_step["host_waits"] == waits
+    assert each_step["allocations"] == 0
+    assert each_step["bytes_to_host"] < 2048
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_step_waits_once_allocates_nothing_and_overlaps_its_collectives(tmp_path, ranks):
-    def count(steps):
-        report = tmp_path / f"{steps}-0.json"
-        recipe = {**MLP, "synthetic_samples": 400, "steps": steps, "np": ranks, "monitor_every": 0}
-        variable = f"CUDA_DOUBLE_REPORT={tmp_path}/{steps}-$RANK.json"
-        with_rank_in(variable, "train", out=tmp_path / str(steps), **recipe)
-        return json.loads(report.read_text())
-
-    few, more = count(2), count(5)
-    each_step = {name: (more[name] - few[name]) / 3 for name in few}
+    each_step = counts_per_step(tmp_path, 2, np=ranks, monitor_every=0)
     assert each_step["host_waits"] == 1
     assert each_step["allocations"] == 0
     assert each_step["bytes_to_host"] < 2048

@@ -69,7 +69,8 @@ def test_the_gradient_and_the_monitored_figures_agree_with_the_cpu(gpu, tmp_path
     got = gradient_of(gpu, tmp_path / "gpu", device="cuda", **recipe)
     assert distance(got, expected) < 1e-4
     logged = figures(metrics(tmp_path / "gpu"))
-    assert logged == pytest.approx(figures(metrics(tmp_path / "cpu")), rel=1e-2, abs=1e-4)
+    # ResNet-50 differs most: by 3e-6 in figures near 0, and by 5e-5 of the larger ones.
+    assert logged == pytest.approx(figures(metrics(tmp_path / "cpu")), rel=2e-4, abs=2e-5)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -78,8 +79,8 @@ def test_half_precision_is_as_near_to_fp32_as_the_cpus_rounding(gpu, tmp_path, n
     recipe = MODELS[name]
     exact = gradient_of(gpu, tmp_path / "fp32", device="cpu", **recipe)
     rounded = gradient_of(gpu, tmp_path / "cpu", device="cpu", precision=precision, **recipe)
-    narrow = gradient_of(gpu, tmp_path / "gpu", device="cuda", precision=precision, **recipe)
-    assert 0.5 < distance(narrow, exact) / distance(rounded, exact) < 2
+    half = gradient_of(gpu, tmp_path / "gpu", device="cuda", precision=precision, **recipe)
+    assert 0.5 < distance(half, exact) / distance(rounded, exact) < 2
 
 
 def test_fp16_skips_the_same_steps_on_every_layout(gpu, tmp_path):

@@ -20,7 +20,8 @@ struct DeviceInfo {
   std::vector<std::string> warnings;
 };
 
-// What the ActivationStats instructions read of feature maps.
+// How much of a feature map the ActivationStats instructions read: nothing, its centre pixel or
+// all.
 enum class StatsScope { off, centre, whole };
 
 // What changes from step to step. Programs read it from memory, so one serves for all steps.
@@ -53,8 +54,7 @@ struct GrainJob {
   Program* program = nullptr;
   const Grain* grain = nullptr;
   std::vector<Tensor>* outputs = nullptr;  // if set, receives the graph's outputs
-  bool ends_step =
-      false;  // in the rank's last micro-batch, so sums may leave once they are complete
+  bool ends_step = false;  // in the rank's last micro-batch, so complete buckets may be reduced
 };
 
 // An operand's elements, as to_floats() orders them.
@@ -69,13 +69,13 @@ class Device {
   virtual ~Device() = default;
   virtual const DeviceInfo& info() const = 0;
 
-  // Takes a model. Programs of an earlier one must have been destroyed. Not collective.
+  // Copies a model in. Programs of an earlier one must have been destroyed. Not collective.
   virtual void load(const ModelSpec& spec, const ModelState& state) = 0;
   // Copies the state out, resizing `state` only where its sizes differ. Not collective.
   virtual void store(ModelState& state) = 0;
   // Copies in another state of the loaded model. Its programs stay valid. Not collective.
   virtual void replace(const ModelState& state) = 0;
-  // The sum that the last finish() made, laid out as the parameters. Not collective.
+  // The gradient from the last finish(), laid out as the parameters. Not collective.
   virtual void store_gradient(std::vector<float>& gradient) = 0;
 
   // Refuses a grain that cannot fit in memory. A program must not outlive its device.
@@ -84,16 +84,17 @@ class Device {
   // Clears the sums.
   virtual void begin(const StepConstants& constants) = 0;
   // Runs a micro-batch, whose grains may be freed on return. Outputs are filled by then; without
-  // any, the work may still be under way. A rank without grains does not call it.
+  // any, the work may still be running. A rank without grains does not call it.
   virtual void run(std::span<const GrainJob> jobs) = 0;
   // Sums over all ranks. Collective, and the one place where a step waits for the device.
   virtual StepSums finish() = 0;
-  // Moves the parameters, the optimizer's slots and the running statistics by the finished sums.
+  // Updates the parameters, the optimizer's slots and the running statistics from the finished
+  // sums.
   virtual void update(const Update& update) = 0;
 
-  // Seconds for each instruction of the schedule, run alone. It spoils the sums. Not collective.
+  // Seconds for each instruction of the schedule, run alone. Invalidates the sums. Not collective.
   virtual std::vector<double> time_instructions(Program& program, const Grain& grain) = 0;
-  // Runs a grain one instruction at a time, after begin(). It spoils the sums. Not collective.
+  // Runs a grain one instruction at a time, after begin(). Invalidates the sums. Not collective.
   virtual void trace(Program& program, const Grain& grain, const Tracer& tracer) = 0;
 };
 

@@ -14,7 +14,7 @@ LOCKSTEP_PORTABLE float dropout_factor(uint32_t word, float probability) {
   return unit_float(word) < probability ? 0.0F : 1.0F / (1.0F - probability);
 }
 
-// Whether a later tap of a max pool replaces the best so far.
+// Whether a later element of a max pool's window replaces the best so far.
 template <class T>
 LOCKSTEP_PORTABLE bool beats(T candidate, T best) {
   return !(candidate <= best) && !std::isnan(best);
@@ -24,8 +24,8 @@ LOCKSTEP_PORTABLE float inverse_deviation(float variance, float epsilon) {
   return 1.0F / std::sqrt(variance + epsilon);
 }
 
-// With scale = gain * inverse_deviation. The backward pass calls it too, so that both passes agree
-// on a fused ReLU's mask.
+// With scale = weight * inverse_deviation. The backward pass calls it too, so that both passes
+// agree on a fused ReLU's mask.
 LOCKSTEP_PORTABLE float normalised(float x, float mean, float scale, float bias) {
   return (x - mean) * scale + bias;
 }

@@ -7,7 +7,7 @@
 
 // The order-independent sums. Each term is turned into integers by itself, and integer addition is
 // associative, so neither the order of the terms nor their split among workers changes a bit.
-// Words are unsigned because a step that leaves the range wraps around before it is done again.
+// Words are unsigned because a step that overflows must wrap around; it is then repeated.
 
 namespace lockstep {
 
@@ -23,8 +23,8 @@ LOCKSTEP_PORTABLE float from_quanta(uint64_t quanta, double quantum) {
   return static_cast<float>(static_cast<double>(static_cast<int64_t>(quanta)) * quantum);
 }
 
-// As integers these order like the magnitudes, with Inf and then NaN on top. Their maximum is how
-// a step learns of values that the conversion to quanta loses.
+// As integers, these bits order like the magnitudes, with Inf and then NaN on top. Their maximum
+// reveals values that the conversion to quanta cannot represent.
 LOCKSTEP_PORTABLE uint32_t magnitude_bits(float value) {
   return same_bits<uint32_t>(value) & 0x7fffffffU;
 }

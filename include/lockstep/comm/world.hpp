@@ -11,7 +11,7 @@
 
 namespace lockstep {
 
-// A run of consecutive items.
+// The items [first, first + count).
 struct Range {
   int64_t first = 0;
   int64_t count = 0;
@@ -20,9 +20,9 @@ struct Range {
 // Part `index` of `total` items cut into `parts` as evenly as can be; the first parts are longer.
 Range even_range(int64_t total, int64_t parts, int64_t index);
 
-// The parts in which a gradient of `floats` crosses the ranks, in the order in which the backward
-// pass completes them: last to first. The first one is padded, so that each splits into equal,
-// aligned pieces for the ranks.
+// The buckets in which a gradient of `floats` is reduced, in the order in which the backward pass
+// completes them: last to first. The one that holds the last parameters is padded, so that every
+// bucket splits into equal, aligned shards for the ranks.
 std::vector<Range> gradient_buckets(int64_t floats, int64_t ranks);
 
 inline constexpr double default_hang_timeout = 600;
@@ -39,10 +39,11 @@ class World {
   World(const World&) = delete;
   World& operator=(const World&) = delete;
 
-  // A world of this rank alone, which keeps its place on the node and so its GPU.
+  // A world of this rank alone. It keeps its local rank, and so its GPU.
   std::unique_ptr<World> alone() const;
 
-  // Ends MPI in good order. Never a destructor's job: that would hang a job that is unwinding.
+  // Finalises MPI. The destructor does not, because that would hang a job that is handling an
+  // error.
   void leave();
   // Ends every rank.
   [[noreturn]] void abort(int exit_code);
@@ -60,12 +61,12 @@ class World {
   void reduce_scatter(std::span<uint64_t> words);
   // Fills in every other rank's even_range() of `values`.
   void all_gather(std::span<float> values);
-  // The same two beside other work: start one, and call advance_collective(), which never blocks,
-  // until it returns true. No other collective may come in between.
+  // Non-blocking forms: start one, then call advance_collective() until it returns true. No other
+  // collective may come in between.
   void start_reduce_scatter(std::span<uint64_t> words);
   void start_all_gather(std::span<float> values);
   bool advance_collective();
-  // All that MPI has finished sending for those four.
+  // The bytes sent so far by reduce-scatters and all-gathers.
   int64_t ring_bytes_sent() const;
 
   // From rank 0.
@@ -94,15 +95,15 @@ class World {
   void heartbeat();
 
  private:
-  struct Link;
-  std::unique_ptr<Link> link_;
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
   int local_rank_ = 0;
   int local_size_ = 1;
 };
 
 std::string host_name();
 
-// Whether the launcher numbers this process 0: the one to speak when no world could be formed.
+// Whether the launcher numbers this process 0. That process reports errors when no world exists.
 bool is_first_launched();
 
 }  // namespace lockstep

@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-// fp16's dynamic loss scale. It multiplies the summed loss of a grain, so neither the batch nor the
-// layout enters. Its window is counted in updates.
+// fp16's dynamic loss scale. It multiplies each grain's summed loss, so it depends on neither the
+// batch nor the layout. It doubles after `window` updates without an overflow.
 struct LossScale {
   double scale = 0;             // 0 until a run in fp16 sets it
   int64_t clean_updates = 0;    // since it last changed

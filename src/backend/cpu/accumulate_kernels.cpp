@@ -11,28 +11,28 @@
 namespace lockstep::cpu {
 namespace {
 
-// Of a table whose rows were gathered. Each row sums its places first to last.
+// The gradient of a table whose rows were gathered. Each row's terms are added in index order.
 Kernel add_gathered_rows(const AddGradient& op, const Operand& dy, const Operand& indices) {
-  const int64_t places = indices.size();
-  const int64_t width = dy.size() / places;
-  const auto run = [=, &dy, &indices](const Frame& frame) {
-    const int32_t* row_of = frame.at<int32_t>(indices);
-    auto* rows = reinterpret_cast<int32_t*>(frame.scratch);
-    auto* sums = reinterpret_cast<float*>(rows + places);
+  const int64_t lookups = indices.size();
+  const int64_t width = dy.size() / lookups;
+  const auto run = [=, &dy, &indices](const Context& ctx) {
+    const int32_t* row_of = ctx.at<int32_t>(indices);
+    auto* rows = reinterpret_cast<int32_t*>(ctx.scratch);
+    auto* sums = reinterpret_cast<float*>(rows + lookups);
     const auto exists = [&](int32_t row) { return row >= 0 && row < op.rows; };
-    int32_t* end = std::copy_if(row_of, row_of + places, rows, exists);
+    int32_t* end = std::copy_if(row_of, row_of + lookups, rows, exists);
     std::sort(rows, end);
     end = std::unique(rows, end);
     std::fill_n(sums, (end - rows) * width, 0.0F);
-    for (int64_t place = 0; place < places; ++place) {
-      if (exists(row_of[place])) {
-        float* sum = sums + (std::lower_bound(rows, end, row_of[place]) - rows) * width;
-        std::transform(sum, sum + width, frame.at(dy) + place * width, sum, std::plus());
+    for (int64_t i = 0; i < lookups; ++i) {
+      if (exists(row_of[i])) {
+        float* sum = sums + (std::lower_bound(rows, end, row_of[i]) - rows) * width;
+        std::transform(sum, sum + width, ctx.at(dy) + i * width, sum, std::plus());
       }
     }
-    frame.accumulator->add_rows(op, {rows, end}, sums, width);
+    ctx.accumulator->add_rows(op, {rows, end}, sums, width);
   };
-  return {run, (places + std::min(places, op.rows) * width) * byte_size(DType::f32)};
+  return {run, (lookups + std::min(lookups, op.rows) * width) * byte_size(DType::f32)};
 }
 
 // a {k, m} transposed, times b {k, n}: a band of rows at a time, added while it is in cache.
@@ -44,21 +44,21 @@ Kernel add_product_in_bands(const AddGradient& op, const Operand& a, const Opera
   const int64_t wanted = round_up(std::max(2 * Accumulator::chunk_floats / n, k), 48);
   const int64_t band = m < 2 * wanted ? m : wanted;
   const int64_t panel_floats = band < m ? round_up(packed_floats(k, n), 16) : 0;
-  const auto run = [=, &a, &b](const Frame& frame) {
-    auto* scratch = reinterpret_cast<float*>(frame.scratch);
+  const auto run = [=, &a, &b](const Context& ctx) {
+    auto* scratch = reinterpret_cast<float*>(ctx.scratch);
     float* panels = scratch + multiply_scratch_floats;
     float* gradient = panels + panel_floats;
-    const Matrix left = {frame.at(a), 1, m};
-    const Matrix right = {frame.at(b), n};
+    const Matrix left = {ctx.at(a), 1, m};
+    const Matrix right = {ctx.at(b), n};
     if (band == m) {
       multiply({m, n, k, gradient, n}, left, right, scratch);
-      return frame.accumulator->add_gradient(op, gradient, m * n);
+      return ctx.accumulator->add_gradient(op, gradient, m * n);
     }
     const Panels packed = pack_panels(right, k, n, panels);
     for (int64_t row = 0; row < m; row += band) {
       const int64_t rows = std::min(band, m - row);
       multiply({rows, n, k, gradient, n}, left.from(row, 0), packed, scratch);
-      frame.accumulator->add_gradient({op.parameter, op.offset + row * n}, gradient, rows * n);
+      ctx.accumulator->add_gradient({op.parameter, op.offset + row * n}, gradient, rows * n);
     }
   };
   return {run, (multiply_scratch_floats + panel_floats + band * n) * byte_size(DType::f32)};
@@ -73,28 +73,28 @@ Kernel make_kernel(const AddGradient& op, const Instruction& instruction) {
     return op.rows > 0 ? add_gathered_rows(op, in[0], in[1])
                        : add_product_in_bands(op, in[0], in[1]);
   }
-  return {[&op, &gradient = in[0]](const Frame& frame) {
-    frame.accumulator->add_gradient(op, frame.at(gradient), gradient.size());
+  return {[&op, &gradient = in[0]](const Context& ctx) {
+    ctx.accumulator->add_gradient(op, ctx.at(gradient), gradient.size());
   }};
 }
 
 template <>
 Kernel make_kernel(const AddTotal& op, const Instruction& instruction) {
-  return {[&op, &terms = instruction.inputs[0]](const Frame& frame) {
+  return {[&op, &terms = instruction.inputs[0]](const Context& ctx) {
     for (int64_t i = 0; i < terms.size(); ++i) {
-      add_to_total(op.total + i % op.count, frame.at(terms)[i], frame.accumulator->word_adder());
+      add_to_total(op.total + i % op.count, ctx.at(terms)[i], ctx.accumulator->word_adder());
     }
   }};
 }
 
 template <>
 Kernel make_kernel(const AddMoments& op, const Instruction& instruction) {
-  return {[&op, &in = instruction.inputs](const Frame& frame) {
-    const float* mean = frame.at(in[0]);
-    const float* variance = frame.at(in[1]);
+  return {[&op, &in = instruction.inputs](const Context& ctx) {
+    const float* mean = ctx.at(in[0]);
+    const float* variance = ctx.at(in[1]);
     for (int64_t channel = 0; channel < in[0].shape[0]; ++channel) {
       add_moments(op.first_total, op.count, channel, mean[channel], variance[channel],
-                  frame.accumulator->word_adder());
+                  ctx.accumulator->word_adder());
     }
   }};
 }

@@ -1,12 +1,11 @@
 #include "backend/cpu/accumulator.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <mutex>
 #include <numeric>
 #include <thread>
 
-#include "backend/cpu/vectorise.hpp"
+#include "backend/cpu/simd.hpp"
 #include "lockstep/backend/sums.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
@@ -38,7 +37,8 @@ float from_halves(uint64_t quanta, double quantum) {
 // Element i always goes to lane i % 32, and the lanes are added in order.
 double sum_of_squares(const float* values, int64_t count) {
   constexpr int lanes = 32;
-  static_assert(alignment_bytes / sizeof(float) % lanes == 0, "padding makes whole rounds");
+  static_assert(alignment_bytes / sizeof(float) % lanes == 0,
+                "tensors are padded to a multiple of the lanes");
   double sums[lanes] = {};
   for (int64_t first = 0; first < count; first += lanes) {
 #pragma GCC unroll 1
@@ -50,7 +50,7 @@ double sum_of_squares(const float* values, int64_t count) {
   return std::accumulate(sums, sums + lanes, 0.0);
 }
 
-// Shares the chunks of an array among the workers.
+// Divides the chunks of an array among the workers.
 template <class Body>
 void for_each_chunk(Workers& workers, int64_t floats, Body body) {
   constexpr int64_t chunk = Accumulator::chunk_floats;
@@ -67,31 +67,32 @@ void Accumulator::ChunkLock::lock() {
   }
 }
 
-Accumulator::Accumulator(const ModelSpec& spec)
-    : quanta_(spec.parameter_floats),
+Accumulator::Accumulator(const ModelSpec& spec, World& world, Workers& workers)
+    : world_(world),
+      workers_(workers),
+      quanta_(spec.parameter_floats),
       gradient_(spec.parameter_floats),
       chunk_locks_(ceil_div(spec.parameter_floats, chunk_floats)),
       chunk_squares_(chunk_locks_.size()),
       largest_(spec.parameters.size()),
-      totals_(spec.totals * total_words),
-      reported_totals_(spec.reported_totals) {}
+      totals_(spec.totals * total_words) {}
 
-void Accumulator::clear(const StepConstants& constants, Workers& workers) {
-  constants_ = constants;
+void Accumulator::clear(const StepConstants& constants) {
+  quantum_ = constants.quantum;
   sealed_from_ = INT64_MAX;
   std::ranges::fill(largest_, 0);
   std::ranges::fill(totals_, 0);
-  // reduce() leaves the quanta cleared, so this is only for a pass that did not get there.
+  // sum_squares() clears the quanta, so this is needed only after a pass that was never reduced.
   if (holds_quanta_.exchange(false)) {
-    for_each_chunk(workers, quanta_.size(),
+    for_each_chunk(workers_, quanta_.size(),
                    [&](Range chunk) { std::fill_n(quanta_.data() + chunk.first, chunk.count, 0); });
   }
 }
 
 void Accumulator::add_gradient(const AddGradient& place, const float* gradient, int64_t count) {
   const Stopwatch stopwatch;
-  const uint32_t largest = add_run(place.offset, gradient, count);
-  note_addition(place.parameter, largest, stopwatch.seconds());
+  const uint32_t largest = add_range(place.offset, gradient, count);
+  record_addition(place.parameter, largest, stopwatch.seconds());
 }
 
 void Accumulator::add_rows(const AddGradient& place, std::span<const int32_t> rows,
@@ -99,14 +100,14 @@ void Accumulator::add_rows(const AddGradient& place, std::span<const int32_t> ro
   const Stopwatch stopwatch;
   uint32_t largest = 0;
   for (const int32_t row : rows) {
-    largest = std::max(largest, add_run(place.offset + row * width, gradient, width));
+    largest = std::max(largest, add_range(place.offset + row * width, gradient, width));
     gradient += width;
   }
-  note_addition(place.parameter, largest, stopwatch.seconds());
+  record_addition(place.parameter, largest, stopwatch.seconds());
 }
 
 // The quanta are integers, so the order of workers and of chunks cannot change their sums.
-uint32_t Accumulator::add_run(int64_t offset, const float* gradient, int64_t count) {
+uint32_t Accumulator::add_range(int64_t offset, const float* gradient, int64_t count) {
   if (offset + count > sealed_from_.load(std::memory_order_relaxed)) {
     fail("a kernel added to a gradient that had left for the other ranks; this is a bug");
   }
@@ -114,7 +115,7 @@ uint32_t Accumulator::add_run(int64_t offset, const float* gradient, int64_t cou
   const int64_t chunks = ceil_div(offset + count, chunk_floats) - first_chunk;
   // Workers reach a tensor at about the same time. So that they do not queue, each begins at
   // another chunk: steps of the golden ratio spread any number of them evenly.
-  const uint32_t phase = chunks > 2 ? long_runs_++ * 0x9e3779b9U : 0;
+  const uint32_t phase = chunks > 2 ? long_additions_++ * 0x9e3779b9U : 0;
   const int64_t start = (phase * chunks) >> 32;
   uint32_t largest = 0;
   for (int64_t i = 0; i < chunks; ++i) {
@@ -122,7 +123,7 @@ uint32_t Accumulator::add_run(int64_t offset, const float* gradient, int64_t cou
     const int64_t first = std::max(offset, chunk * chunk_floats);
     const int64_t end = std::min(offset + count, (chunk + 1) * chunk_floats);
     const std::lock_guard lock(chunk_locks_[chunk]);
-    vectorised([=, &largest, quanta = quanta_.data(), inverse = 1 / constants_.quantum] {
+    vectorised([=, &largest, quanta = quanta_.data(), inverse = 1 / quantum_] {
       largest = std::max(
           largest, add_quanta(gradient + (first - offset), quanta + first, end - first, inverse));
     });
@@ -130,7 +131,7 @@ uint32_t Accumulator::add_run(int64_t offset, const float* gradient, int64_t cou
   return largest;
 }
 
-void Accumulator::note_addition(int parameter, uint32_t largest, double seconds) {
+void Accumulator::record_addition(int parameter, uint32_t largest, double seconds) {
   const std::atomic_ref shared(largest_[parameter]);
   uint32_t seen = shared.load();
   while (seen < largest && !shared.compare_exchange_weak(seen, largest)) {
@@ -144,45 +145,32 @@ std::span<uint64_t> Accumulator::seal(Range bucket) {
   return quanta_.span().subspan(bucket.first, bucket.count);
 }
 
-void Accumulator::convert(Range piece) {
+// A rank that is alone converts in sum_squares(), on all workers and in one pass over the memory.
+void Accumulator::convert(Range shard) {
+  if (world_.size() > 1) {
+    convert_now(shard);
+  }
+}
+
+void Accumulator::convert_now(Range range) {
   const Stopwatch stopwatch;
-  vectorised([piece, quanta = quanta_.data(), out = gradient(), quantum = constants_.quantum] {
-    for (int64_t i = piece.first; i < piece.first + piece.count; ++i) {
+  vectorised([range, quanta = quanta_.data(), out = gradient(), quantum = quantum_] {
+    for (int64_t i = range.first; i < range.first + range.count; ++i) {
       out[i] = from_halves(quanta[i], quantum);
     }
   });
   busy_seconds_ += stopwatch.seconds();
 }
 
-StepSums Accumulator::reduce(World& world, Workers& workers) {
-  StepSums sums;
-  const Stopwatch stopwatch;
-  world.sum(totals_);
-  if (constants_.sums_gradients) {
-    world.max(largest_);
-  }
-  sums.communication_seconds = stopwatch.seconds();
-
-  if (constants_.sums_gradients) {
-    sums.gradient_norm = finish_gradient(world.size() == 1, workers);
-  }
-  for (int64_t total = 0; total < reported_totals_; ++total) {
-    sums.totals.push_back(read_total(totals_.data(), total));
-  }
-  for (const uint32_t bits : largest_) {
-    sums.largest.push_back(same_bits<float>(bits));
-  }
-  sealed_from_ = INT64_MAX;
-  return sums;
+void Accumulator::all_gather(Range bucket) {
+  world_.start_all_gather(gradient_.span().subspan(bucket.first, bucket.count));
 }
 
-// One pass converts a chunk, clears its quanta for the next step and squares it, while it is in
-// cache. Returns the norm: chunk edges depend on the model alone, and their sums are added in
-// order.
-double Accumulator::finish_gradient(bool converts, Workers& workers) {
-  for_each_chunk(workers, gradient_.size(), [&](Range chunk) {
-    if (converts) {
-      convert(chunk);
+// While a chunk is in cache, this also clears its quanta for the next step.
+void Accumulator::sum_squares() {
+  for_each_chunk(workers_, gradient_.size(), [&](Range chunk) {
+    if (world_.size() == 1) {
+      convert_now(chunk);
     }
     const Stopwatch stopwatch;
     std::fill_n(quanta_.data() + chunk.first, chunk.count, 0);
@@ -193,7 +181,11 @@ double Accumulator::finish_gradient(bool converts, Workers& workers) {
     });
   });
   holds_quanta_ = false;
-  return std::sqrt(std::accumulate(chunk_squares_.begin(), chunk_squares_.end(), 0.0));
+}
+
+ReducerBackend::HostSums Accumulator::fetch() {
+  sealed_from_ = INT64_MAX;
+  return {totals_.data(), largest_.data(), chunk_squares_};
 }
 
 }  // namespace lockstep::cpu

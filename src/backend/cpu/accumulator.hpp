@@ -6,24 +6,23 @@
 
 #include "backend/cpu/aligned_memory.hpp"
 #include "backend/cpu/workers.hpp"
-#include "lockstep/backend/device.hpp"
-#include "lockstep/comm/world.hpp"
+#include "backend/reducer.hpp"
 
 namespace lockstep::cpu {
 
-// A rank's integer sums, which all its workers add to.
-class Accumulator {
+// A rank's integer sums, which all its workers add to, and the gradient that they reduce to.
+class Accumulator : public ReducerBackend {
  public:
-  // The unit of locking and of sharing a pass among workers. It stays in a core's cache.
+  // The unit of locking, and of dividing a pass among workers. A chunk fits in a core's cache.
   static constexpr int64_t chunk_floats = 16384;
 
-  explicit Accumulator(const ModelSpec& spec);
+  Accumulator(const ModelSpec& spec, World& world, Workers& workers);
 
-  void clear(const StepConstants& constants, Workers& workers);
+  void clear(const StepConstants& constants);
 
-  // `place` may begin anywhere in its parameter.
+  // `place.offset` may lie anywhere in its parameter.
   void add_gradient(const AddGradient& place, const float* gradient, int64_t count);
-  // Row i of `gradient` belongs to row rows[i] of the parameter. The others' gradient is zero.
+  // Row i of `gradient` belongs to row rows[i] of the parameter. The other rows get nothing.
   void add_rows(const AddGradient& place, std::span<const int32_t> rows, const float* gradient,
                 int64_t width);
 
@@ -34,42 +33,48 @@ class Accumulator {
     };
   }
 
-  // For the Exchange. From now on, an addition to this bucket or to any float after it fails.
+  // Returns the bucket's quanta. From now on, adding to them or to any after them is an error.
   std::span<uint64_t> seal(Range bucket);
-  // Turns sums that hold all ranks' quanta into their part of gradient().
-  void convert(Range piece);
-  float* gradient() { return gradient_.data(); }
 
-  // Collective, after the Exchange. Then every rank has the same gradient() and totals().
-  StepSums reduce(World& world, Workers& workers);
+  int64_t array_length() const override { return gradient_.size(); }
+  void reduce_scatter(Range bucket) override { world_.start_reduce_scatter(seal(bucket)); }
+  void convert(Range shard) override;
+  void all_gather(Range bucket) override;
+  bool is_ready() override { return world_.advance_collective(); }
+  void all_reduce_totals() override { world_.sum(totals_); }
+  void all_reduce_largest() override { world_.max(largest_); }
+  void sum_squares() override;
+  HostSums fetch() override;
 
+  float* gradient() const { return gradient_.data(); }
   const uint64_t* totals() const { return totals_.data(); }
   // Spent on adding, converting and clearing so far, by all workers together.
   double busy_seconds() const { return busy_seconds_; }
 
  private:
-  // Held for microseconds, which is less than it takes to put a thread to sleep.
+  // A spin lock: it is held for microseconds, less than it takes to put a thread to sleep.
   struct alignas(64) ChunkLock {
     std::atomic<bool> is_held = false;
     void lock();
     void unlock() { is_held.store(false, std::memory_order_release); }
   };
 
-  uint32_t add_run(int64_t offset, const float* gradient, int64_t count);
-  void note_addition(int parameter, uint32_t largest, double seconds);
-  double finish_gradient(bool converts, Workers& workers);
+  uint32_t add_range(int64_t offset, const float* gradient, int64_t count);
+  void record_addition(int parameter, uint32_t largest, double seconds);
+  void convert_now(Range range);
 
-  StepConstants constants_;
+  World& world_;
+  Workers& workers_;
+  double quantum_ = 0;
   AlignedArray<uint64_t> quanta_;
   AlignedArray<float> gradient_;
   std::vector<ChunkLock> chunk_locks_;
   std::vector<double> chunk_squares_;
   std::vector<uint32_t> largest_;
   std::vector<uint64_t> totals_;
-  int64_t reported_totals_;
   std::atomic<int64_t> sealed_from_ = INT64_MAX;
   std::atomic<bool> holds_quanta_ = false;
-  std::atomic<uint32_t> long_runs_ = 0;
+  std::atomic<uint32_t> long_additions_ = 0;
   std::atomic<double> busy_seconds_ = 0;
 };
 

@@ -13,13 +13,13 @@
 namespace lockstep::cpu {
 namespace {
 
-// From here on a head's keys and values are copied together, and blocks are longer.
+// With this many keys or more, a head's keys and values are packed, and blocks are longer.
 constexpr int64_t long_context = 256;
 
 // Queries at a time: a multiple of any vector. Short blocks skip more of the causal half.
 int64_t block_for(int64_t queries, int64_t keys) {
-  const int64_t most = keys < long_context ? round_up(2 * simd_lanes(), 16) : 64;
-  return std::min(round_up(queries, 16), most);
+  const int64_t limit = keys < long_context ? round_up(2 * simd_lanes(), 16) : 64;
+  return std::min(round_up(queries, 16), limit);
 }
 
 struct AttentionSizes {
@@ -51,9 +51,9 @@ struct AttentionSizes {
   }
 
   // Where a head starts in q (0), k (1) or v (2), or in their gradients.
-  float* head_of(int source, const Frame& frame, std::span<const Operand> operands, int64_t sample,
+  float* head_of(int source, const Context& ctx, std::span<const Operand> operands, int64_t sample,
                  int64_t head) const {
-    float* all = op.packed ? frame.at(operands[0]) + source * width : frame.at(operands[source]);
+    float* all = op.packed ? ctx.at(operands[0]) + source * width : ctx.at(operands[source]);
     return all + sample * (source == 0 ? queries : keys) * stride + head * depth;
   }
 
@@ -67,19 +67,19 @@ struct AttentionSizes {
 struct QueryBlock {
   int64_t first;
   int64_t count;
-  int64_t keys;  // that any of them sees
+  int64_t keys;  // that any of these queries attends to
 };
 
 // One head of one sample.
 class AttentionHead {
  public:
-  AttentionHead(const AttentionSizes& sizes, const Frame& frame, std::span<const Operand> in,
+  AttentionHead(const AttentionSizes& sizes, const Context& ctx, std::span<const Operand> in,
                 int64_t sample, int64_t head)
       : s_(sizes),
-        q_{s_.head_of(0, frame, in, sample, head), s_.stride},
-        k_{s_.head_of(1, frame, in, sample, head), s_.stride},
-        v_{s_.head_of(2, frame, in, sample, head), s_.stride},
-        weights_(reinterpret_cast<float*>(frame.scratch)),
+        q_{s_.head_of(0, ctx, in, sample, head), s_.stride},
+        k_{s_.head_of(1, ctx, in, sample, head), s_.stride},
+        v_{s_.head_of(2, ctx, in, sample, head), s_.stride},
+        weights_(reinterpret_cast<float*>(ctx.scratch)),
         dweights_(weights_ + s_.keys * s_.block),
         transposed_(dweights_ + s_.keys * s_.block),
         per_query_(transposed_ + s_.depth * s_.block),
@@ -88,8 +88,7 @@ class AttentionHead {
         sums_(query_panels_ + packed_floats(s_.block, s_.depth)) {
     if (s_.has_bias) {
       const int64_t* strides = s_.bias_strides;
-      bias_ = {frame.at(in.back()) + sample * strides[0] + head * strides[1], strides[3],
-               strides[2]};
+      bias_ = {ctx.at(in.back()) + sample * strides[0] + head * strides[1], strides[3], strides[2]};
     }
   }
 
@@ -152,7 +151,7 @@ class AttentionHead {
                    per_key, panels_in_place(transposed_, s_.block));
   }
 
-  // Scaled, with the bias, and -Inf for the keys that a query does not see.
+  // Scaled, with the bias, and -Inf for the keys that are masked for a query.
   void write_scores(const QueryBlock& block) {
     multiply_by_queries(block, k_, q_, weights_);
     Matrix bias = bias_.from(0, block.first);
@@ -161,7 +160,7 @@ class AttentionHead {
       copy_block(bias, block.keys, block.count, dweights_, s_.block);
       bias = {dweights_, s_.block};
     }
-    const int64_t seen_by_all = s_.op.causal ? block.keys - block.count + 1 : block.keys;
+    const int64_t never_masked = s_.op.causal ? block.keys - block.count + 1 : block.keys;
     with_simd([=, scores = weights_, stride = s_.block, scale = s_.op.scale]<class V>() {
       for (int64_t query = 0; query < block.count; query += lanes_of<V>) {
         for (int64_t key = 0; key < block.keys; ++key) {
@@ -169,8 +168,8 @@ class AttentionHead {
           const float* shift = bias.from(key, query).data;
           V values = mul_add(scale, load<V>(at),
                              bias.column_stride == 0 ? splat<V>(*shift) : load<V>(shift));
-          if (const int64_t blind = key + 1 - seen_by_all - query; blind > 0) {
-            values = first_lanes(blind, splat<V>(-INFINITY), values);
+          if (const int64_t masked = key + 1 - never_masked - query; masked > 0) {
+            values = first_lanes(masked, splat<V>(-INFINITY), values);
           }
           store(at, values);
         }
@@ -191,7 +190,7 @@ class AttentionHead {
         }
         V sum = {};
         for (int64_t at = query; at < end; at += stride) {
-          const V powers = softmax_powers(load<V>(scores + at) - best);
+          const V powers = softmax_exp(load<V>(scores + at) - best);
           store(scores + at, powers);
           sum += powers;
         }
@@ -229,7 +228,7 @@ class AttentionHead {
         const V inverse = queries.of(inverse_sums);
         const V mean = queries.of(expected);
         for (int64_t at = queries.first; at < block.keys * stride; at += stride) {
-          const V weight = softmax_powers(load<V>(weights + at) - best) * inverse;
+          const V weight = softmax_exp(load<V>(weights + at) - best) * inverse;
           store(weights + at, weight);
           store(dweights + at, weight * scale * (load<V>(dweights + at) - mean));
         }
@@ -258,12 +257,12 @@ class AttentionHead {
 template <>
 Kernel make_kernel(const Attention& op, const Instruction& instruction) {
   const AttentionSizes s(op, instruction.inputs);
-  const auto run = [s, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+  const auto run = [s, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     for (int64_t sample = 0; sample < s.samples; ++sample) {
       for (int64_t head = 0; head < s.op.heads; ++head) {
-        float* y = frame.at(out[0]) + sample * s.queries * s.width + head * s.depth;
-        float* normalisers = frame.at(out[1]) + (sample * s.op.heads + head) * s.queries * 2;
-        AttentionHead(s, frame, in, sample, head).forward(y, normalisers);
+        float* y = ctx.at(out[0]) + sample * s.queries * s.width + head * s.depth;
+        float* normalisers = ctx.at(out[1]) + (sample * s.op.heads + head) * s.queries * 2;
+        AttentionHead(s, ctx, in, sample, head).forward(y, normalisers);
       }
     }
   };
@@ -274,16 +273,14 @@ template <>
 Kernel make_kernel(const AttentionGrad& op, const Instruction& instruction) {
   const std::span<const Operand> sources = std::span(instruction.inputs).subspan(3);
   const AttentionSizes s(op.attention, sources);
-  const auto run = [=, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+  const auto run = [=, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     for (int64_t sample = 0; sample < s.samples; ++sample) {
       for (int64_t head = 0; head < s.op.heads; ++head) {
         const int64_t first = sample * s.queries * s.width + head * s.depth;
-        const float* normalisers = frame.at(in[2]) + (sample * s.op.heads + head) * s.queries * 2;
-        const auto gradient = [&](int source) {
-          return s.head_of(source, frame, out, sample, head);
-        };
-        AttentionHead(s, frame, sources, sample, head)
-            .backward({frame.at(in[0]) + first, s.width}, {frame.at(in[1]) + first, s.width},
+        const float* normalisers = ctx.at(in[2]) + (sample * s.op.heads + head) * s.queries * 2;
+        const auto gradient = [&](int source) { return s.head_of(source, ctx, out, sample, head); };
+        AttentionHead(s, ctx, sources, sample, head)
+            .backward({ctx.at(in[0]) + first, s.width}, {ctx.at(in[1]) + first, s.width},
                       normalisers, gradient(0), gradient(1), gradient(2));
       }
     }

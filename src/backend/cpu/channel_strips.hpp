@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "backend/cpu/kernel.hpp"
-#include "backend/cpu/vectorise.hpp"
+#include "backend/cpu/simd.hpp"
 #include "lockstep/backend/op_math.hpp"
 
 namespace lockstep::cpu {
 
-// What batch norm knows of one channel.
+// Batch norm's coefficients for one channel.
 struct Channel {
   float mean;
   float scale;
@@ -23,7 +23,7 @@ struct Channel {
   }
 };
 
-// One value's share of the two sums of its channel.
+// One value's contribution to the two sums of its channel.
 struct Terms {
   float plain = 0;
   float product = 0;

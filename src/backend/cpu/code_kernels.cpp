@@ -1,5 +1,5 @@
-// The search for the nearest code. A block of rows lies transposed, so that each row has a lane and
-// meets the codes first to last.
+// The search for the nearest code. A block of rows is transposed, so that each row has a lane and
+// is compared with the codes first to last.
 
 #include <algorithm>
 #include <cmath>
@@ -43,13 +43,13 @@ struct CodeSearch {
   const float* table;
   float* block;  // {depth, block rows}, twice
 
-  CodeSearch(const Frame& frame, const Operand& points, const Operand& code_table)
+  CodeSearch(const Context& ctx, const Operand& points, const Operand& code_table)
       : rows(points.shape[0]),
         codes(code_table.shape[0]),
         depth(points.shape[1]),
-        x(frame.at(points)),
-        table(frame.at(code_table)),
-        block(reinterpret_cast<float*>(frame.scratch)) {}
+        x(ctx.at(points)),
+        table(ctx.at(code_table)),
+        block(reinterpret_cast<float*>(ctx.scratch)) {}
 
   // Returns the number of rows; the other lanes get zeros.
   int64_t load_block(int64_t first, int64_t block_rows) const {
@@ -100,7 +100,7 @@ void with_norm(Distance norm, Body body) {
   }
 }
 
-// Of each row of a block.
+// For each row of a block: the least distance, the sum of all distances, and the nearest code.
 struct CodeChoices {
   float least[max_block_rows];
   float sum[max_block_rows];
@@ -135,7 +135,8 @@ LOCKSTEP_INLINE void choose_codes(const CodeSearch& search, int64_t own, CodeCho
   std::memcpy(choices.code, chosen, sizeof(chosen));
 }
 
-// The weighted slope of the distance along one difference. The infinity norm spends its weight.
+// The weighted derivative of the distance along one axis. For the infinity norm, the first largest
+// difference takes the whole gradient, and `weight` then becomes 0.
 template <Distance norm, class V>
 LOCKSTEP_INLINE V distance_slope(const V& gap, const V& distance, V& weight) {
   const V zero = {};
@@ -155,8 +156,8 @@ LOCKSTEP_INLINE V distance_slope(const V& gap, const V& distance, V& weight) {
 // `gradients` holds those of the least distances and of the sums. The rows' gradient goes to the
 // second half of the block. Each code adds the blocks first to last.
 template <Distance norm, class V>
-LOCKSTEP_INLINE void pull_codes(const CodeSearch& search, const CodeChoices& gradients,
-                                float* dcodes) {
+LOCKSTEP_INLINE void add_code_gradients(const CodeSearch& search, const CodeChoices& gradients,
+                                        float* dcodes) {
   const V zero = {};
   float* dx = search.block + search.depth * block_vectors * lanes_of<V>;
   Words<V> chosen[block_vectors];
@@ -197,10 +198,10 @@ int64_t search_scratch_bytes(const Operand& x) {
 
 template <>
 Kernel make_kernel(const NearestCode& op, const Instruction& instruction) {
-  const auto run = [&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
-    const CodeSearch search(frame, in[0], in[1]);
+  const auto run = [&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
+    const CodeSearch search(ctx, in[0], in[1]);
     const int64_t block_rows = block_vectors * simd_lanes();
-    float* usage = frame.at(out[2]);
+    float* usage = ctx.at(out[2]);
     std::fill_n(usage, search.codes, 0.0F);
     for (int64_t first = 0; first < search.rows; first += block_rows) {
       const int64_t count = search.load_block(first, block_rows);
@@ -210,10 +211,10 @@ Kernel make_kernel(const NearestCode& op, const Instruction& instruction) {
         choose_codes<norm, V>(search, own, choices);
       });
       for (int64_t i = 0; i < count; ++i) {
-        float* distances = frame.at(out[0]) + 2 * (first + i);
+        float* distances = ctx.at(out[0]) + 2 * (first + i);
         distances[0] = std::isnan(choices.sum[i]) ? NAN : choices.least[i];
         distances[1] = choices.sum[i];
-        frame.at<int32_t>(out[1])[first + i] = choices.code[i];
+        ctx.at<int32_t>(out[1])[first + i] = choices.code[i];
         usage[choices.code[i]] += 1;
       }
     }
@@ -223,24 +224,24 @@ Kernel make_kernel(const NearestCode& op, const Instruction& instruction) {
 
 template <>
 Kernel make_kernel(const NearestCodeGrad& op, const Instruction& instruction) {
-  const auto run = [&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
-    const CodeSearch search(frame, in[1], in[2]);
+  const auto run = [&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
+    const CodeSearch search(ctx, in[1], in[2]);
     const int64_t block_rows = block_vectors * simd_lanes();
-    float* dcodes = frame.at(out[1]);
+    float* dcodes = ctx.at(out[1]);
     std::fill_n(dcodes, out[1].size(), 0.0F);
     for (int64_t first = 0; first < search.rows; first += block_rows) {
       const int64_t count = search.load_block(first, block_rows);
       CodeChoices gradients = {};
       for (int64_t i = 0; i < count; ++i) {
-        gradients.least[i] = frame.at(in[0])[2 * (first + i)];
-        gradients.sum[i] = frame.at(in[0])[2 * (first + i) + 1];
-        gradients.code[i] = frame.at<int32_t>(in[3])[first + i];
+        gradients.least[i] = ctx.at(in[0])[2 * (first + i)];
+        gradients.sum[i] = ctx.at(in[0])[2 * (first + i) + 1];
+        gradients.code[i] = ctx.at<int32_t>(in[3])[first + i];
       }
       with_norm(op.norm, [=, &gradients]<Distance norm, class V>() {
-        pull_codes<norm, V>(search, gradients, dcodes);
+        add_code_gradients<norm, V>(search, gradients, dcodes);
       });
       copy_block({search.block + search.depth * block_rows, 1, block_rows}, count, search.depth,
-                 frame.at(out[0]) + first * search.depth, search.depth);
+                 ctx.at(out[0]) + first * search.depth, search.depth);
     }
   };
   return {run, search_scratch_bytes(instruction.inputs[1])};

@@ -36,8 +36,8 @@ struct ConvSizes {
 
 struct ConvMethod {
   bool (*suits)(const ConvSizes&);
-  Kernel (*forward)(const ConvSizes&, const Instruction&, PackedWeights&);
-  Kernel (*input_grad)(const ConvSizes&, const Instruction&, PackedWeights&);
+  // y from x if `forward`, and else the gradient of x from that of y.
+  Kernel (*apply_weights)(const ConvSizes&, bool forward, const Instruction&, PackedWeights&);
   Kernel (*weight_grad)(const ConvSizes&, const Instruction&);
 };
 
@@ -51,7 +51,7 @@ class ScratchPlan {
  public:
   struct Part {
     int64_t offset;
-    float* in(const Frame& frame) const { return reinterpret_cast<float*>(frame.scratch + offset); }
+    float* in(const Context& ctx) const { return reinterpret_cast<float*>(ctx.scratch + offset); }
   };
 
   explicit ScratchPlan(int64_t taken_bytes = 0) : bytes_(taken_bytes) {}

@@ -12,50 +12,40 @@ bool is_pointwise(const ConvSizes& sizes) {
 }
 
 // output {pixels, n} = input {pixels, k} times the weights
-Kernel times_weights(const Instruction& instruction, PackedWeights& packed, bool transposes) {
+Kernel times_weights(const ConvSizes& /*sizes*/, bool forward, const Instruction& instruction,
+                     PackedWeights& packed) {
   const Operand& input = instruction.inputs[0];
   const Operand& output = instruction.outputs[0];
   const int64_t k = input.shape[1];
   const int64_t n = output.shape[1];
   const auto pack = [=](const float* weights, float* copy, int /*part*/) {
-    pack_panels(transposes ? Matrix{weights, 1, k} : Matrix{weights, n}, k, n, copy);
+    pack_panels(forward ? Matrix{weights, 1, k} : Matrix{weights, n}, k, n, copy);
   };
-  const auto weights = packed.add(instruction.inputs[1], transposes ? "transposed" : "panels",
+  const auto weights = packed.add(instruction.inputs[1], forward ? "transposed" : "panels",
                                   packed_floats(k, n), pack);
   ScratchPlan plan(weights.scratch_bytes);
   const auto scratch = plan.take(multiply_scratch_floats);
-  const auto run = [=, &input, &output](const Frame& frame) {
-    multiply({input.size() / k, n, k, frame.at(output), n}, {frame.at(input), k},
-             packed_panels(weights.find(frame), k), scratch.in(frame));
+  const auto run = [=, &input, &output](const Context& ctx) {
+    multiply({input.size() / k, n, k, ctx.at(output), n}, {ctx.at(input), k},
+             packed_panels(weights.find(ctx), k), scratch.in(ctx));
   };
   return {run, plan.bytes()};
-}
-
-Kernel pointwise_forward(const ConvSizes& /*sizes*/, const Instruction& instruction,
-                         PackedWeights& packed) {
-  return times_weights(instruction, packed, true);
-}
-
-Kernel pointwise_input_grad(const ConvSizes& /*sizes*/, const Instruction& instruction,
-                            PackedWeights& packed) {
-  return times_weights(instruction, packed, false);
 }
 
 Kernel pointwise_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
   ScratchPlan plan;
   const auto scratch = plan.take(multiply_scratch_floats);
-  const auto run = [=, &instruction](const Frame& frame) {
-    const Matrix x = {frame.at(instruction.inputs[0]), sizes.x.channels};
-    const Matrix dy = {frame.at(instruction.inputs[1]), sizes.y.channels};
+  const auto run = [=, &instruction](const Context& ctx) {
+    const Matrix x = {ctx.at(instruction.inputs[0]), sizes.x.channels};
+    const Matrix dy = {ctx.at(instruction.inputs[1]), sizes.y.channels};
     multiply({sizes.y.channels, sizes.x.channels, sizes.x.samples * sizes.x.pixels(),
-              frame.at(instruction.outputs[0]), sizes.x.channels},
-             dy.transposed(), x, scratch.in(frame));
+              ctx.at(instruction.outputs[0]), sizes.x.channels},
+             dy.transposed(), x, scratch.in(ctx));
   };
   return {run, plan.bytes()};
 }
 
-const ConvMethod pointwise_conv = {is_pointwise, pointwise_forward, pointwise_input_grad,
-                                   pointwise_weight_grad};
+const ConvMethod pointwise_conv = {is_pointwise, times_weights, pointwise_weight_grad};
 
 ConvSizes conv_sizes(const Conv& op, const Operand& x, const Operand& y) {
   return {op.window, op.groups, MapSizes(x.shape), MapSizes(y.shape)};
@@ -75,12 +65,12 @@ const ConvMethod& method_for(const ConvSizes& sizes) {
 
 Kernel make_kernel(const Conv& op, const Instruction& instruction, PackedWeights& packed) {
   const ConvSizes sizes = conv_sizes(op, instruction.inputs[0], instruction.outputs[0]);
-  return method_for(sizes).forward(sizes, instruction, packed);
+  return method_for(sizes).apply_weights(sizes, true, instruction, packed);
 }
 
 Kernel make_kernel(const ConvInputGrad& op, const Instruction& instruction, PackedWeights& packed) {
   const ConvSizes sizes = conv_sizes(op.conv, instruction.outputs[0], instruction.inputs[0]);
-  return method_for(sizes).input_grad(sizes, instruction, packed);
+  return method_for(sizes).apply_weights(sizes, false, instruction, packed);
 }
 
 template <>

@@ -14,15 +14,15 @@ namespace lockstep::cpu {
 template <>
 Kernel make_kernel(const ViewGrad& op, const Instruction& instruction) {
   const BlockLoops loops(view_loops(op.view, instruction.layer));
-  return {[&in = instruction.inputs, &out = instruction.outputs, loops](const Frame& frame) {
+  return {[&in = instruction.inputs, &out = instruction.outputs, loops](const Context& ctx) {
     const int64_t rows = loops.rows();
     const int64_t columns = loops.columns();
-    float* dx = frame.at(out[0]);
+    float* dx = ctx.at(out[0]);
     if (in[0].size() < out[0].size()) {
       std::fill_n(dx, out[0].size(), 0.0F);
     }
     for (int64_t block = 0; block < loops.blocks(); ++block) {
-      const Matrix dy = {frame.at(in[0]) + block * rows * columns, columns};
+      const Matrix dy = {ctx.at(in[0]) + block * rows * columns, columns};
       float* to = dx + loops.start(0, block);
       const Matrix place = {to, loops.row_stride(0), loops.column_stride(0)};
       if (place.column_stride == 1) {
@@ -43,19 +43,18 @@ template <>
 Kernel make_kernel(const Concat& op, const Instruction& instruction) {
   const Operand& y = instruction.outputs[0];
   const int64_t rows = element_count({y.shape.begin(), y.shape.begin() + op.axis});
-  return {[&in = instruction.inputs, &y, rows](const Frame& frame) {
+  return {[&in = instruction.inputs, &y, rows](const Context& ctx) {
     const int64_t row_bytes = y.bytes() / rows;
-    auto* to = frame.at<std::byte>(y);
+    auto* to = ctx.at<std::byte>(y);
     for (const Operand& part : in) {
       const int64_t part_bytes = part.bytes() / rows;
       if (y.dtype == DType::f32) {
         const int64_t columns = part.size() / rows;
-        copy_block({frame.at(part), columns}, rows, columns, reinterpret_cast<float*>(to),
+        copy_block({ctx.at(part), columns}, rows, columns, reinterpret_cast<float*>(to),
                    y.size() / rows);
       } else {
         for (int64_t row = 0; row < rows; ++row) {
-          std::memcpy(to + row * row_bytes, frame.at<std::byte>(part) + row * part_bytes,
-                      part_bytes);
+          std::memcpy(to + row * row_bytes, ctx.at<std::byte>(part) + row * part_bytes, part_bytes);
         }
       }
       to += part_bytes;
@@ -65,15 +64,15 @@ Kernel make_kernel(const Concat& op, const Instruction& instruction) {
 
 template <>
 Kernel make_kernel(const Literal& op, const Instruction& instruction) {
-  return {[&op, &y = instruction.outputs[0]](const Frame& frame) {
-    std::memcpy(frame.at(y), op.tensor->bytes.data(), y.bytes());
+  return {[&op, &y = instruction.outputs[0]](const Context& ctx) {
+    std::memcpy(ctx.at(y), op.tensor->bytes.data(), y.bytes());
   }};
 }
 
 template <>
 Kernel make_kernel(const Scheduled& op, const Instruction& instruction) {
-  return {[&op, &y = instruction.outputs[0]](const Frame& frame) {
-    *frame.at(y) = op.at(frame.constants->step);
+  return {[&op, &y = instruction.outputs[0]](const Context& ctx) {
+    *ctx.at(y) = op.at(ctx.constants->step);
   }};
 }
 

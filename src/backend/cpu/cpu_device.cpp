@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 #include <optional>
 
 #include "backend/cpu/accumulator.hpp"
-#include "backend/cpu/exchange.hpp"
+#include "backend/cpu/packed_weights.hpp"
 #include "backend/cpu/passes.hpp"
 #include "backend/cpu/program.hpp"
-#include "backend/cpu/vectorise.hpp"
+#include "backend/cpu/simd.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/backend/cpu/node_memory.hpp"
 #include "lockstep/backend/sums.hpp"
@@ -19,55 +20,62 @@
 namespace lockstep::cpu {
 namespace {
 
-// A run of parameters that one worker updates.
-struct Stretch {
-  Range piece;
+// A part of one parameter tensor, which one worker updates.
+struct UpdateChunk {
+  Range range;
   bool decays;
 };
 
 template <class Rule>
 void update_weights(Rule rule, float scale, float decay, const float* __restrict gradient,
                     float* __restrict weights, float* __restrict first, float* __restrict second,
-                    Range piece) {
-  for (int64_t i = piece.first; i < piece.first + piece.count; ++i) {
+                    Range range) {
+  for (int64_t i = range.first; i < range.first + range.count; ++i) {
     float unused = 0;
     rule(weights[i], gradient[i] * scale, decay, Rule::slots > 0 ? first[i] : unused,
          Rule::slots > 1 ? second[i] : unused);
   }
 }
 
-AlignedArray<float> aligned_copy(const std::vector<float>& values) {
-  AlignedArray<float> copy(std::ssize(values));
-  std::copy(values.begin(), values.end(), copy.data());
-  return copy;
+std::string processor_model() {
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with("model name") || line.starts_with("CPU part")) {
+      return std::string(trimmed(line.substr(line.find(':') + 1)));
+    }
+  }
+  return "unknown processor";
 }
 
 class CpuDevice : public Device {
  public:
   CpuDevice(World& world, int threads) : world_(world), workers_(threads), memory_(threads) {
-    info_ = {"cpu", "cpu, " + counted(threads, "thread"), KernelLibrary::fingerprint()};
+    info_ = {"cpu", "cpu, " + counted(threads, "thread"),
+             fmt::format("{}, {} lanes", processor_model(), simd_lanes())};
   }
 
   const DeviceInfo& info() const override { return info_; }
 
   void load(const ModelSpec& spec, const ModelState& state) override {
-    parameters_ = aligned_copy(state.parameters);
-    buffers_ = aligned_copy(state.buffers);
+    parameters_ = AlignedArray<float>(std::ssize(state.parameters));
+    buffers_ = AlignedArray<float>(std::ssize(state.buffers));
     slot_count_ = state.slots.size();
     for (size_t slot = 0; slot < slot_count_; ++slot) {
-      slots_[slot] = aligned_copy(state.slots[slot]);
+      slots_[slot] = AlignedArray<float>(std::ssize(state.slots[slot]));
     }
     spec_ = spec;
-    stretches_.clear();
+    update_chunks_.clear();
     for (const TensorSpec& tensor : spec.parameters) {
       for (int64_t done = 0; done < tensor.size(); done += Accumulator::chunk_floats) {
         const int64_t count = std::min(Accumulator::chunk_floats, tensor.size() - done);
-        stretches_.push_back({{tensor.offset + done, count}, tensor.decays});
+        update_chunks_.push_back({{tensor.offset + done, count}, tensor.decays});
       }
     }
-    accumulator_.emplace(spec);
-    exchange_.emplace(world_, *accumulator_, spec.parameter_floats);
-    library_.emplace();
+    accumulator_.emplace(spec, world_, workers_);
+    reducer_.emplace(spec_, world_, *accumulator_);
+    packed_ = {};
+    bytes_after_backward_ = 0;
+    replace(state);
   }
 
   void store(ModelState& state) override {
@@ -88,7 +96,8 @@ class CpuDevice : public Device {
     for (size_t slot = 0; slot < slot_count_; ++slot) {
       std::ranges::copy(state.slots[slot], slots_[slot].data());
     }
-    library_->state_replaced();
+    packed_.invalidate(Region::parameters);
+    packed_.invalidate(Region::buffers);
   }
 
   void store_gradient(std::vector<float>& gradient) override {
@@ -101,66 +110,78 @@ class CpuDevice : public Device {
       refuse("one grain needs {} and {}; lower --grain", bytes_text(schedule.arena_bytes),
              node_.text());
     }
-    return std::make_unique<CpuProgram>(std::move(schedule), spec_, *library_, workers_.count());
+    const std::vector<size_t> ends = reducer_->bucket_ends(schedule);
+    return std::make_unique<CpuProgram>(std::move(schedule), ends, packed_, workers_.count());
   }
 
   void begin(const StepConstants& constants) override {
     constants_ = constants;
-    accumulator_->clear(constants, workers_);
-    exchange_->begin(constants);
+    accumulator_->clear(constants);
+    reducer_->begin(constants);
+    exposed_seconds_ = 0;
   }
 
   void run(std::span<const GrainJob> jobs) override {
     pack_weights();
-    // In the step's last micro-batch, a bucket leaves once every grain has passed it.
-    const bool overlaps = !jobs.empty() && jobs.front().ends_step && exchange_->is_due();
-    std::function<void()> while_idle;
-    if (overlaps) {
-      exchange_->await_grains(jobs.size());
-      while_idle = [&] { exchange_->advance_while_idle(); };
-    }
+    // In the step's last micro-batch, a bucket is reduced as soon as every grain has completed it.
+    const bool overlaps =
+        world_.size() > 1 && constants_.sums_gradients && !jobs.empty() && jobs.front().ends_step;
+    std::vector<std::atomic<size_t>> complete_buckets(overlaps ? jobs.size() : 0);  // by grain
+    const std::function<void()> communicate = [&] {
+      const size_t complete = *std::ranges::min_element(complete_buckets);
+      // Once all are complete, no computation is left to overlap, and finish() takes over.
+      if (complete < reducer_->bucket_count()) {
+        reducer_->advance(complete);
+      }
+    };
     const auto run_grain = [&](int64_t index, int worker) {
       const GrainJob& job = jobs[index];
       const auto& program = static_cast<const CpuProgram&>(*job.program);
-      const Frame frame = enter(program, *job.grain, worker);
-      const bool is_main_thread = worker == 0;
+      const Context ctx = load_grain(program, *job.grain, worker);
+      const bool is_main_thread = worker == 0;  // the only one that may call MPI
       for (size_t at = 0; at < program.kernels().size(); ++at) {
-        program.kernels()[at].run(frame);
+        program.kernels()[at].run(ctx);
         if (overlaps) {
-          exchange_->note_progress(index, program.open_end_after(at));
+          complete_buckets[index] = program.complete_buckets_after(at);
         }
         if (overlaps && is_main_thread) {
-          exchange_->advance_between_kernels();
+          const Stopwatch stopwatch;
+          communicate();
+          exposed_seconds_ += stopwatch.seconds();
         }
       }
       if (is_main_thread) {
         world_.heartbeat();
       }
       if (job.outputs != nullptr) {
-        *job.outputs = copy_outputs(program.schedule(), frame);
+        *job.outputs = copy_outputs(program.schedule(), ctx);
       }
     };
-    workers_.for_each(std::ssize(jobs), run_grain, while_idle);
+    workers_.for_each(std::ssize(jobs), run_grain, overlaps ? communicate : nullptr);
   }
 
   StepSums finish() override {
-    const double exchange_seconds = exchange_->finish();
-    StepSums sums = accumulator_->reduce(world_, workers_);
-    sums.communication_seconds += exchange_seconds;
+    const Stopwatch stopwatch;
+    const int64_t sent_before = world_.ring_bytes_sent();
+    reducer_->finish();
+    bytes_after_backward_ += world_.ring_bytes_sent() - sent_before;
+    exposed_seconds_ += stopwatch.seconds();
+    StepSums sums = reducer_->results();
+    sums.communication_seconds = exposed_seconds_;
     return sums;
   }
 
   void update(const Update& update) override {
-    workers_.for_each(std::ssize(stretches_), [&](int64_t index, int /*worker*/) {
-      const Stretch& stretch = stretches_[index];
+    workers_.for_each(std::ssize(update_chunks_), [&](int64_t index, int /*worker*/) {
+      const UpdateChunk& chunk = update_chunks_[index];
       const auto apply = [&](auto rule) {
         vectorised([&] {
-          update_weights(rule, update.gradient_scale, stretch.decays ? update.weight_decay : 0,
+          update_weights(rule, update.gradient_scale, chunk.decays ? update.weight_decay : 0,
                          accumulator_->gradient(), parameters_.data(), slots_[0].data(),
-                         slots_[1].data(), stretch.piece);
+                         slots_[1].data(), chunk.range);
         });
       };
-      const auto reaches = [&](const RuleRun& run) { return stretch.piece.first < run.end; };
+      const auto reaches = [&](const RuleRun& run) { return chunk.range.first < run.end; };
       std::visit(apply, std::ranges::find_if(update.runs, reaches)->rule);
     });
     for (const RunningMoments& moments : spec_.moments) {
@@ -168,7 +189,7 @@ class CpuDevice : public Device {
         move_running_moments(moments, channel, accumulator_->totals(), buffers_.data());
       }
     }
-    library_->parameters_changed();
+    packed_.invalidate(Region::parameters);
   }
 
   std::vector<double> time_instructions(Program& program, const Grain& grain) override {
@@ -176,10 +197,10 @@ class CpuDevice : public Device {
     std::vector<double> seconds;
     workers_.for_each(1, [&](int64_t /*index*/, int worker) {
       const auto& compiled = static_cast<const CpuProgram&>(program);
-      const Frame frame = enter(compiled, grain, worker);
+      const Context ctx = load_grain(compiled, grain, worker);
       Stopwatch stopwatch;
       for (const Kernel& kernel : compiled.kernels()) {
-        kernel.run(frame);
+        kernel.run(ctx);
         seconds.push_back(stopwatch.lap());
       }
     });
@@ -190,12 +211,12 @@ class CpuDevice : public Device {
     pack_weights();
     workers_.for_each(1, [&](int64_t /*index*/, int worker) {
       const auto& compiled = static_cast<const CpuProgram&>(program);
-      const Frame frame = enter(compiled, grain, worker);
+      const Context ctx = load_grain(compiled, grain, worker);
       const auto read = [&](const Operand& operand) {
-        return to_floats(operand, frame.at<std::byte>(operand));
+        return to_floats(operand, ctx.at<std::byte>(operand));
       };
       for (size_t at = 0; at < compiled.kernels().size(); ++at) {
-        compiled.kernels()[at].run(frame);
+        compiled.kernels()[at].run(ctx);
         if (!tracer(compiled.schedule().instructions[at], read)) {
           return;
         }
@@ -203,27 +224,27 @@ class CpuDevice : public Device {
     });
   }
 
-  SumCosts sum_costs() const { return {accumulator_->busy_seconds(), exchange_->costs()}; }
+  SumCosts sum_costs() const {
+    return {accumulator_->busy_seconds(), {reducer_->seconds_in_flight(), bytes_after_backward_}};
+  }
 
  private:
-  void pack_weights() {
-    library_->pack_weights(bytes_of(parameters_), bytes_of(buffers_), workers_);
-  }
+  void pack_weights() { packed_.pack(bytes_of(parameters_), bytes_of(buffers_), workers_); }
 
   static std::byte* bytes_of(const AlignedArray<float>& array) {
     return reinterpret_cast<std::byte*>(array.data());
   }
 
-  // Copies the grain into the worker's arena. The arena is made on first use, by the worker itself:
-  // so it lies in that core's part of the memory, and an idle worker has none.
-  Frame enter(const CpuProgram& program, const Grain& grain, int worker) {
+  // Copies the grain into the worker's arena. The worker allocates its arena on first use, so that
+  // it lies on the worker's NUMA node, and an idle worker has none.
+  Context load_grain(const CpuProgram& program, const Grain& grain, int worker) {
     AlignedArray<std::byte>& memory = memory_[worker];
     if (memory.size() < program.worker_bytes()) {
       memory = {};
       memory = AlignedArray<std::byte>(program.worker_bytes());
     }
     const Schedule& schedule = program.schedule();
-    const Frame frame = {worker,
+    const Context ctx = {worker,
                          {memory.data(), bytes_of(parameters_), bytes_of(buffers_)},
                          memory.data() + schedule.arena_bytes,
                          &constants_,
@@ -236,15 +257,15 @@ class CpuDevice : public Device {
         fail("input {} of a grain is {}, but its program takes {}", i, shape_text(tensor.shape),
              shape_text(input.shape));
       }
-      std::memcpy(frame.at(input), tensor.bytes.data(), tensor.bytes.size());
+      std::memcpy(ctx.at(input), tensor.bytes.data(), tensor.bytes.size());
     }
-    return frame;
+    return ctx;
   }
 
-  static std::vector<Tensor> copy_outputs(const Schedule& schedule, const Frame& frame) {
+  static std::vector<Tensor> copy_outputs(const Schedule& schedule, const Context& ctx) {
     std::vector<Tensor> outputs;
     for (const Operand& output : schedule.outputs) {
-      const std::byte* bytes = frame.at<std::byte>(output);
+      const std::byte* bytes = ctx.at<std::byte>(output);
       outputs.push_back({output.dtype, output.shape, {bytes, bytes + output.bytes()}});
     }
     return outputs;
@@ -262,10 +283,12 @@ class CpuDevice : public Device {
   AlignedArray<float> buffers_;
   AlignedArray<float> slots_[2];
   size_t slot_count_ = 0;
-  std::vector<Stretch> stretches_;
+  std::vector<UpdateChunk> update_chunks_;
   std::optional<Accumulator> accumulator_;
-  std::optional<Exchange> exchange_;
-  std::optional<KernelLibrary> library_;
+  std::optional<Reducer> reducer_;
+  PackedWeights packed_;
+  double exposed_seconds_ = 0;  // this step's communication, where it held up the main thread
+  int64_t bytes_after_backward_ = 0;
 };
 
 }  // namespace

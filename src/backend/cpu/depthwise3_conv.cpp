@@ -31,7 +31,7 @@ struct RowsUnder {
   template <class Part>
   LOCKSTEP_INLINE auto column(Part part, int64_t w) const {
     const int64_t at = w * channels;
-    // The processor does not foresee these strides, so the next row is asked for.
+    // The hardware prefetcher misses these strides, so prefetch the next row.
     __builtin_prefetch(rows[2] + at + width * channels + part.first);
     return std::array{part.of(rows[0] + at), part.of(rows[1] + at), part.of(rows[2] + at)};
   }
@@ -127,39 +127,30 @@ void for_each_row_and_vector(const ConvSizes& sizes, const float* x, float* zero
   });
 }
 
-Kernel slide_weights(const ConvSizes& sizes, bool flipped, const Instruction& instruction,
+// With stride 1, the input's gradient is the forward pass with the weights flipped.
+Kernel slide_weights(const ConvSizes& sizes, bool forward, const Instruction& instruction,
                      PackedWeights& packed) {
+  if (!forward && (sizes.window.rows.stride != 1 || sizes.window.columns.stride != 1)) {
+    return depthwise_conv.apply_weights(sizes, forward, instruction, packed);
+  }
   const int64_t channels = sizes.x.channels;
   const auto pack = [=](const float* plain, float* copy, int /*part*/) {
-    copy_block(flipped ? Matrix{plain + 8, -1, 9} : Matrix{plain, 1, 9}, 9, channels, copy,
+    copy_block(forward ? Matrix{plain, 1, 9} : Matrix{plain + 8, -1, 9}, 9, channels, copy,
                channels);
   };
-  const auto weights = packed.add(instruction.inputs[1], flipped ? "3x3 taps, flipped" : "3x3 taps",
+  const auto weights = packed.add(instruction.inputs[1], forward ? "3x3 taps" : "3x3 taps, flipped",
                                   9 * channels, pack);
   ScratchPlan plan(weights.scratch_bytes);
   const auto zeros = plan.take(sizes.x.width * channels);
-  const auto run = [=, &instruction, stride = sizes.window.columns.stride](const Frame& frame) {
-    const float* by_tap = weights.find(frame);
-    float* y = frame.at(instruction.outputs[0]);
+  const auto run = [=, &instruction, stride = sizes.window.columns.stride](const Context& ctx) {
+    const float* by_tap = weights.find(ctx);
+    float* y = ctx.at(instruction.outputs[0]);
     for_each_row_and_vector(
-        sizes, frame.at(instruction.inputs[0]), zeros.in(frame),
+        sizes, ctx.at(instruction.inputs[0]), zeros.in(ctx),
         [=]<class V>(const RowsUnder& rows, int64_t in_y, auto part)
             LOCKSTEP_INLINE_LAMBDA { convolve_row<V>(rows, stride, by_tap, part, y + in_y); });
   };
   return {run, plan.bytes()};
-}
-
-Kernel depthwise3_forward(const ConvSizes& sizes, const Instruction& instruction,
-                          PackedWeights& packed) {
-  return slide_weights(sizes, false, instruction, packed);
-}
-
-// With stride 1, it is the forward pass with the weights flipped.
-Kernel depthwise3_input_grad(const ConvSizes& sizes, const Instruction& instruction,
-                             PackedWeights& packed) {
-  return sizes.window.rows.stride == 1 && sizes.window.columns.stride == 1
-             ? slide_weights(sizes, true, instruction, packed)
-             : depthwise_conv.input_grad(sizes, instruction, packed);
 }
 
 Kernel depthwise3_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
@@ -167,29 +158,28 @@ Kernel depthwise3_weight_grad(const ConvSizes& sizes, const Instruction& instruc
   ScratchPlan plan;
   const auto zeros = plan.take(sizes.x.width * channels);
   const auto sums = plan.take(9 * channels);
-  const auto run = [=, &instruction, stride = sizes.window.columns.stride](const Frame& frame) {
-    const float* dy = frame.at(instruction.inputs[1]);
-    float* by_tap = sums.in(frame);
+  const auto run = [=, &instruction, stride = sizes.window.columns.stride](const Context& ctx) {
+    const float* dy = ctx.at(instruction.inputs[1]);
+    float* by_tap = sums.in(ctx);
     std::fill_n(by_tap, 9 * channels, 0.0F);
     for_each_row_and_vector(
-        sizes, frame.at(instruction.inputs[0]), zeros.in(frame),
+        sizes, ctx.at(instruction.inputs[0]), zeros.in(ctx),
         [=]<class V>(const RowsUnder& rows, int64_t in_y, auto part)
             LOCKSTEP_INLINE_LAMBDA { add_row_gradient<V>(rows, stride, dy + in_y, part, by_tap); });
-    copy_block({by_tap, 1, channels}, channels, 9, frame.at(instruction.outputs[0]), 9);
+    copy_block({by_tap, 1, channels}, channels, 9, ctx.at(instruction.outputs[0]), 9);
   };
   return {run, plan.bytes()};
 }
 
 bool is_depthwise3(const ConvSizes& sizes) {
-  const auto fits = [](const WindowDim& slide) {
-    return slide.size == 3 && slide.stride <= 2 && slide.padding == 1 && slide.dilation == 1;
+  const auto fits = [](const WindowDim& dim) {
+    return dim.size == 3 && dim.stride <= 2 && dim.padding == 1 && dim.dilation == 1;
   };
   return depthwise_conv.suits(sizes) && fits(sizes.window.rows) && fits(sizes.window.columns);
 }
 
 }  // namespace
 
-const ConvMethod depthwise3_conv = {is_depthwise3, depthwise3_forward, depthwise3_input_grad,
-                                    depthwise3_weight_grad};
+const ConvMethod depthwise3_conv = {is_depthwise3, slide_weights, depthwise3_weight_grad};
 
 }  // namespace lockstep::cpu

@@ -93,11 +93,10 @@ int64_t pixel_under(const ConvSizes& sizes, int64_t y_pixel, int64_t tap) {
 
 // The pixel of y that has this tap on x's pixel, or -1.
 int64_t pixel_over(const ConvSizes& sizes, int64_t x_pixel, int64_t tap) {
-  const auto output = [](const WindowDim& slide, int64_t input, int64_t slide_tap,
-                         int64_t outputs) {
-    const int64_t start = input + slide.padding - slide_tap * slide.dilation;
-    const bool exists = start >= 0 && start % slide.stride == 0 && start / slide.stride < outputs;
-    return exists ? start / slide.stride : -1;
+  const auto output = [](const WindowDim& dim, int64_t input, int64_t dim_tap, int64_t outputs) {
+    const int64_t start = input + dim.padding - dim_tap * dim.dilation;
+    const bool exists = start >= 0 && start % dim.stride == 0 && start / dim.stride < outputs;
+    return exists ? start / dim.stride : -1;
   };
   const auto [rows, columns] = sizes.window;
   const int64_t p = output(rows, x_pixel / sizes.x.width, tap / columns.size, sizes.y.height);
@@ -125,24 +124,14 @@ Kernel sum_over_taps(const ConvSizes& sizes, bool forward, const Instruction& in
                  [=](const float* plain, float* copy, int /*part*/) {
                    copy_block({plain, 1, taps}, taps, in.channels, copy, in.channels);
                  });
-  const auto run = [=, &instruction](const Frame& frame) {
-    const float* by_tap = weights.find(frame);
+  const auto run = [=, &instruction](const Context& ctx) {
+    const float* by_tap = weights.find(ctx);
     for (int64_t n = 0; n < in.samples; ++n) {
-      sums.run(frame.at(instruction.inputs[0]) + in.offset(n, 0, 0), by_tap,
-               frame.at(instruction.outputs[0]) + out.offset(n, 0, 0), false);
+      sums.run(ctx.at(instruction.inputs[0]) + in.offset(n, 0, 0), by_tap,
+               ctx.at(instruction.outputs[0]) + out.offset(n, 0, 0), false);
     }
   };
   return {run, weights.scratch_bytes};
-}
-
-Kernel depthwise_forward(const ConvSizes& sizes, const Instruction& instruction,
-                         PackedWeights& packed) {
-  return sum_over_taps(sizes, true, instruction, packed);
-}
-
-Kernel depthwise_input_grad(const ConvSizes& sizes, const Instruction& instruction,
-                            PackedWeights& packed) {
-  return sum_over_taps(sizes, false, instruction, packed);
 }
 
 Kernel depthwise_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
@@ -163,14 +152,13 @@ Kernel depthwise_weight_grad(const ConvSizes& sizes, const Instruction& instruct
   }
   ScratchPlan plan;
   const auto by_tap = plan.take(taps * channels);
-  const auto run = [=, &instruction](const Frame& frame) {
-    std::fill_n(by_tap.in(frame), taps * channels, 0.0F);
+  const auto run = [=, &instruction](const Context& ctx) {
+    std::fill_n(by_tap.in(ctx), taps * channels, 0.0F);
     for (int64_t n = 0; n < sizes.x.samples; ++n) {
-      sums.run(frame.at(instruction.inputs[0]) + sizes.x.offset(n, 0, 0),
-               frame.at(instruction.inputs[1]) + sizes.y.offset(n, 0, 0), by_tap.in(frame), true);
+      sums.run(ctx.at(instruction.inputs[0]) + sizes.x.offset(n, 0, 0),
+               ctx.at(instruction.inputs[1]) + sizes.y.offset(n, 0, 0), by_tap.in(ctx), true);
     }
-    copy_block({by_tap.in(frame), 1, channels}, channels, taps, frame.at(instruction.outputs[0]),
-               taps);
+    copy_block({by_tap.in(ctx), 1, channels}, channels, taps, ctx.at(instruction.outputs[0]), taps);
   };
   return {run, plan.bytes()};
 }
@@ -183,7 +171,6 @@ bool is_depthwise(const ConvSizes& sizes) {
 
 }  // namespace
 
-const ConvMethod depthwise_conv = {is_depthwise, depthwise_forward, depthwise_input_grad,
-                                   depthwise_weight_grad};
+const ConvMethod depthwise_conv = {is_depthwise, sum_over_taps, depthwise_weight_grad};
 
 }  // namespace lockstep::cpu

@@ -59,11 +59,11 @@ void draw_dropout(const DropoutMask& op, uint64_t step, uint32_t position, int64
 
 template <>
 Kernel make_kernel(const DropoutMask& op, const Instruction& instruction) {
-  return {[&op, &mask = instruction.outputs[0]](const Frame& frame) {
+  return {[&op, &mask = instruction.outputs[0]](const Context& ctx) {
     const int64_t elements = mask.size() / mask.shape[0];
     for (int64_t sample = 0; sample < mask.shape[0]; ++sample) {
-      draw_dropout(op, frame.constants->step, frame.span.position + sample, elements,
-                   frame.at(mask) + sample * elements);
+      draw_dropout(op, ctx.constants->step, ctx.span.position + sample, elements,
+                   ctx.at(mask) + sample * elements);
     }
   }};
 }

@@ -16,13 +16,13 @@ constexpr int64_t tile_elements = 1024;
 template <class T>
 constexpr DType dtype_of = std::is_same_v<T, float> ? DType::f32 : DType::i64;
 
-// Gives the tiles of one input as contiguous arrays of T.
+// Reads the tiles of one input as contiguous arrays of T.
 template <class T>
 class TileReader {
  public:
-  TileReader(const Frame& frame, const std::vector<Operand>& inputs, const BlockLoops& loops,
+  TileReader(const Context& ctx, const std::vector<Operand>& inputs, const BlockLoops& loops,
              int input)
-      : data_(input < std::ssize(inputs) ? frame.at<std::byte>(inputs[input]) : nullptr),
+      : data_(input < std::ssize(inputs) ? ctx.at<std::byte>(inputs[input]) : nullptr),
         dtype_(data_ == nullptr ? dtype_of<T> : inputs[input].dtype),
         row_stride_(loops.row_stride(input)),
         column_stride_(loops.column_stride(input)) {}
@@ -90,12 +90,12 @@ void run_loop(const ContiguousLoop<T>& loop, const T* a, const T* b, T* y, int64
 
 template <class T>
 void run_tiles(const ContiguousLoop<T>& loop, const BlockLoops& loops,
-               const Instruction& instruction, const Frame& frame) {
+               const Instruction& instruction, const Context& ctx) {
   const Operand& y = instruction.outputs[0];
   const int64_t width = loops.columns();
   const int64_t tile_rows = std::max<int64_t>(1, tile_elements / width);
-  TileReader<T> a(frame, instruction.inputs, loops, 0);
-  TileReader<T> b(frame, instruction.inputs, loops, 1);
+  TileReader<T> a(ctx, instruction.inputs, loops, 0);
+  TileReader<T> b(ctx, instruction.inputs, loops, 1);
   alignas(64) T results[tile_elements];
   int64_t done = 0;
   for (int64_t block = 0; block < loops.blocks(); ++block) {
@@ -107,11 +107,10 @@ void run_tiles(const ContiguousLoop<T>& loop, const BlockLoops& loops,
         const int64_t count = rows * columns;
         run_loop(loop, a.read(starts[0], row, column, rows, columns),
                  b.read(starts[1], row, column, rows, columns),
-                 y.dtype == dtype_of<T> ? frame.at<T>(y) + done : results, count);
+                 y.dtype == dtype_of<T> ? ctx.at<T>(y) + done : results, count);
         if (y.dtype != dtype_of<T>) {
           visit_dtype(y.dtype, [&]<class Stored>() {
-            std::transform(results, results + count, frame.at<Stored>(y) + done,
-                           cast_to<Stored, T>);
+            std::transform(results, results + count, ctx.at<Stored>(y) + done, cast_to<Stored, T>);
           });
         }
         done += count;
@@ -137,15 +136,15 @@ Kernel make_kernel(const Elementwise& op, const Instruction& instruction) {
   const Operand& y = instruction.outputs[0];
   const Operand& x = instruction.inputs.empty() ? y : instruction.inputs[0];
   if (x.dtype != DType::f32) {
-    return {[&instruction, loops, loop = integer_loop(op)](const Frame& frame) {
-      run_tiles(loop, loops, instruction, frame);
+    return {[&instruction, loops, loop = integer_loop(op)](const Context& ctx) {
+      run_tiles(loop, loops, instruction, ctx);
     }};
   }
   if (std::holds_alternative<Copy>(op.function)) {
-    return {[&x, &y, loops](const Frame& frame) { copy_blocks(loops, frame.at(x), frame.at(y)); }};
+    return {[&x, &y, loops](const Context& ctx) { copy_blocks(loops, ctx.at(x), ctx.at(y)); }};
   }
-  return {[&instruction, loops, loop = float_loop(op)](const Frame& frame) {
-    run_tiles(loop, loops, instruction, frame);
+  return {[&instruction, loops, loop = float_loop(op)](const Context& ctx) {
+    run_tiles(loop, loops, instruction, ctx);
   }};
 }
 

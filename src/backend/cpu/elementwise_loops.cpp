@@ -4,7 +4,6 @@
 
 #include "backend/cpu/lanes.hpp"
 #include "backend/cpu/logarithm.hpp"
-#include "backend/cpu/vectorise.hpp"
 
 namespace lockstep::cpu {
 namespace {
@@ -53,7 +52,7 @@ ContiguousLoop<float> tanh_gelu_loop() {
       for (int64_t i = 0; i < groups * loop_group; i += lanes_of<V>) {
         const V x = load<V>((backward ? b : a) + i);
         const V exponent = -x * mul_add(cubic, x * x, linear);
-        const V gate = 1 / (1 + softmax_powers(overflow < exponent ? overflow : exponent));
+        const V gate = 1 / (1 + softmax_exp(overflow < exponent ? overflow : exponent));
         if constexpr (backward) {
           const V inner = x * mul_add(3 * cubic, x * x, linear);
           store(y + i, load<V>(a + i) * mul_add(mul_add(-gate, gate, gate), inner, gate));

@@ -20,7 +20,7 @@ template <class V>
 constexpr int tile_vectors = lanes_of<V> == 16 ? 4 : 2;
 #endif
 
-// A block of b stays in the second-level cache while the rows of a pass over it.
+// A block of b stays in the second-level cache while the rows of `a` pass over it.
 constexpr int64_t block_depth = 256;
 constexpr int64_t block_floats = block_depth * 256;
 // A tile of a transposed a takes a cache line for each term, and must fit in the first-level cache.
@@ -35,15 +35,15 @@ constexpr int64_t max_resident_floats = 128 * 1024;
 constexpr int64_t strip_floats = 16 * 1024;
 static_assert(block_floats + block_depth * block_stride <= multiply_scratch_floats);
 
-// Memory that will be read next. A tile asks for it bit by bit, `step` bytes for each of its terms.
-struct Ahead {
+// Memory to prefetch. A tile prefetches `step` bytes of it for each term that it sums.
+struct Prefetch {
   uintptr_t address = 0;  // a number, because it may pass the end
   int64_t step = 0;
 };
 
-template <class V, int rows, int vectors, bool looks_ahead>
+template <class V, int rows, int vectors, bool prefetches>
 LOCKSTEP_INLINE void sum_tile(int64_t depth, Matrix a, const float* b, int64_t b_stride,
-                              Ahead ahead, V (&sums)[rows][vectors]) {
+                              Prefetch prefetch, V (&sums)[rows][vectors]) {
   // Two bases leave enough registers for the addresses.
   const float* a_rows[] = {a.data, a.data + (rows > 3 ? 3 * a.row_stride : 0)};
   do {
@@ -60,10 +60,10 @@ LOCKSTEP_INLINE void sum_tile(int64_t depth, Matrix a, const float* b, int64_t b
         sums[i][j] = mul_add(factor, b_row[j], sums[i][j]);
       }
     }
-    if constexpr (looks_ahead) {
+    if constexpr (prefetches) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
-      ahead.address += ahead.step;
+      __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address), 0, 2);
+      prefetch.address += prefetch.step;
     }
     a_rows[0] += a.column_stride;
     a_rows[1] += a.column_stride;
@@ -72,11 +72,11 @@ LOCKSTEP_INLINE void sum_tile(int64_t depth, Matrix a, const float* b, int64_t b
 }
 
 // The tile of c at (row, column). Unless it is `whole`, its last vector ends with the row.
-template <class V, int rows, int vectors, bool whole, bool looks_ahead>
+template <class V, int rows, int vectors, bool whole, bool prefetches>
 LOCKSTEP_INLINE void multiply_tile(const Product& p, int64_t row, int64_t column, const Matrix& a,
-                                   const float* b, int64_t b_stride, Ahead ahead) {
+                                   const float* b, int64_t b_stride, Prefetch prefetch) {
   V sums[rows][vectors] = {};
-  sum_tile<V, rows, vectors, looks_ahead>(p.k, a.from(row, 0), b, b_stride, ahead, sums);
+  sum_tile<V, rows, vectors, prefetches>(p.k, a.from(row, 0), b, b_stride, prefetch, sums);
   const int64_t stride = p.c_stride;
   float* c = p.c + row * stride + column;
   const int64_t last_first = (vectors - 1) * lanes_of<V>;
@@ -115,18 +115,18 @@ LOCKSTEP_INLINE void multiply_edge(const Product& p, int64_t row, int64_t column
 }
 
 // The rows [first, end) of c, in tiles of `rows`.
-template <int rows, bool looks_ahead = false>
+template <int rows, bool prefetches = false>
 void multiply_rows(const Product& p, const Matrix& a, const Panels& b, int64_t first, int64_t end,
-                   Ahead ahead) {
-  with_simd([&p, &a, &b, first, end, ahead]<class V>() {
+                   Prefetch prefetch) {
+  with_simd([&p, &a, &b, first, end, prefetch]<class V>() {
     constexpr int64_t width = tile_vectors<V> * lanes_of<V>;
-    Ahead next = ahead;
+    Prefetch next = prefetch;
     for (int64_t row = first; row < end; row += rows) {
       const float* panel = b.data;
       int64_t column = 0;
       for (; column + width <= p.n; column += width, panel += b.panel_stride) {
-        multiply_tile<V, rows, tile_vectors<V>, true, looks_ahead>(p, row, column, a, panel,
-                                                                   b.row_stride, next);
+        multiply_tile<V, rows, tile_vectors<V>, true, prefetches>(p, row, column, a, panel,
+                                                                  b.row_stride, next);
         next.address += next.step * p.k;
       }
       if (column < p.n) {
@@ -146,7 +146,7 @@ Product part_of(const Product& p, int64_t row, int64_t rows, int64_t column, int
           p.bias == nullptr ? nullptr : p.bias + column};
 }
 
-// Meanwhile it fetches as many bytes as b has from `next` on, unless that is null.
+// Also prefetches as many bytes as b has from `next` on, unless that is null.
 void multiply_tiles(const Product& product, Matrix a, Panels b, const float* next) {
   // A tile of one or two rows would wait for its own sums, so the last two tiles share the rest.
   const int64_t rest = product.m % tile_rows;
@@ -197,7 +197,7 @@ void multiply_blocks(const Product& p, Matrix a, float* scratch, PanelsAt panels
   }
 }
 
-// Each strip of a packed b is fetched while the one before it is worked on.
+// Each strip of a packed b is prefetched while the one before it is multiplied.
 void multiply_strips(const Product& p, Matrix a, Panels b) {
   const int64_t width = ceil_div(strip_floats, p.k * panel_width()) * panel_width();
   for (int64_t column = 0; column < p.n; column += width) {

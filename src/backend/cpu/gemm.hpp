@@ -38,7 +38,7 @@ struct Product {
 
 int64_t panel_width();
 
-// A row-major matrix where it lies. Its rows are read up to the next multiple of simd_lanes().
+// A row-major matrix, without packing. Its rows are read up to the next multiple of simd_lanes().
 Panels panels_in_place(const float* b, int64_t row_stride);
 
 int64_t packed_floats(int64_t k, int64_t n);

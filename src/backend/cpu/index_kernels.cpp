@@ -12,16 +12,16 @@ namespace {
 
 // Sets each row of `table` to the sum of its updates, in the order of the indices. Returns whether
 // every index names a row.
-bool sum_rows_by_index(const Frame& frame, const Operand& updates, const Operand& indices,
+bool sum_rows_by_index(const Context& ctx, const Operand& updates, const Operand& indices,
                        const Operand& table) {
   const int64_t rows = table.shape[0];
   const int64_t width = table.size() / rows;
-  std::fill_n(frame.at(table), table.size(), 0.0F);
-  const float* update = frame.at(updates);
+  std::fill_n(ctx.at(table), table.size(), 0.0F);
+  const float* update = ctx.at(updates);
   bool all_exist = true;
-  for (const int64_t row : std::span(frame.at<int32_t>(indices), indices.size())) {
+  for (const int64_t row : std::span(ctx.at<int32_t>(indices), indices.size())) {
     if (row >= 0 && row < rows) {
-      float* sums = frame.at(table) + row * width;
+      float* sums = ctx.at(table) + row * width;
       std::transform(update, update + width, sums, sums, std::plus());
     } else {
       all_exist = false;
@@ -35,14 +35,14 @@ bool sum_rows_by_index(const Frame& frame, const Operand& updates, const Operand
 
 template <>
 Kernel make_kernel(const Gather& /*op*/, const Instruction& instruction) {
-  return {[&in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+  return {[&in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     const int64_t rows = in[0].shape[0];
     const int64_t width = in[0].size() / rows;
     visit_dtype(in[0].dtype, [&]<class T>() {
-      T* y = frame.at<T>(out[0]);
-      for (const int64_t row : std::span(frame.at<int32_t>(in[1]), in[1].size())) {
+      T* y = ctx.at<T>(out[0]);
+      for (const int64_t row : std::span(ctx.at<int32_t>(in[1]), in[1].size())) {
         const bool exists = row >= 0 && row < rows;
-        y = exists ? std::copy_n(frame.at<T>(in[0]) + row * width, width, y)
+        y = exists ? std::copy_n(ctx.at<T>(in[0]) + row * width, width, y)
                    : std::fill_n(y, width, cast_to<T>(NAN));
       }
     });
@@ -51,19 +51,19 @@ Kernel make_kernel(const Gather& /*op*/, const Instruction& instruction) {
 
 template <>
 Kernel make_kernel(const GatherGrad& /*op*/, const Instruction& instruction) {
-  return {[&in = instruction.inputs, &dtable = instruction.outputs[0]](const Frame& frame) {
-    sum_rows_by_index(frame, in[0], in[1], dtable);
+  return {[&in = instruction.inputs, &dtable = instruction.outputs[0]](const Context& ctx) {
+    sum_rows_by_index(ctx, in[0], in[1], dtable);
   }};
 }
 
 template <>
 Kernel make_kernel(const ScatterAdd& /*op*/, const Instruction& instruction) {
-  return {[&in = instruction.inputs, &out = instruction.outputs[0]](const Frame& frame) {
-    float* y = frame.at(out);
-    if (!sum_rows_by_index(frame, in[2], in[1], out)) {
+  return {[&in = instruction.inputs, &out = instruction.outputs[0]](const Context& ctx) {
+    float* y = ctx.at(out);
+    if (!sum_rows_by_index(ctx, in[2], in[1], out)) {
       std::fill_n(y, out.size() / out.shape[0], NAN);
     }
-    std::transform(y, y + out.size(), frame.at(in[0]), y, std::plus());
+    std::transform(y, y + out.size(), ctx.at(in[0]), y, std::plus());
   }};
 }
 

@@ -10,8 +10,8 @@ namespace lockstep::cpu {
 class Accumulator;
 class PackedWeights;
 
-// All that a kernel sees of the grain and the worker that runs it.
-struct Frame {
+// What a running kernel can access: its worker's memory, the grain's position and the step's sums.
+struct Context {
   int worker = 0;
   std::byte* regions[3] = {};  // by Region
   std::byte* scratch = nullptr;
@@ -27,12 +27,12 @@ struct Frame {
 
 // One instruction, ready to run on one thread. Workers run the same kernel side by side.
 struct Kernel {
-  std::function<void(const Frame&)> run;
+  std::function<void(const Context&)> run;
   int64_t scratch_bytes = 0;
 };
 
-// The file with an op's kernel specialises this; without one, the linker names the op. The
-// instruction must outlive its kernel.
+// Each op specialises this, in the file with its kernel; a missing one is a link error that names
+// the op. The instruction must outlive its kernel.
 template <class OpType>
 Kernel make_kernel(const OpType& op, const Instruction& instruction);
 

@@ -35,7 +35,7 @@ LOCKSTEP_INLINE V first_lanes(int64_t count, const V& first, const V& rest) {
   return lane_numbers<V>() < splat<V>(static_cast<float>(count)) ? first : rest;
 }
 
-// A NaN among the candidates is passed over.
+// Ignores a NaN among the candidates.
 template <class V>
 LOCKSTEP_INLINE V larger(const V& candidates, const V& best) {
   return candidates > best ? candidates : best;
@@ -68,10 +68,10 @@ LOCKSTEP_INLINE float largest_lane(const V& values) {
   return fold_lanes(values, [](const auto& a, const auto& b) { return larger(a, b); });
 }
 
-// exp(x) for x up to 88, by the method of exponential(); infinite at 89. It is 0 from -88 down, so
+// exp(x), for x up to 88, by the method of exponential(); infinite at 89. It is 0 from -88 down, so
 // that a softmax hardly ever makes the subnormal numbers on which products are slow.
 template <class V>
-LOCKSTEP_INLINE V softmax_powers(const V& exponents) {
+LOCKSTEP_INLINE V softmax_exp(const V& exponents) {
   const V x = larger(splat<V>(-88), exponents);
   const V shifter = splat<V>(0x1.8p23F + 127);
   const V shifted = mul_add(1.44269504F, x, shifter);
@@ -177,7 +177,7 @@ LOCKSTEP_INLINE float row_sum(int64_t width, Terms terms) {
   return static_cast<float>(total);
 }
 
-// NaNs are passed over.
+// Ignores NaNs.
 template <class V>
 LOCKSTEP_INLINE float row_maximum(const float* row, int64_t width) {
   V best = splat<V>(-INFINITY);

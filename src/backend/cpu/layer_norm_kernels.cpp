@@ -18,7 +18,7 @@ struct NormedRows {
   const float* x;
   const float* weight;
   float* mean;
-  float* inverse;  // of the deviation
+  float* inverse;  // 1 / standard deviation
 
   // Rows of x with mean 0 and variance 1.
   template <class Columns>
@@ -52,10 +52,10 @@ LOCKSTEP_INLINE void normalise_rows(const NormedRows& in, int64_t first, int64_t
   });
 }
 
-// Adds these rows' sum, first to last, to dgain and dbias.
+// Writes dx, and adds these rows' terms, first to last, to dweight and dbias.
 template <class V>
-LOCKSTEP_INLINE void denormalise_rows(const NormedRows& in, int64_t first, int64_t end,
-                                      const float* dy, float* dx, float* dweight, float* dbias) {
+LOCKSTEP_INLINE void backward_rows(const NormedRows& in, int64_t first, int64_t end,
+                                   const float* dy, float* dx, float* dweight, float* dbias) {
   const int64_t width = in.width;
   float offsets[rows_together];
   float slopes[rows_together];
@@ -88,34 +88,33 @@ LOCKSTEP_INLINE void denormalise_rows(const NormedRows& in, int64_t first, int64
 
 template <>
 Kernel make_kernel(const LayerNorm& op, const Instruction& instruction) {
-  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
-    const NormedRows rows = {out[1].size(),   in[1].size(),     frame.at(in[0]),
-                             frame.at(in[1]), frame.at(out[1]), frame.at(out[2])};
-    with_simd(
-        [rows, epsilon = op.epsilon, bias = frame.at(in[2]), y = frame.at(out[0])]<class V>() {
-          for (int64_t first = 0; first < rows.rows; first += rows_together) {
-            const int64_t end = std::min(rows.rows, first + rows_together);
-            normalise_rows<V>(rows, first, end, epsilon, bias, y);
-          }
-        });
+  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
+    const NormedRows rows = {out[1].size(), in[1].size(),   ctx.at(in[0]),
+                             ctx.at(in[1]), ctx.at(out[1]), ctx.at(out[2])};
+    with_simd([rows, epsilon = op.epsilon, bias = ctx.at(in[2]), y = ctx.at(out[0])]<class V>() {
+      for (int64_t first = 0; first < rows.rows; first += rows_together) {
+        const int64_t end = std::min(rows.rows, first + rows_together);
+        normalise_rows<V>(rows, first, end, epsilon, bias, y);
+      }
+    });
   }};
 }
 
 template <>
 Kernel make_kernel(const LayerNormGrad& /*op*/, const Instruction& instruction) {
-  return {[&in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
-    const NormedRows rows = {in[3].size(),    in[2].size(),    frame.at(in[1]),
-                             frame.at(in[2]), frame.at(in[3]), frame.at(in[4])};
-    const float* dy = frame.at(in[0]);
-    float* dx = frame.at(out[0]);
-    float* dweight = frame.at(out[1]);
-    float* dbias = frame.at(out[2]);
+  return {[&in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
+    const NormedRows rows = {in[3].size(),  in[2].size(),  ctx.at(in[1]),
+                             ctx.at(in[2]), ctx.at(in[3]), ctx.at(in[4])};
+    const float* dy = ctx.at(in[0]);
+    float* dx = ctx.at(out[0]);
+    float* dweight = ctx.at(out[1]);
+    float* dbias = ctx.at(out[2]);
     std::fill_n(dweight, rows.width, 0.0F);
     std::fill_n(dbias, rows.width, 0.0F);
     with_simd([=]<class V>() {
       for (int64_t first = 0; first < rows.rows; first += rows_together) {
         const int64_t end = std::min(rows.rows, first + rows_together);
-        denormalise_rows<V>(rows, first, end, dy, dx, dweight, dbias);
+        backward_rows<V>(rows, first, end, dy, dx, dweight, dbias);
       }
     });
   }};

@@ -1,5 +1,4 @@
-// Softmax and cross-entropy. Each row is worked on by itself; row_sum() gives the order of its
-// sums.
+// Softmax and cross-entropy, a row at a time. row_sum() fixes the order of each sum.
 
 #include <algorithm>
 #include <cmath>
@@ -20,7 +19,7 @@ Normaliser normaliser_of(const float* logits, int64_t classes) {
   with_simd([=, &result]<class V>() {
     const float largest = row_maximum<V>(logits, classes);
     const auto powers = [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
-      return softmax_powers(columns.of(logits) - largest);
+      return softmax_exp(columns.of(logits) - largest);
     };
     result = {largest, row_sum<V>(classes, powers)};
   });
@@ -38,11 +37,10 @@ float sum_from(float origin, const float* x, int64_t count) {
 }
 
 // y = factor * exp(x - origin) + shift
-void write_powers(const float* x, float origin, float factor, float shift, float* y,
-                  int64_t count) {
+void write_exp(const float* x, float origin, float factor, float shift, float* y, int64_t count) {
   with_simd([=]<class V>() {
     for_columns<V>(0, count, [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
-      columns.set(y, mul_add(factor, softmax_powers(columns.of(x) - origin), splat<V>(shift)));
+      columns.set(y, mul_add(factor, softmax_exp(columns.of(x) - origin), splat<V>(shift)));
     });
   });
 }
@@ -50,7 +48,7 @@ void write_powers(const float* x, float origin, float factor, float shift, float
 void softmax_row(const Softmax& op, const float* x, float* y, int64_t width) {
   const Normaliser normaliser = normaliser_of(x, width);
   if (!op.logarithm) {
-    return write_powers(x, normaliser.largest, 1 / normaliser.sum, 0, y, width);
+    return write_exp(x, normaliser.largest, 1 / normaliser.sum, 0, y, width);
   }
   const float log_sum = std::log(normaliser.sum);
   std::transform(x, x + width, y,
@@ -64,7 +62,7 @@ void softmax_gradient_row(bool logarithm, const float* dy, const float* y, float
       const float sum =
           row_sum<V>(width, [&](auto columns) LOCKSTEP_INLINE_LAMBDA { return columns.of(dy); });
       for_columns<V>(0, width, [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
-        columns.set(dx, mul_add(-sum, softmax_powers(columns.of(y)), columns.of(dy)));
+        columns.set(dx, mul_add(-sum, softmax_exp(columns.of(y)), columns.of(dy)));
       });
       return;
     }
@@ -107,8 +105,8 @@ void loss_gradient_row(const float* logits, int64_t classes, int64_t label, Norm
     return;
   }
   const double spread = smoothing / double(classes);
-  write_powers(logits, normaliser.largest, seed / normaliser.sum,
-               static_cast<float>(-seed * spread), gradient, classes);
+  write_exp(logits, normaliser.largest, seed / normaliser.sum, static_cast<float>(-seed * spread),
+            gradient, classes);
   // In double, because a good prediction and its target cancel.
   const double probability = std::exp(double{logits[label]} - normaliser.largest) / normaliser.sum;
   gradient[label] = static_cast<float>(seed * (probability - spread - (1 - smoothing)));
@@ -118,61 +116,60 @@ void loss_gradient_row(const float* logits, int64_t classes, int64_t label, Norm
 
 template <>
 Kernel make_kernel(const Softmax& op, const Instruction& instruction) {
-  return {[&op, &x = instruction.inputs[0], &y = instruction.outputs[0]](const Frame& frame) {
+  return {[&op, &x = instruction.inputs[0], &y = instruction.outputs[0]](const Context& ctx) {
     const int64_t width = x.shape.back();
     for (int64_t first = 0, end = x.size(); first < end; first += width) {
-      softmax_row(op, frame.at(x) + first, frame.at(y) + first, width);
+      softmax_row(op, ctx.at(x) + first, ctx.at(y) + first, width);
     }
   }};
 }
 
 template <>
 Kernel make_kernel(const SoftmaxGrad& op, const Instruction& instruction) {
-  return {[&op, &in = instruction.inputs, &dx = instruction.outputs[0]](const Frame& frame) {
+  return {[&op, &in = instruction.inputs, &dx = instruction.outputs[0]](const Context& ctx) {
     const int64_t width = dx.shape.back();
     for (int64_t first = 0, end = dx.size(); first < end; first += width) {
-      softmax_gradient_row(op.logarithm, frame.at(in[0]) + first, frame.at(in[1]) + first,
-                           frame.at(dx) + first, width);
+      softmax_gradient_row(op.logarithm, ctx.at(in[0]) + first, ctx.at(in[1]) + first,
+                           ctx.at(dx) + first, width);
     }
   }};
 }
 
 template <>
 Kernel make_kernel(const CrossEntropy& op, const Instruction& instruction) {
-  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     const int64_t classes = in[0].shape[1];
     for (int64_t n = 0; n < in[0].shape[0]; ++n) {
-      const float* logits = frame.at(in[0]) + n * classes;
-      const int32_t label = frame.at<int32_t>(in[1])[n];
+      const float* logits = ctx.at(in[0]) + n * classes;
+      const int32_t label = ctx.at<int32_t>(in[1])[n];
       const Normaliser normaliser = normaliser_of(logits, classes);
       const RowLoss loss = loss_of(logits, classes, label, normaliser, op.smoothing);
-      frame.at(out[0])[n] = loss.smoothed;
-      frame.at(out[1])[n] = loss.correct ? 1 : 0;
-      frame.at(out[2])[n] = label >= 0 ? 1 : 0;
-      frame.at(out[3])[n] = loss.plain;
-      frame.at(out[4])[2 * n] = normaliser.largest;
-      frame.at(out[4])[2 * n + 1] = normaliser.sum;
+      ctx.at(out[0])[n] = loss.smoothed;
+      ctx.at(out[1])[n] = loss.correct ? 1 : 0;
+      ctx.at(out[2])[n] = label >= 0 ? 1 : 0;
+      ctx.at(out[3])[n] = loss.plain;
+      ctx.at(out[4])[2 * n] = normaliser.largest;
+      ctx.at(out[4])[2 * n + 1] = normaliser.sum;
     }
   }};
 }
 
 template <>
 Kernel make_kernel(const CrossEntropyGrad& op, const Instruction& instruction) {
-  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+  return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     const int64_t classes = in[1].shape[1];
     for (int64_t n = 0; n < in[1].shape[0]; ++n) {
-      const Normaliser normaliser = {frame.at(in[3])[2 * n], frame.at(in[3])[2 * n + 1]};
-      loss_gradient_row(frame.at(in[1]) + n * classes, classes, frame.at<int32_t>(in[2])[n],
-                        normaliser, op.smoothing, frame.at(in[0])[n],
-                        frame.at(out[0]) + n * classes);
+      const Normaliser normaliser = {ctx.at(in[3])[2 * n], ctx.at(in[3])[2 * n + 1]};
+      loss_gradient_row(ctx.at(in[1]) + n * classes, classes, ctx.at<int32_t>(in[2])[n], normaliser,
+                        op.smoothing, ctx.at(in[0])[n], ctx.at(out[0]) + n * classes);
     }
   }};
 }
 
 template <>
 Kernel make_kernel(const LossSeed& /*op*/, const Instruction& instruction) {
-  return {[&seed = instruction.outputs[0]](const Frame& frame) {
-    std::fill_n(frame.at(seed), seed.size(), frame.constants->loss_seed);
+  return {[&seed = instruction.outputs[0]](const Context& ctx) {
+    std::fill_n(ctx.at(seed), seed.size(), ctx.constants->loss_seed);
   }};
 }
 

@@ -25,9 +25,9 @@ Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeigh
   const int64_t n = c.shape.back();
   const int64_t stack = c.size() / (m * n);
   const int64_t k = a.size() / (stack * m);
-  const auto product = [=, &c, &in = instruction.inputs](const Frame& frame, int64_t i) {
-    const float* bias = in.size() > 2 ? frame.at(in[2]) : nullptr;
-    return Product{m, n, k, frame.at(c) + i * m * n, n, false, bias};
+  const auto product = [=, &c, &in = instruction.inputs](const Context& ctx, int64_t i) {
+    const float* bias = in.size() > 2 ? ctx.at(in[2]) : nullptr;
+    return Product{m, n, k, ctx.at(c) + i * m * n, n, false, bias};
   };
   constexpr int64_t scratch_bytes = multiply_scratch_floats * sizeof(float);
 
@@ -41,18 +41,18 @@ Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeigh
     const PackedWeights::Source source =
         packed.add(b, op.transpose_b ? "matmul, transposed" : "matmul", packed_floats(k, n), pack,
                    static_cast<int>(ceil_div(n, band)));
-    const auto run = [=, &a](const Frame& frame) {
-      multiply(product(frame, 0), factor_at(frame.at(a), m, k, op.transpose_a),
-               packed_panels(source.find(frame), k), reinterpret_cast<float*>(frame.scratch));
+    const auto run = [=, &a](const Context& ctx) {
+      multiply(product(ctx, 0), factor_at(ctx.at(a), m, k, op.transpose_a),
+               packed_panels(source.find(ctx), k), reinterpret_cast<float*>(ctx.scratch));
     };
     return {run, scratch_bytes};
   }
 
-  const auto run = [=, &a, &b](const Frame& frame) {
+  const auto run = [=, &a, &b](const Context& ctx) {
     for (int64_t i = 0; i < stack; ++i) {
-      multiply(product(frame, i), factor_at(frame.at(a) + i * m * k, m, k, op.transpose_a),
-               factor_at(frame.at(b) + i * k * n, k, n, op.transpose_b),
-               reinterpret_cast<float*>(frame.scratch));
+      multiply(product(ctx, i), factor_at(ctx.at(a) + i * m * k, m, k, op.transpose_a),
+               factor_at(ctx.at(b) + i * k * n, k, n, op.transpose_b),
+               reinterpret_cast<float*>(ctx.scratch));
     }
   };
   return {run, scratch_bytes};

@@ -1,4 +1,4 @@
-// Batch norm and the ops that lower() folds into it; see device/schedule.hpp.
+// Batch norm, with the ReLU, residual and 2x2 max pool that the passes fuse into it.
 
 #include <algorithm>
 #include <cmath>
@@ -86,20 +86,19 @@ void set_norm(const ChannelStrips& strips, float epsilon, const float* weight, c
   strips.set(ChannelStrips::bias, [=](int64_t c) { return bias[c]; });
 }
 
-void run_norm(const BatchNorm& op, const Instruction& instruction, const Frame& frame) {
+void run_norm(const BatchNorm& op, const Instruction& instruction, const Context& ctx) {
   const std::vector<Operand>& in = instruction.inputs;
   const std::vector<Operand>& out = instruction.outputs;
-  const ChannelStrips strips(in[0].shape[1], frame.scratch);
+  const ChannelStrips strips(in[0].shape[1], ctx.scratch);
   const int64_t pixels = in[0].size() / strips.channels();
   const Bounds bounds(op);
-  const float* x = frame.at(in[0]);
-  float* y = frame.at(out[0]);
-  find_moments(strips, x, pixels, frame.at(out[1]), frame.at(out[2]));
-  set_norm(strips, op.epsilon, frame.at(in[1]), frame.at(in[2]), frame.at(out[1]),
-           frame.at(out[2]));
+  const float* x = ctx.at(in[0]);
+  float* y = ctx.at(out[0]);
+  find_moments(strips, x, pixels, ctx.at(out[1]), ctx.at(out[2]));
+  set_norm(strips, op.epsilon, ctx.at(in[1]), ctx.at(in[2]), ctx.at(out[1]), ctx.at(out[2]));
 
   if (op.pools) {
-    float* winners = frame.at(out[3]);
+    float* winners = ctx.at(out[3]);
     const auto pool = [=](const Channel& channel, int64_t pooled, const PoolWindow& window) {
       // One NaN or infinite x makes the whole channel NaN, so the first tap shows it.
       float winner = x[window[0]];
@@ -115,7 +114,7 @@ void run_norm(const BatchNorm& op, const Instruction& instruction, const Frame& 
     };
     for_each_pool_window(in[0].shape, strips, pool);
   } else if (op.adds_residual) {
-    strips.for_each(pixels, [=, residual = frame.at(in[3])](const Channel& channel, int64_t at) {
+    strips.for_each(pixels, [=, residual = ctx.at(in[3])](const Channel& channel, int64_t at) {
       y[at] = bounds.clip(channel.norm(x[at]) + residual[at]);
     });
   } else {
@@ -126,13 +125,13 @@ void run_norm(const BatchNorm& op, const Instruction& instruction, const Frame& 
 }
 
 // Sums the gradient at the norm's own output, and its product with x - mean.
-ChannelSums sum_gradients(const BatchNorm& op, const Instruction& instruction, const Frame& frame,
+ChannelSums sum_gradients(const BatchNorm& op, const Instruction& instruction, const Context& ctx,
                           const ChannelStrips& strips) {
   const std::vector<Operand>& in = instruction.inputs;
   const int64_t pixels = in[0].size() / strips.channels();
   const Bounds bounds(op);
-  const float* dy = frame.at(in[0]);
-  const float* x = frame.at(in[op.pools ? 6 : 1]);
+  const float* dy = ctx.at(in[0]);
+  const float* x = ctx.at(in[op.pools ? 6 : 1]);
   const auto sum = [&](auto gradient_at) {
     return strips.sum(pixels, [=](const Channel& channel, int64_t at) {
       const float value = x[at];
@@ -143,13 +142,13 @@ ChannelSums sum_gradients(const BatchNorm& op, const Instruction& instruction, c
   if (!op.adds_residual) {
     return sum([=](float normed, int64_t at) { return bounds.mask(dy[at], normed); });
   }
-  const float* y = frame.at(in[6]);
-  float* dresidual = frame.at(instruction.outputs[3]);
+  const float* y = ctx.at(in[6]);
+  float* dresidual = ctx.at(instruction.outputs[3]);
   if (in.size() == 7) {
     return sum(
         [=](float /*normed*/, int64_t at) { return dresidual[at] = bounds.mask(dy[at], y[at]); });
   }
-  return sum([=, more_dy = frame.at(in[7])](float /*normed*/, int64_t at) {
+  return sum([=, more_dy = ctx.at(in[7])](float /*normed*/, int64_t at) {
     return dresidual[at] = bounds.mask(dy[at] + more_dy[at], y[at]);
   });
 }
@@ -181,17 +180,17 @@ void unpool(const Shape& shape, const ChannelStrips& strips, Bounds bounds, cons
   }
 }
 
-void run_norm_grad(const BatchNorm& op, const Instruction& instruction, const Frame& frame) {
+void run_norm_grad(const BatchNorm& op, const Instruction& instruction, const Context& ctx) {
   const std::vector<Operand>& in = instruction.inputs;
   const std::vector<Operand>& out = instruction.outputs;
-  const ChannelStrips strips(in[1].shape[1], frame.scratch);
+  const ChannelStrips strips(in[1].shape[1], ctx.scratch);
   const int64_t pixels = in[1].size() / strips.channels();
-  const float* variance = frame.at(in[5]);
-  set_norm(strips, op.epsilon, frame.at(in[2]), frame.at(in[3]), frame.at(in[4]), variance);
+  const float* variance = ctx.at(in[5]);
+  set_norm(strips, op.epsilon, ctx.at(in[2]), ctx.at(in[3]), ctx.at(in[4]), variance);
 
-  const ChannelSums sums = sum_gradients(op, instruction, frame, strips);
-  float* dweight = frame.at(out[1]);
-  float* dbias = frame.at(out[2]);
+  const ChannelSums sums = sum_gradients(op, instruction, ctx, strips);
+  float* dweight = ctx.at(out[1]);
+  float* dbias = ctx.at(out[2]);
   const float epsilon = op.epsilon;
   for (int64_t c = 0; c < strips.channels(); ++c) {
     dbias[c] = static_cast<float>(sums.plain[c]);
@@ -203,13 +202,13 @@ void run_norm_grad(const BatchNorm& op, const Instruction& instruction, const Fr
     return dweight[c] * inverse_deviation(variance[c], epsilon) / count;
   });
 
-  const float* x = frame.at(in[1]);
-  float* dx = frame.at(out[0]);
+  const float* x = ctx.at(in[1]);
+  float* dx = ctx.at(out[0]);
   if (op.pools) {
-    return unpool(in[1].shape, strips, Bounds(op), frame.at(in[0]), x, frame.at(in[6]), dx);
+    return unpool(in[1].shape, strips, Bounds(op), ctx.at(in[0]), x, ctx.at(in[6]), dx);
   }
   // The residual's gradient is masked already.
-  const float* dy = frame.at(op.adds_residual ? out[3] : in[0]);
+  const float* dy = ctx.at(op.adds_residual ? out[3] : in[0]);
   const Bounds bounds = op.adds_residual ? Bounds() : Bounds(op);
   strips.for_each(pixels, [=](const Channel& channel, int64_t at) {
     const float value = x[at];
@@ -221,13 +220,13 @@ void run_norm_grad(const BatchNorm& op, const Instruction& instruction, const Fr
 
 template <>
 Kernel make_kernel(const BatchNorm& op, const Instruction& instruction) {
-  return {[&op, &instruction](const Frame& frame) { run_norm(op, instruction, frame); },
+  return {[&op, &instruction](const Context& ctx) { run_norm(op, instruction, ctx); },
           ChannelStrips::scratch_bytes(instruction.inputs[0].shape[1])};
 }
 
 template <>
 Kernel make_kernel(const BatchNormGrad& op, const Instruction& instruction) {
-  return {[&op, &instruction](const Frame& frame) { run_norm_grad(op.norm, instruction, frame); },
+  return {[&op, &instruction](const Context& ctx) { run_norm_grad(op.norm, instruction, ctx); },
           ChannelStrips::scratch_bytes(instruction.inputs[1].shape[1])};
 }
 

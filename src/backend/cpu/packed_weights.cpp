@@ -5,13 +5,13 @@
 
 namespace lockstep::cpu {
 
-PackedWeights::Source PackedWeights::add(const Operand& weights, const std::string& layout,
+PackedWeights::Source PackedWeights::add(const Operand& weights, const std::string& format,
                                          int64_t floats, Pack pack, int parts) {
   if (weights.region == Region::arena) {
-    const auto pack_now = [&weights, parts, pack = std::move(pack)](const Frame& frame) {
-      auto* copy = reinterpret_cast<float*>(frame.scratch);
+    const auto pack_now = [&weights, parts, pack = std::move(pack)](const Context& ctx) {
+      auto* copy = reinterpret_cast<float*>(ctx.scratch);
       for (int part = 0; part < parts; ++part) {
-        pack(frame.at(weights), copy, part);
+        pack(ctx.at(weights), copy, part);
       }
       return copy;
     };
@@ -19,24 +19,18 @@ PackedWeights::Source PackedWeights::add(const Operand& weights, const std::stri
   }
   auto found = std::find_if(copies_.begin(), copies_.end(), [&](const Copy& other) {
     return other.weights.region == weights.region && other.weights.offset == weights.offset &&
-           other.weights.shape == weights.shape && other.layout == layout;
+           other.weights.shape == weights.shape && other.format == format;
   });
   if (found == copies_.end()) {
-    copies_.push_back({weights, layout, std::move(pack), parts, AlignedArray<float>(floats)});
+    copies_.push_back({weights, format, std::move(pack), parts, AlignedArray<float>(floats)});
     found = std::prev(copies_.end());
   }
-  return {[copy = found->memory.data()](const Frame& /*frame*/) { return copy; }};
+  return {[copy = found->memory.data()](const Context& /*ctx*/) { return copy; }};
 }
 
-void PackedWeights::parameters_changed() {
+void PackedWeights::invalidate(Region region) {
   for (Copy& copy : copies_) {
-    copy.stale = copy.stale || copy.weights.region == Region::parameters;
-  }
-}
-
-void PackedWeights::all_changed() {
-  for (Copy& copy : copies_) {
-    copy.stale = true;
+    copy.stale = copy.stale || copy.weights.region == region;
   }
 }
 

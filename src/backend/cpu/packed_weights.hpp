@@ -10,8 +10,8 @@
 
 namespace lockstep::cpu {
 
-// Copies of the weights in the layouts that the kernels want. A parameter's is made once a step,
-// not once a grain, and a frozen weight's only once. It must outlive the kernels.
+// Copies of the weights, rearranged for the kernels. A parameter is packed once a step, not once a
+// grain, and a frozen weight only once. This object must outlive the kernels.
 class PackedWeights {
  public:
   using Pack = std::function<void(const float* weights, float* copy, int part)>;
@@ -19,19 +19,19 @@ class PackedWeights {
   // How a kernel finds its copy. Weights that the grain computes are packed at each call, into the
   // first scratch_bytes of the frame's scratch.
   struct Source {
-    std::function<const float*(const Frame&)> find;
+    std::function<const float*(const Context&)> find;
     int64_t scratch_bytes = 0;
   };
 
-  // Kernels that give the same weights and the same `layout` share a copy of `floats` floats.
+  // Kernels that give the same weights and the same `format` share a copy of `floats` floats.
   // `weights` must outlive the source; `pack` must refer to nothing that a program owns. Workers
   // share the `parts` of a copy.
-  Source add(const Operand& weights, const std::string& layout, int64_t floats, Pack pack,
+  Source add(const Operand& weights, const std::string& format, int64_t floats, Pack pack,
              int parts = 1);
 
-  void parameters_changed();
-  void all_changed();
-  // Brings the copies up to date.
+  // Marks the copies of a region's weights as stale. Frozen weights lie among the buffers.
+  void invalidate(Region region);
+  // Rebuilds the stale copies.
   void pack(const std::byte* parameters, const std::byte* buffers, Workers& workers);
 
   int64_t bytes() const;
@@ -39,7 +39,7 @@ class PackedWeights {
  private:
   struct Copy {
     Operand weights;
-    std::string layout;
+    std::string format;
     Pack pack;
     int parts;
     AlignedArray<float> memory;

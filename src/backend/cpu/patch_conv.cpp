@@ -1,6 +1,6 @@
-// Any convolution, as matrix products with patches: the inputs under each window, in the order
-// row, column, channel. They are gathered for one block of output pixels at a time. Block edges
-// follow from the shapes alone.
+// Any convolution, by im2col: as matrix products with patches, the inputs under each window in the
+// order row, column, channel. Patches are gathered for one block of output pixels at a time. Block
+// edges depend only on the shapes.
 
 #include <algorithm>
 
@@ -19,7 +19,7 @@ struct Patches {
   int64_t filters;
   MapSizes padded;
   int64_t length;  // of a patch
-  int64_t run;     // of floats that are adjacent in the sample too
+  int64_t run;     // floats of a patch that are contiguous in the sample too
   int64_t stride;  // between patches; runs are copied as whole vectors, which may reach past them
   int64_t pixels;  // of the output, in all samples
   int64_t block_size;
@@ -48,7 +48,7 @@ struct Patches {
 
   // Calls visit(offset in x, offset in the padded sample, floats) for a sample's values.
   template <class Visit>
-  void for_each_stretch(int64_t sample, int64_t group, Visit visit) const {
+  void for_each_segment(int64_t sample, int64_t group, Visit visit) const {
     const auto [rows, columns] = sizes.window;
     const int64_t step = sizes.groups == 1 ? sizes.x.width : 1;
     for (int64_t h = 0; h < sizes.x.height; ++h) {
@@ -93,20 +93,20 @@ struct Patches {
   }
 
   // Blocks must come in order, since a sample is copied when its first pixel is reached.
-  void gather(const Frame& frame, const float* x, int64_t group, int64_t first,
+  void gather(const Context& ctx, const float* x, int64_t group, int64_t first,
               int64_t count) const {
-    float* copy = sample_copy.in(frame);
+    float* copy = sample_copy.in(ctx);
     if (needs_copy && first == 0) {
       std::fill_n(copy, padded.sample_floats(), 0.0F);
     }
     for_each_row(first, count, [&](int64_t n, int64_t p, int64_t q, int64_t columns, int64_t at) {
       if (needs_copy && p == 0 && q == 0) {
-        for_each_stretch(n, group, [&](int64_t in_x, int64_t in_copy, int64_t floats) {
+        for_each_segment(n, group, [&](int64_t in_x, int64_t in_copy, int64_t floats) {
           std::copy_n(x + in_x, floats, copy + in_copy);
         });
       }
       const float* sample = needs_copy ? copy : x + sizes.x.offset(n, 0, 0);
-      with_simd([=, this, floats = run, patches = block.in(frame) + at]<class V>() {
+      with_simd([=, this, floats = run, patches = block.in(ctx) + at]<class V>() {
         for_each_run(p, q, columns, [=](int64_t from, int64_t to) {
           int64_t i = 0;
           do {
@@ -118,14 +118,14 @@ struct Patches {
     });
   }
 
-  // The reverse: adds up the block's patches where they overlap.
-  void scatter(const Frame& frame, float* dx, int64_t group, int64_t first, int64_t count) const {
+  // col2im: adds up the block's patches where they overlap.
+  void scatter(const Context& ctx, float* dx, int64_t group, int64_t first, int64_t count) const {
     for_each_row(first, count, [&](int64_t n, int64_t p, int64_t q, int64_t columns, int64_t at) {
-      float* sample = needs_copy ? sample_copy.in(frame) : dx + sizes.x.offset(n, 0, 0);
+      float* sample = needs_copy ? sample_copy.in(ctx) : dx + sizes.x.offset(n, 0, 0);
       if (p == 0 && q == 0) {
         std::fill_n(sample, padded.sample_floats(), 0.0F);
       }
-      with_simd([=, this, floats = run, patches = block.in(frame) + at]<class V>() {
+      with_simd([=, this, floats = run, patches = block.in(ctx) + at]<class V>() {
         for_each_run(p, q, columns, [=](int64_t to, int64_t from) {
           int64_t i = 0;
           for (; i + lanes_of<V> <= floats; i += lanes_of<V>) {
@@ -137,7 +137,7 @@ struct Patches {
         });
       });
       if (needs_copy && p + 1 == sizes.y.height && q + columns == sizes.y.width) {
-        for_each_stretch(n, group, [&](int64_t in_x, int64_t in_copy, int64_t floats) {
+        for_each_segment(n, group, [&](int64_t in_x, int64_t in_copy, int64_t floats) {
           std::copy_n(sample + in_copy, floats, dx + in_x);
         });
       }
@@ -186,46 +186,31 @@ struct PatchWeights {
     source = packed.add(weights, layout + std::to_string(sizes.groups), sizes.groups * group_floats,
                         pack);
   }
-
-  Panels of_group(const float* copy, int64_t group) const {
-    return packed_panels(copy + group * group_floats, depth);
-  }
 };
 
-Kernel patch_forward(const ConvSizes& sizes, const Instruction& instruction,
-                     PackedWeights& packed) {
-  const PatchWeights weights(sizes, instruction.inputs[1], true, packed);
-  ScratchPlan plan(weights.source.scratch_bytes);
-  const Patches patches(sizes, plan);
-  const auto run = [=, &instruction](const Frame& frame) {
-    const float* copy = weights.source.find(frame);
-    float* y = frame.at(instruction.outputs[0]);
-    for (int64_t group = 0; group < sizes.groups; ++group) {
-      patches.for_each_block(group, [&](int64_t first, int64_t count, int64_t in_y) {
-        patches.gather(frame, frame.at(instruction.inputs[0]), group, first, count);
-        multiply({count, patches.filters, patches.length, y + in_y, sizes.y.channels},
-                 {patches.block.in(frame), patches.stride}, weights.of_group(copy, group),
-                 patches.product_scratch.in(frame));
-      });
-    }
-  };
-  return {run, plan.bytes()};
-}
-
-Kernel patch_input_grad(const ConvSizes& sizes, const Instruction& instruction,
+Kernel multiply_patches(const ConvSizes& sizes, bool forward, const Instruction& instruction,
                         PackedWeights& packed) {
-  const PatchWeights weights(sizes, instruction.inputs[1], false, packed);
+  const PatchWeights weights(sizes, instruction.inputs[1], forward, packed);
   ScratchPlan plan(weights.source.scratch_bytes);
   const Patches patches(sizes, plan);
-  const auto run = [=, &instruction](const Frame& frame) {
-    const float* copy = weights.source.find(frame);
-    const float* dy = frame.at(instruction.inputs[0]);
+  const auto run = [=, &instruction](const Context& ctx) {
+    const float* copy = weights.source.find(ctx);
+    const float* in = ctx.at(instruction.inputs[0]);
+    float* out = ctx.at(instruction.outputs[0]);
+    float* block = patches.block.in(ctx);
+    float* scratch = patches.product_scratch.in(ctx);
     for (int64_t group = 0; group < sizes.groups; ++group) {
+      const Panels panels = packed_panels(copy + group * weights.group_floats, weights.depth);
       patches.for_each_block(group, [&](int64_t first, int64_t count, int64_t in_y) {
-        multiply({count, patches.length, patches.filters, patches.block.in(frame), patches.stride},
-                 {dy + in_y, sizes.y.channels}, weights.of_group(copy, group),
-                 patches.product_scratch.in(frame));
-        patches.scatter(frame, frame.at(instruction.outputs[0]), group, first, count);
+        if (forward) {
+          patches.gather(ctx, in, group, first, count);
+          multiply({count, patches.filters, patches.length, out + in_y, sizes.y.channels},
+                   {block, patches.stride}, panels, scratch);
+        } else {
+          multiply({count, patches.length, patches.filters, block, patches.stride},
+                   {in + in_y, sizes.y.channels}, panels, scratch);
+          patches.scatter(ctx, out, group, first, count);
+        }
       });
     }
   };
@@ -236,18 +221,18 @@ Kernel patch_weight_grad(const ConvSizes& sizes, const Instruction& instruction)
   ScratchPlan plan;
   const Patches patches(sizes, plan);
   const auto sums_part = plan.take(patches.length * patches.filters);
-  const auto run = [=, &instruction](const Frame& frame) {
-    const float* dy = frame.at(instruction.inputs[1]);
+  const auto run = [=, &instruction](const Context& ctx) {
+    const float* dy = ctx.at(instruction.inputs[1]);
     const int64_t filters = patches.filters;
-    float* sums = sums_part.in(frame);  // {patch, filters}
+    float* sums = sums_part.in(ctx);  // {patch, filters}
     for (int64_t group = 0; group < sizes.groups; ++group) {
       patches.for_each_block(group, [&](int64_t first, int64_t count, int64_t in_y) {
-        patches.gather(frame, frame.at(instruction.inputs[0]), group, first, count);
+        patches.gather(ctx, ctx.at(instruction.inputs[0]), group, first, count);
         multiply({patches.length, filters, count, sums, filters, first > 0},
-                 {patches.block.in(frame), 1, patches.stride}, Matrix{dy + in_y, sizes.y.channels},
-                 patches.product_scratch.in(frame));
+                 {patches.block.in(ctx), 1, patches.stride}, Matrix{dy + in_y, sizes.y.channels},
+                 patches.product_scratch.in(ctx));
       });
-      float* gradient = frame.at(instruction.outputs[0]) + group * filters * patches.length;
+      float* gradient = ctx.at(instruction.outputs[0]) + group * filters * patches.length;
       for (int64_t c = 0; c < patches.channels; ++c) {
         for (int64_t filter = 0; filter < filters; ++filter) {
           for (int64_t tap = 0; tap < sizes.taps(); ++tap) {
@@ -263,7 +248,7 @@ Kernel patch_weight_grad(const ConvSizes& sizes, const Instruction& instruction)
 
 }  // namespace
 
-const ConvMethod patch_conv = {[](const ConvSizes& /*sizes*/) { return true; }, patch_forward,
-                               patch_input_grad, patch_weight_grad};
+const ConvMethod patch_conv = {[](const ConvSizes& /*sizes*/) { return true; }, multiply_patches,
+                               patch_weight_grad};
 
 }  // namespace lockstep::cpu

@@ -1,9 +1,8 @@
 #include <algorithm>
 
 #include "backend/cpu/kernel.hpp"
-#include "backend/cpu/vectorise.hpp"
+#include "backend/cpu/simd.hpp"
 #include "lockstep/backend/op_math.hpp"
-#include "lockstep/backend/sums.hpp"
 
 namespace lockstep::cpu {
 namespace {
@@ -81,11 +80,11 @@ void add_if_chosen(const float* __restrict dy, const int32_t* __restrict choice,
 template <>
 Kernel make_kernel(const MaxPool& op, const Instruction& instruction) {
   const Pooling pooling(op.window, instruction.inputs[0].shape);
-  return {[pooling, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+  return {[pooling, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     for (int64_t n = 0; n < in[0].shape[0]; ++n) {
-      const float* x = frame.at(in[0]) + n * pooling.input_size();
-      float* y = frame.at(out[0]) + n * pooling.output_size();
-      int32_t* choice = frame.at<int32_t>(out[1]) + n * pooling.output_size();
+      const float* x = ctx.at(in[0]) + n * pooling.input_size();
+      float* y = ctx.at(out[0]) + n * pooling.output_size();
+      int32_t* choice = ctx.at<int32_t>(out[1]) + n * pooling.output_size();
       vectorised([=] {
         pooling.for_each_tap([&](int64_t output, int64_t input, int32_t tap, bool first) {
           if (first) {
@@ -102,11 +101,11 @@ Kernel make_kernel(const MaxPool& op, const Instruction& instruction) {
 template <>
 Kernel make_kernel(const MaxPoolGrad& op, const Instruction& instruction) {
   const Pooling pooling(op.window, op.input);
-  return {[pooling, &in = instruction.inputs, &out = instruction.outputs](const Frame& frame) {
+  return {[pooling, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     for (int64_t n = 0; n < in[0].shape[0]; ++n) {
-      const float* dy = frame.at(in[0]) + n * pooling.output_size();
-      const int32_t* choice = frame.at<int32_t>(in[1]) + n * pooling.output_size();
-      float* dx = frame.at(out[0]) + n * pooling.input_size();
+      const float* dy = ctx.at(in[0]) + n * pooling.output_size();
+      const int32_t* choice = ctx.at<int32_t>(in[1]) + n * pooling.output_size();
+      float* dx = ctx.at(out[0]) + n * pooling.input_size();
       std::fill_n(dx, pooling.input_size(), 0.0F);
       vectorised([=] {
         pooling.for_each_tap([&](int64_t output, int64_t input, int32_t tap, bool /*first*/) {

@@ -1,41 +1,74 @@
 #include "backend/cpu/program.hpp"
 
-#include <algorithm>
+#include <utility>
 
+#include "backend/cpu/packed_weights.hpp"
 #include "backend/cpu/passes.hpp"
-#include "lockstep/backend/cpu/cpu.hpp"
+#include "backend/cpu/simd.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/half.hpp"
 
-namespace lockstep {
+namespace lockstep::cpu {
+namespace {
 
-cpu::CpuProgram::CpuProgram(Schedule schedule, const ModelSpec& spec, KernelLibrary& library,
-                            int workers)
-    : schedule_(std::move(schedule)), workers_(workers), open_ends_(schedule_.instructions.size()) {
+Kernel kernel_for(const Instruction& instruction, PackedWeights& packed) {
+  const auto make = [&]<class OpType>(const OpType& op) -> Kernel {
+    if constexpr (IsAlias<OpType>) {
+      fail("assign_strides left the {} of layer {}", op.name, instruction.layer);
+    } else if constexpr (requires { make_kernel(op, instruction, packed); }) {
+      return make_kernel(op, instruction, packed);
+    } else {
+      return make_kernel(op, instruction);
+    }
+  };
+  return std::visit(make, instruction.op);
+}
+
+template <DType dtype>
+void round_in_place(float* values, int64_t count) {
+  vectorised([=] {
+    for (int64_t i = 0; i < count; ++i) {
+      values[i] = rounded_to(dtype, values[i]);
+    }
+  });
+}
+
+// Emulates half precision: the kernel computes in fp32, and its outputs are then rounded as
+// Value::rounded_to says, so that they overflow and underflow as they would on a GPU.
+Kernel with_rounding(Kernel kernel, const Instruction& instruction) {
+  for (const Operand& output : instruction.outputs) {
+    if (output.rounded_to == DType::f32) {
+      continue;
+    }
+    const auto round =
+        output.rounded_to == DType::bf16 ? round_in_place<DType::bf16> : round_in_place<DType::f16>;
+    kernel.run = [run = std::move(kernel.run), round, &output](const Context& ctx) {
+      run(ctx);
+      round(ctx.at(output), output.size());
+    };
+  }
+  return kernel;
+}
+
+}  // namespace
+
+CpuProgram::CpuProgram(Schedule schedule, std::vector<size_t> bucket_ends, PackedWeights& packed,
+                       int workers)
+    : schedule_(std::move(schedule)), bucket_ends_(std::move(bucket_ends)), workers_(workers) {
   for (const Instruction& instruction : schedule_.instructions) {
-    kernels_.push_back(library.kernel_for(instruction));
+    kernels_.push_back(with_rounding(kernel_for(instruction, packed), instruction));
     scratch_bytes_ = std::max(scratch_bytes_, kernels_.back().scratch_bytes);
   }
-  int64_t open_end = 0;
-  for (int64_t at = std::ssize(open_ends_) - 1; at >= 0; --at) {
-    open_ends_[at] = open_end;
-    for (const int index : accumulated_parameters(schedule_.instructions[at])) {
-      const TensorSpec& parameter = spec.parameters.at(index);
-      open_end = std::max(open_end, parameter.offset + parameter.size());
-    }
-  }
 }
 
-int64_t cpu::CpuProgram::default_grains_in_flight() const {
-  return cpu_grains_per_worker * workers_;
-}
+}  // namespace lockstep::cpu
 
-CpuFootprint cpu_footprint(const ModelSpec& spec, Graph graph) {
-  cpu::KernelLibrary library;
-  const cpu::CpuProgram program(lower(std::move(graph), cpu::passes), spec, library, 1);
-  CpuFootprint footprint = {library.packed_bytes(), program.worker_bytes()};
+lockstep::CpuFootprint lockstep::cpu_footprint(const ModelSpec& /*spec*/, Graph graph) {
+  cpu::PackedWeights packed;
+  const cpu::CpuProgram program(lower(std::move(graph), cpu::passes), {}, packed, 1);
+  CpuFootprint footprint = {packed.bytes(), program.worker_bytes()};
   for (const Operand& input : program.schedule().inputs) {
     footprint.input_bytes += input.bytes();
   }
   return footprint;
 }
-
-}  // namespace lockstep

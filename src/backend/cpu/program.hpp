@@ -1,29 +1,35 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
-#include "backend/cpu/kernel_library.hpp"
+#include "backend/cpu/kernel.hpp"
+#include "lockstep/backend/cpu/cpu.hpp"
 
 namespace lockstep::cpu {
 
 class CpuProgram : public Program {
  public:
-  CpuProgram(Schedule schedule, const ModelSpec& spec, KernelLibrary& library, int workers);
+  // `bucket_ends` comes from Reducer::bucket_ends().
+  CpuProgram(Schedule schedule, std::vector<size_t> bucket_ends, PackedWeights& packed,
+             int workers);
 
   const Schedule& schedule() const override { return schedule_; }
-  int64_t default_grains_in_flight() const override;
+  int64_t default_grains_in_flight() const override { return cpu_grains_per_worker * workers_; }
 
   const std::vector<Kernel>& kernels() const { return kernels_; }
   int64_t worker_bytes() const { return schedule_.arena_bytes + scratch_bytes_; }
 
-  // No later kernel than this one adds to the gradient from the returned float on.
-  int64_t open_end_after(size_t kernel) const { return open_ends_[kernel]; }
+  // The number of gradient buckets to which no later kernel adds.
+  size_t complete_buckets_after(size_t kernel) const {
+    return std::ranges::upper_bound(bucket_ends_, kernel + 1) - bucket_ends_.begin();
+  }
 
  private:
   Schedule schedule_;
+  std::vector<size_t> bucket_ends_;
   int workers_;
   std::vector<Kernel> kernels_;
-  std::vector<int64_t> open_ends_;
   int64_t scratch_bytes_ = 0;
 };
 

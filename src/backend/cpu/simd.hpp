@@ -4,11 +4,9 @@
 #include <cstdint>
 #include <cstring>
 
-#include "backend/cpu/vectorise.hpp"
-
-// Explicit vectors, for the kernels that must keep their sums in registers. A kernel is a template
-// on the vector type V, and with_simd() compiles it for each instruction set. Unlike a plain loop
-// under vectorised(), it may round differently on each.
+// Run-time dispatch: with_simd() compiles a kernel once for each instruction set. The kernel is a
+// template on the vector type V, so its results may depend on the width. Plain loops use
+// vectorised() instead, which gives the same bits at every width.
 
 #if defined(__x86_64__) && defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)
 #define LOCKSTEP_WIDE_VECTORS
@@ -20,9 +18,16 @@
 // Wide vectors are passed only to functions that are inlined, so no calling convention applies.
 #pragma GCC diagnostic ignored "-Wpsabi"
 #define LOCKSTEP_INLINE [[gnu::always_inline]] inline
-// After the parameters of a lambda that another lambda calls. GCC may else copy it out of line for
-// the base instruction set, which is slow and shows as the symbol add_product in the object file.
+// For a lambda that another lambda calls; write it after the parameters. Otherwise GCC may compile
+// the lambda out of line for the base instruction set, which is slow. The symptom is the symbol
+// add_product in the object file.
 #define LOCKSTEP_INLINE_LAMBDA __attribute__((always_inline))
+// Before a loop: no iteration reads what another stores, so no run-time test for overlap is needed.
+#ifdef __clang__
+#define LOCKSTEP_NO_OVERLAP _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define LOCKSTEP_NO_OVERLAP _Pragma("GCC ivdep")
+#endif
 
 namespace lockstep::cpu {
 
@@ -87,10 +92,8 @@ template <class Body>
   body.template operator()<Floats4>();
 }
 
-// The most that the processor has, and that the variable LOCKSTEP_MAX_LANES allows.
+// The width that with_simd() uses: the largest that the processor and LOCKSTEP_MAX_LANES allow.
 int64_t choose_simd_lanes();
-
-// Of the vectors that with_simd() uses.
 inline int64_t simd_lanes() {
   static const int64_t lanes = choose_simd_lanes();
   return lanes;
@@ -105,6 +108,13 @@ void with_simd(Body body) {
   }
 #endif
   with_floats4(body);
+}
+
+// Leaves the vectorising to the compiler, which without fast-math reorders and fuses nothing.
+// Capture by value: a loop bound or pointer behind a reference may alias the loop's stores.
+template <class Body>
+void vectorised(Body body) {
+  with_simd([body]<class V>() { body(); });
 }
 
 template <class V>

@@ -34,10 +34,10 @@ LOCKSTEP_INLINE void sum_columns(const float* x, int64_t rows, int64_t width, do
 // Unsigned, so that an overflow wraps around. The order of the terms then cannot matter.
 template <class Unsigned>
 Kernel integer_sum(const std::array<int64_t, 3>& extents, const Operand& x, const Operand& y) {
-  return {[&x, &y, summed = extents[1], inner = extents[2]](const Frame& frame) {
-    std::fill_n(frame.at<Unsigned>(y), y.size(), 0);
+  return {[&x, &y, summed = extents[1], inner = extents[2]](const Context& ctx) {
+    std::fill_n(ctx.at<Unsigned>(y), y.size(), 0);
     for (int64_t i = 0, count = x.size(); i < count; ++i) {
-      frame.at<Unsigned>(y)[i / (summed * inner) * inner + i % inner] += frame.at<Unsigned>(x)[i];
+      ctx.at<Unsigned>(y)[i / (summed * inner) * inner + i % inner] += ctx.at<Unsigned>(x)[i];
     }
   }};
 }
@@ -51,10 +51,10 @@ Kernel make_kernel(const Sum& op, const Instruction& instruction) {
     const auto make = dtype == DType::i32 ? integer_sum<uint32_t> : integer_sum<uint64_t>;
     return make(extents, instruction.inputs[0], instruction.outputs[0]);
   }
-  const auto run = [&instruction, extents](const Frame& frame) {
-    const float* x = frame.at(instruction.inputs[0]);
-    float* y = frame.at(instruction.outputs[0]);
-    auto* totals = reinterpret_cast<double*>(frame.scratch);
+  const auto run = [&instruction, extents](const Context& ctx) {
+    const float* x = ctx.at(instruction.inputs[0]);
+    float* y = ctx.at(instruction.outputs[0]);
+    auto* totals = reinterpret_cast<double*>(ctx.scratch);
     with_simd([=]<class V>() {
       const auto [outer, summed, inner] = extents;
       for (int64_t o = 0; o < outer; ++o) {

@@ -18,7 +18,7 @@ using winograd::transform_square;
 
 constexpr int64_t line_floats = 16;
 
-// An odd number of cache lines, so that the points do not compete for the same sets.
+// Rounds up to an odd number of cache lines, so that the points use different cache sets.
 int64_t spread_out(int64_t floats) {
   return (ceil_div(floats, line_floats) | 1) * line_floats;
 }
@@ -64,7 +64,7 @@ struct PointMatrices {
         point_stride(spread_out(rows * row_stride)),
         memory(plan.take(points * point_stride)) {}
 
-  float* at(const Frame& frame, int point) const { return memory.in(frame) + point * point_stride; }
+  float* at(const Context& ctx, int point) const { return memory.in(ctx) + point * point_stride; }
 };
 
 struct Margins {
@@ -81,8 +81,8 @@ struct TileBlock {
 // Takes the square at each tile, moved up and left by the margins, to the points.
 template <class Rule>
 void to_points(const float* maps, MapSizes map, Margins margins, TileBlock block,
-               PointMatrices matrices, const Frame& frame) {
-  with_simd([=, first_point = matrices.at(frame, 0)]<class V>() {
+               PointMatrices matrices, const Context& ctx) {
+  with_simd([=, first_point = matrices.at(ctx, 0)]<class V>() {
     const int64_t row_floats = map.width * map.channels;
     const auto visit = [&](int64_t at, int64_t sample, int64_t row, int64_t column) {
       const int64_t top = row - margins.top;
@@ -115,9 +115,9 @@ void to_points(const float* maps, MapSizes map, Margins margins, TileBlock block
   });
 }
 
-void from_points(PointMatrices matrices, const Frame& frame, TileBlock block, MapSizes map,
+void from_points(PointMatrices matrices, const Context& ctx, TileBlock block, MapSizes map,
                  float* maps) {
-  with_simd([=, first_point = matrices.at(frame, 0)]<class V>() {
+  with_simd([=, first_point = matrices.at(ctx, 0)]<class V>() {
     const auto visit = [&](int64_t at, int64_t sample, int64_t row, int64_t column) {
       const int64_t rows = map.height - row;
       const int64_t columns = map.width - column;
@@ -178,9 +178,9 @@ void pack_points(const float* weights, int64_t inputs, int64_t outputs, bool bac
 }
 
 // From a matrix {filters, channels} for each point.
-void points_to_filters(PointMatrices sums, const Frame& frame, int64_t filters, int64_t channels,
+void points_to_filters(PointMatrices sums, const Context& ctx, int64_t filters, int64_t channels,
                        float* gradient) {
-  with_simd([=, first_point = sums.at(frame, 0)]<class V>() {
+  with_simd([=, first_point = sums.at(ctx, 0)]<class V>() {
     for (int64_t filter = 0; filter < filters; ++filter) {
       for_each_vector<V>(channels, [&](int64_t c) {
         const float* from = first_point + filter * sums.row_stride + c;
@@ -208,47 +208,39 @@ int64_t tiles_in_block(const Tiles& tiles, int64_t most) {
   return round_up(ceil_div(tiles.count, ceil_div(tiles.count, most)), 6);
 }
 
-Kernel convolve_by_points(MapSizes in, MapSizes out, Margins margins, bool backward,
-                          const Instruction& instruction, PackedWeights& packed) {
+Kernel convolve_by_points(const ConvSizes& sizes, bool forward, const Instruction& instruction,
+                          PackedWeights& packed) {
+  const MapSizes in = forward ? sizes.x : sizes.y;
+  const MapSizes out = forward ? sizes.y : sizes.x;
+  const auto margin = [&](const WindowDim& dim) { return forward ? dim.padding : 2 - dim.padding; };
+  const Margins margins = {margin(sizes.window.rows), margin(sizes.window.columns)};
   const int64_t weights_stride = spread_out(packed_floats(in.channels, out.channels));
   const auto weights =
-      packed.add(instruction.inputs[1], backward ? "points, flipped" : "points",
+      packed.add(instruction.inputs[1], forward ? "points" : "points, flipped",
                  points * weights_stride, [=](const float* plain, float* copy, int /*part*/) {
-                   pack_points(plain, in.channels, out.channels, backward, copy);
+                   pack_points(plain, in.channels, out.channels, !forward, copy);
                  });
   const Tiles tiles(out);
   const int64_t block_size = tiles_in_block(tiles, std::clamp<int64_t>(in.channels, 36, 96));
   ScratchPlan plan(weights.scratch_bytes);
   const PointMatrices inputs(plan, block_size, in.channels);
   const PointMatrices outputs(plan, block_size, out.channels);
-  const auto run = [=, &instruction](const Frame& frame) {
-    const float* filters = weights.find(frame);
+  const auto run = [=, &instruction](const Context& ctx) {
+    const float* filters = weights.find(ctx);
     for (int64_t first = 0; first < tiles.count; first += block_size) {
       const TileBlock block = {tiles, first, std::min(block_size, tiles.count - first)};
-      to_points<winograd::InputToPoints>(frame.at(instruction.inputs[0]), in, margins, block,
-                                         inputs, frame);
+      to_points<winograd::InputToPoints>(ctx.at(instruction.inputs[0]), in, margins, block, inputs,
+                                         ctx);
       for (int point = 0; point < points; ++point) {
-        multiply_small({block.size, outputs.row_stride, in.channels, outputs.at(frame, point),
+        multiply_small({block.size, outputs.row_stride, in.channels, outputs.at(ctx, point),
                         outputs.row_stride},
-                       {inputs.at(frame, point), inputs.row_stride},
+                       {inputs.at(ctx, point), inputs.row_stride},
                        packed_panels(filters + point * weights_stride, in.channels));
       }
-      from_points(outputs, frame, block, out, frame.at(instruction.outputs[0]));
+      from_points(outputs, ctx, block, out, ctx.at(instruction.outputs[0]));
     }
   };
   return {run, plan.bytes()};
-}
-
-Kernel winograd_forward(const ConvSizes& sizes, const Instruction& instruction,
-                        PackedWeights& packed) {
-  const Margins margins = {sizes.window.rows.padding, sizes.window.columns.padding};
-  return convolve_by_points(sizes.x, sizes.y, margins, false, instruction, packed);
-}
-
-Kernel winograd_input_grad(const ConvSizes& sizes, const Instruction& instruction,
-                           PackedWeights& packed) {
-  const Margins margins = {2 - sizes.window.rows.padding, 2 - sizes.window.columns.padding};
-  return convolve_by_points(sizes.y, sizes.x, margins, true, instruction, packed);
 }
 
 Kernel winograd_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
@@ -261,21 +253,20 @@ Kernel winograd_weight_grad(const ConvSizes& sizes, const Instruction& instructi
   const PointMatrices x(plan, block_size, channels);
   const PointMatrices dy(plan, block_size, filters);
   const PointMatrices sums(plan, filters, channels);
-  const auto run = [=, &instruction](const Frame& frame) {
+  const auto run = [=, &instruction](const Context& ctx) {
     for (int64_t first = 0; first < tiles.count; first += block_size) {
       const TileBlock block = {tiles, first, std::min(block_size, tiles.count - first)};
-      to_points<winograd::InputToPoints>(frame.at(instruction.inputs[0]), sizes.x, margins, block,
-                                         x, frame);
-      to_points<winograd::Evaluate<tile_side>>(frame.at(instruction.inputs[1]), sizes.y, {0, 0},
-                                               block, dy, frame);
+      to_points<winograd::InputToPoints>(ctx.at(instruction.inputs[0]), sizes.x, margins, block, x,
+                                         ctx);
+      to_points<winograd::Evaluate<tile_side>>(ctx.at(instruction.inputs[1]), sizes.y, {0, 0},
+                                               block, dy, ctx);
       for (int point = 0; point < points; ++point) {
-        multiply_small({filters, sums.row_stride, block.size, sums.at(frame, point),
-                        sums.row_stride, first > 0},
-                       {dy.at(frame, point), 1, dy.row_stride},
-                       panels_in_place(x.at(frame, point), x.row_stride));
+        multiply_small(
+            {filters, sums.row_stride, block.size, sums.at(ctx, point), sums.row_stride, first > 0},
+            {dy.at(ctx, point), 1, dy.row_stride}, panels_in_place(x.at(ctx, point), x.row_stride));
       }
     }
-    points_to_filters(sums, frame, filters, channels, frame.at(instruction.outputs[0]));
+    points_to_filters(sums, ctx, filters, channels, ctx.at(instruction.outputs[0]));
   };
   return {run, plan.bytes()};
 }
@@ -283,8 +274,8 @@ Kernel winograd_weight_grad(const ConvSizes& sizes, const Instruction& instructi
 // With fewer channels, smaller maps or fewer tiles, the transforms and the passes over four times
 // the weights cost more than they save.
 bool suits_winograd(const ConvSizes& sizes) {
-  const auto fits = [](const WindowDim& slide) {
-    return slide.size == 3 && slide.stride == 1 && slide.dilation == 1;
+  const auto fits = [](const WindowDim& dim) {
+    return dim.size == 3 && dim.stride == 1 && dim.dilation == 1;
   };
   const Tiles tiles(sizes.y);
   return sizes.groups == 1 && fits(sizes.window.rows) && fits(sizes.window.columns) &&
@@ -295,7 +286,6 @@ bool suits_winograd(const ConvSizes& sizes) {
 
 }  // namespace
 
-const ConvMethod winograd_conv = {suits_winograd, winograd_forward, winograd_input_grad,
-                                  winograd_weight_grad};
+const ConvMethod winograd_conv = {suits_winograd, convolve_by_points, winograd_weight_grad};
 
 }  // namespace lockstep::cpu

@@ -41,10 +41,10 @@ uint64_t float_mode() {
 void set_float_mode(uint64_t /*mode*/) {}
 #endif
 
-// Waking a thread takes longer than many passes of a step, so a worker first stays awake a while.
-// It yields, so that the loader or another rank can have the core.
+// Waking a thread takes longer than many of the passes in a step, so a worker spins briefly before
+// it sleeps. It yields, so that the loader or another rank can use the core.
 template <class Condition>
-bool comes_true_soon(Condition condition) {
+bool spin_until(Condition condition) {
   constexpr double awake_seconds = 500e-6;
   for (const Stopwatch waited; !condition(); std::this_thread::yield()) {
     if (waited.seconds() > awake_seconds) {
@@ -91,11 +91,11 @@ void Workers::for_each(int64_t items, const Task& task, const std::function<void
 
   const auto is_done = [&] { return unfinished_ == 0; };
   while (meanwhile && !is_done()) {
-    attempt(meanwhile);
+    run_catching(meanwhile);
     std::unique_lock lock(mutex_);
     work_done_.wait_for(lock, std::chrono::microseconds(20), is_done);
   }
-  if (!comes_true_soon(is_done)) {
+  if (!spin_until(is_done)) {
     std::unique_lock lock(mutex_);
     work_done_.wait(lock, is_done);
   }
@@ -108,7 +108,7 @@ void Workers::serve(int worker) {
   const auto is_needed = [&] { return stopping_ || untaken_ > 0; };
   while (!stopping_) {
     take_items(worker);
-    if (!comes_true_soon(is_needed)) {
+    if (!spin_until(is_needed)) {
       std::unique_lock lock(mutex_);
       work_ready_.wait(lock, is_needed);
     }
@@ -119,7 +119,7 @@ void Workers::take_items(int worker) {
   const uint64_t callers_mode = float_mode();
   set_float_mode(callers_mode | flush_bits);
   for (int64_t untaken = untaken_--; untaken > 0; untaken = untaken_--) {
-    attempt([this, untaken, worker] { (*task_)(items_ - untaken, worker); });
+    run_catching([this, untaken, worker] { (*task_)(items_ - untaken, worker); });
     if (--unfinished_ == 0 && worker != 0) {
       wake(work_done_);
     }
@@ -127,9 +127,9 @@ void Workers::take_items(int worker) {
   set_float_mode(callers_mode);
 }
 
-// An error has to wait until no worker uses the task any more.
+// Stores the first exception, which for_each() rethrows once no worker is using the task.
 template <class Action>
-void Workers::attempt(const Action& action) {
+void Workers::run_catching(const Action& action) {
   try {
     action();
   } catch (...) {
@@ -138,7 +138,7 @@ void Workers::attempt(const Action& action) {
   }
 }
 
-// With the lock, so that no thread is between its last look at the condition and its sleep.
+// Takes the lock, so that no thread is between testing its condition and going to sleep.
 void Workers::wake(std::condition_variable& sleepers) {
   const std::lock_guard lock(mutex_);
   sleepers.notify_all();

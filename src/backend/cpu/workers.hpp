@@ -31,14 +31,14 @@ class Workers {
   void serve(int worker);
   void take_items(int worker);
   template <class Action>
-  void attempt(const Action& action);
+  void run_catching(const Action& action);
   void wake(std::condition_variable& sleepers);
   void stop();
 
   int count_;
   const Task* task_ = nullptr;  // these two are read only by a worker that has taken an item
   int64_t items_ = 0;
-  std::atomic<int64_t> untaken_ = 0;  // negative once workers have come in vain
+  std::atomic<int64_t> untaken_ = 0;  // goes negative as workers find no item left
   std::atomic<int64_t> unfinished_ = 0;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Device memory as kernels take it. The lengths cost a GPU nothing. The test double checks every
+// Device memory as kernels take it. On a GPU the lengths are unused. The test double checks every
 // access against them, and adds them up as the bytes that a launch moves.
 
 #include <cstddef>
@@ -29,12 +29,17 @@ struct Array {
 };
 
 template <class T>
-Array<T> array_of(T* data, int64_t count) {
-  return {data, count * int64_t{sizeof(T)}};
+constexpr int64_t bytes_of(int64_t count) {
+  return count * int64_t{sizeof(T)};
 }
 
-// The dtype is no template argument, so that one kernel serves every mixture of precisions.
-struct Floats {
+template <class T>
+Array<T> array_of(T* data, int64_t count) {
+  return {data, bytes_of<T>(count)};
+}
+
+// An array of any dtype, known at run time, so that one kernel serves every mixture of precisions.
+struct AnyArray {
   std::byte* data = nullptr;
   int64_t bytes = 0;
   DType dtype = DType::f32;
@@ -44,7 +49,7 @@ struct Floats {
     return {reinterpret_cast<T*>(data), bytes};
   }
 
-  Floats part(int64_t first, int64_t count) const {
+  AnyArray part(int64_t first, int64_t count) const {
     const int64_t each = byte_size(dtype);
     return {data + first * each, count * each, dtype};
   }

@@ -15,13 +15,13 @@ struct Scores {
   int64_t queries;
   int64_t strip_length;
   int64_t first_row;  // among those of all samples and heads
-  Floats products;
-  Floats bias;  // may be empty
+  AnyArray products;
+  AnyArray bias;  // may be empty
   int64_t bias_stride[4];
 };
 
 struct Query {
-  int64_t seen;          // the keys before this one
+  int64_t seen;          // the number of keys that the query attends to
   int64_t end_of_strip;  // the products read no weight from this key on
   int64_t bias_start;
 
@@ -36,7 +36,7 @@ struct Query {
                  head % scores.op.heads * scores.bias_stride[1] + place * scores.bias_stride[2];
   }
 
-  // -Inf for the keys that it does not see.
+  // -Inf for masked keys.
   template <int Width>
   __device__ Pack<Width> scores_at(const Scores& scores, const Row& row, int64_t key) const {
     Pack<Width> pack = key < seen ? load<Width>(scores.products, row.start + key) : Pack<Width>{};
@@ -53,7 +53,7 @@ struct Query {
 };
 
 template <int Width>
-KERNEL attention_softmax(Rows rows, Scores scores, Floats weights, Floats normalisers) {
+KERNEL attention_softmax(Rows rows, Scores scores, AnyArray weights, AnyArray normalisers) {
   const Row row(rows);
   const Query query(scores, row);
   const auto values = [&](int64_t key) { return query.scores_at<Width>(scores, row, key); };
@@ -74,8 +74,8 @@ KERNEL attention_softmax(Rows rows, Scores scores, Floats weights, Floats normal
 
 // dscore = scale * weight * (dweight - the weighted mean of dweight)
 template <int Width>
-KERNEL weigh_keys_backwards(Rows rows, Scores scores, Floats normalisers, Floats dweights,
-                            Floats weights, Floats dscores) {
+KERNEL attention_softmax_grad(Rows rows, Scores scores, AnyArray normalisers, AnyArray dweights,
+                              AnyArray weights, AnyArray dscores) {
   const Row row(rows);
   const Query query(scores, row);
   const float largest = load_one(normalisers, 2 * (scores.first_row + row.index));
@@ -105,14 +105,14 @@ KERNEL weigh_keys_backwards(Rows rows, Scores scores, Floats normalisers, Floats
 // What both passes share. The instruction's inputs from `first_input` on are the attention's.
 class AttentionPlan {
  public:
-  AttentionPlan(const Attention& op, size_t first_input, Preparation& at)
-      : dtype(common_dtype(at.in(first_input), at.in(first_input + op.sources() - 1))),
-        sources(op, &at.in(first_input), dtype, at),
+  AttentionPlan(const Attention& op, size_t first_input, Setup& setup)
+      : dtype(common_dtype(setup.in(first_input), setup.in(first_input + op.sources() - 1))),
+        sources(op, &setup.in(first_input), dtype, setup),
         op_(op),
         bias_input_(first_input + op.sources()),
-        all_heads_(at.in(first_input).shape[0] * op.heads),
-        queries_(at.in(first_input).shape[1]),
-        keys_(at.in(bias_input_ - 1).shape[1]),
+        all_heads_(setup.in(first_input).shape[0] * op.heads),
+        queries_(setup.in(first_input).shape[1]),
+        keys_(setup.in(bias_input_ - 1).shape[1]),
         depth_(sources.arrays()[0].depth()) {
     constexpr int64_t max_scores = 1 << 26;
     constexpr int64_t max_heads = 4096;
@@ -121,12 +121,12 @@ class AttentionPlan {
                                     ceil_div(all_heads_, max_heads));
     heads_at_once_ = ceil_div(all_heads_, rounds);
     strip_length_ = op.causal && queries_ == keys_ ? causal_strip : std::max(queries_, keys_);
-    products_ = square(DType::f32, at);
+    products_ = square(DType::f32, setup);
   }
 
-  // Room for one value for each query and key of a round.
-  Operand square(DType of, Preparation& at) const {
-    return at.scratch({heads_at_once_, queries_, keys_}, of);
+  // Scratch of shape {heads of a round, queries, keys}, called a square below.
+  Operand square(DType of, Setup& setup) const {
+    return setup.scratch({heads_at_once_, queries_, keys_}, of);
   }
 
   std::vector<Round> rounds() const {
@@ -140,56 +140,56 @@ class AttentionPlan {
   Rows rows(const Round& round) const { return last_axis_rows({round.count * queries_, keys_}); }
 
   // {queries, depth} x {keys, depth}' -> a square
-  void pair_up(const Call& call, const Round& round, const Matrices& of_queries,
-               const Matrices& of_keys, const Operand& square) const {
+  void dot_products(const Context& ctx, const Round& round, const Matrices& of_queries,
+                    const Matrices& of_keys, const Operand& square) const {
     for (int64_t first = 0; first < queries_; first += strip_length_) {
       const Product product = {
           {false, true}, round.count, strip(first, queries_), depth_, first + strip(first, keys_)};
-      multiply(call, product, of_queries.from(first), of_keys, matrices(call, square).from(first));
+      multiply(ctx, product, of_queries.from(first), of_keys, matrices(ctx, square).from(first));
     }
   }
 
   // a square x {keys, depth} -> {queries, depth}
-  void sum_over_keys(const Call& call, const Round& round, const Operand& square,
+  void sum_over_keys(const Context& ctx, const Round& round, const Operand& square,
                      const Matrices& of_keys, const Matrices& result) const {
     for (int64_t first = 0; first < queries_; first += strip_length_) {
       const Product product = {
           {}, round.count, strip(first, queries_), first + strip(first, keys_), depth_};
-      multiply(call, product, matrices(call, square).from(first), of_keys, result.from(first));
+      multiply(ctx, product, matrices(ctx, square).from(first), of_keys, result.from(first));
     }
   }
 
   // a square' x {queries, depth} -> {keys, depth}
-  void sum_over_queries(const Call& call, const Round& round, const Operand& square,
+  void sum_over_queries(const Context& ctx, const Round& round, const Operand& square,
                         const Matrices& of_queries, const Matrices& result) const {
     for (int64_t first = 0; first < keys_; first += strip_length_) {
       const Product product = {
           {true, false}, round.count, strip(first, keys_), queries_ - first, depth_};
-      multiply(call, product, matrices(call, square).from(first, first), of_queries.from(first),
+      multiply(ctx, product, matrices(ctx, square).from(first, first), of_queries.from(first),
                result.from(first));
     }
   }
 
   // The part of a square that a round uses.
-  Floats used(const Call& call, const Round& round, const Operand& square) const {
-    return call.floats(square).part(0, round.count * queries_ * keys_);
+  AnyArray used(const Context& ctx, const Round& round, const Operand& square) const {
+    return ctx.array(square).part(0, round.count * queries_ * keys_);
   }
 
-  Scores score(const Call& call, const Round& round) const {
+  Scores score(const Context& ctx, const Round& round) const {
     Scores scores = {.op = op_,
                      .queries = queries_,
                      .strip_length = strip_length_,
                      .first_row = round.first * queries_,
-                     .products = used(call, round, products_),
-                     .bias = call.in(bias_input_)};
+                     .products = used(ctx, round, products_),
+                     .bias = ctx.in(bias_input_)};
     int64_t stride = 1;
     for (int axis = 3; axis >= 0 && scores.bias.data != nullptr; --axis) {
-      const int64_t extent = call.instruction.inputs[bias_input_].shape[axis];
+      const int64_t extent = ctx.instruction.inputs[bias_input_].shape[axis];
       scores.bias_stride[axis] = extent == 1 ? 0 : stride;
       stride *= extent;
     }
-    pair_up(call, round, sources.of(call, round, query_part), sources.of(call, round, key_part),
-            products_);
+    dot_products(ctx, round, sources.of(ctx, round, query_part), sources.of(ctx, round, key_part),
+                 products_);
     return scores;
   }
 
@@ -199,8 +199,8 @@ class AttentionPlan {
  private:
   int64_t strip(int64_t first, int64_t all) const { return std::min(strip_length_, all - first); }
 
-  Matrices matrices(const Call& call, const Operand& square) const {
-    return {call.floats(square), keys_, queries_ * keys_};
+  Matrices matrices(const Context& ctx, const Operand& square) const {
+    return {ctx.array(square), keys_, queries_ * keys_};
   }
 
   Attention op_;
@@ -217,53 +217,53 @@ class AttentionPlan {
 }  // namespace
 
 template <>
-Task prepare(const Attention& op, Preparation& at) {
-  const AttentionPlan plan(op, 0, at);
-  const Heads y(at.out(0), 1, op.heads, plan.dtype, at);
-  const Operand weights = plan.square(plan.dtype, at);
-  const auto enqueue = [=](const Call& call) {
+Kernel make_kernel(const Attention& op, Setup& setup) {
+  const AttentionPlan plan(op, 0, setup);
+  const Heads y(setup.out(0), 1, op.heads, plan.dtype, setup);
+  const Operand weights = plan.square(plan.dtype, setup);
+  const auto enqueue = [=](const Context& ctx) {
     for (const Heads& source : plan.sources.arrays()) {
-      source.split(call);
+      source.split(ctx);
     }
     for (const Round& round : plan.rounds()) {
       const Rows rows = plan.rows(round);
-      launch_blocks(FOR_WIDTH(attention_softmax, rows.width), call.stream, rows.blocks(), rows,
-                    plan.score(call, round), plan.used(call, round, weights), call.out(1));
-      plan.sum_over_keys(call, round, weights, plan.sources.of(call, round, value_part),
-                         y.of(call, round));
+      LAUNCH_ON(attention_softmax, ctx.stream, rows, plan.score(ctx, round),
+                plan.used(ctx, round, weights), ctx.out(1));
+      plan.sum_over_keys(ctx, round, weights, plan.sources.of(ctx, round, value_part),
+                         y.of(ctx, round));
     }
-    y.merge(call);
+    y.merge(ctx);
   };
   return {enqueue, true};
 }
 
 template <>
-Task prepare(const AttentionGrad& op, Preparation& at) {
-  const AttentionPlan plan(op.attention, 3, at);
-  const Heads dy(at.in(0), 1, op.attention.heads, plan.dtype, at);
-  const Triple gradients(op.attention, &at.out(0), plan.dtype, at);
-  const Operand dweights = plan.square(DType::f32, at);
-  const Operand weights = plan.square(plan.dtype, at);
-  const Operand dscores = plan.square(plan.dtype, at);
-  const auto enqueue = [=](const Call& call) {
+Kernel make_kernel(const AttentionGrad& op, Setup& setup) {
+  const AttentionPlan plan(op.attention, 3, setup);
+  const Heads dy(setup.in(0), 1, op.attention.heads, plan.dtype, setup);
+  const Triple gradients(op.attention, &setup.out(0), plan.dtype, setup);
+  const Operand dweights = plan.square(DType::f32, setup);
+  const Operand weights = plan.square(plan.dtype, setup);
+  const Operand dscores = plan.square(plan.dtype, setup);
+  const auto enqueue = [=](const Context& ctx) {
     for (const Heads& source : plan.sources.arrays()) {
-      source.split(call);
+      source.split(ctx);
     }
-    dy.split(call);
+    dy.split(ctx);
     for (const Round& round : plan.rounds()) {
-      const auto source = [&](Part part) { return plan.sources.of(call, round, part); };
-      const auto gradient = [&](Part part) { return gradients.of(call, round, part); };
+      const auto source = [&](Part part) { return plan.sources.of(ctx, round, part); };
+      const auto gradient = [&](Part part) { return gradients.of(ctx, round, part); };
       const Rows rows = plan.rows(round);
-      plan.pair_up(call, round, dy.of(call, round), source(value_part), dweights);
-      launch_blocks(FOR_WIDTH(weigh_keys_backwards, rows.width), call.stream, rows.blocks(), rows,
-                    plan.score(call, round), call.in(2), plan.used(call, round, dweights),
-                    plan.used(call, round, weights), plan.used(call, round, dscores));
-      plan.sum_over_keys(call, round, dscores, source(key_part), gradient(query_part));
-      plan.sum_over_queries(call, round, dscores, source(query_part), gradient(key_part));
-      plan.sum_over_queries(call, round, weights, dy.of(call, round), gradient(value_part));
+      plan.dot_products(ctx, round, dy.of(ctx, round), source(value_part), dweights);
+      LAUNCH_ON(attention_softmax_grad, ctx.stream, rows, plan.score(ctx, round), ctx.in(2),
+                plan.used(ctx, round, dweights), plan.used(ctx, round, weights),
+                plan.used(ctx, round, dscores));
+      plan.sum_over_keys(ctx, round, dscores, source(key_part), gradient(query_part));
+      plan.sum_over_queries(ctx, round, dscores, source(query_part), gradient(key_part));
+      plan.sum_over_queries(ctx, round, weights, dy.of(ctx, round), gradient(value_part));
     }
     for (const Heads& array : gradients.arrays()) {
-      array.merge(call);
+      array.merge(ctx);
     }
   };
   return {enqueue, true};

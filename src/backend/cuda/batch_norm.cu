@@ -1,7 +1,7 @@
-// Batch norm on {rows, channels}, with the ReLU and the residual that lower() folds in.
+// Batch norm on {rows, channels}, with the ReLU and the residual that the passes fuse into it.
 
+#include "backend/cuda/accumulate.cuh"
 #include "backend/cuda/columns.cuh"
-#include "backend/cuda/sinks.cuh"
 #include "lockstep/backend/op_math.hpp"
 
 namespace lockstep::cuda {
@@ -10,11 +10,11 @@ namespace {
 // The sums are of the distances from the first row, so a large mean cannot swamp the variance.
 struct WriteMoments {
   int64_t rows;
-  Floats first_row;
-  Floats mean;
-  Floats variance;
-  AddMoments pooled;
-  AddAtomically totals;  // null unless the moments are to be pooled
+  AnyArray first_row;
+  AnyArray mean;
+  AnyArray variance;
+  AddMoments add;
+  AddAtomically totals;  // null without an AddMoments epilogue
 
   __device__ void operator()(int64_t channel, Pair sums) const {
     const double shift = sums.first / static_cast<double>(rows);
@@ -24,35 +24,35 @@ struct WriteMoments {
     store_one(mean, channel, own_mean);
     store_one(variance, channel, own_variance);
     if (totals.words != nullptr) {
-      add_moments(pooled.first_total, pooled.count, channel, own_mean, own_variance, totals);
+      add_moments(add.first_total, add.count, channel, own_mean, own_variance, totals);
     }
   }
 };
 
 template <int Width>
-KERNEL sum_moments(Tiling tiling, Floats x, Array<Pair> partials, WriteMoments finish) {
-  const Share share(tiling);
-  const Pack<Width> origin = load<Width>(x, share.column);
+KERNEL sum_moments(Tiling tiling, AnyArray x, Array<Pair> partials, WriteMoments finish) {
+  const Slice slice(tiling);
+  const Pack<Width> origin = load<Width>(x, slice.column);
   Pairs<Width> sums = {};
-  for (int64_t at = share.first; at < share.end; at += share.step) {
+  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
     const Pack<Width> values = load<Width>(x, at);
     for (int i = 0; i < Width; ++i) {
       const double distance = static_cast<double>(values[i]) - origin[i];
       sums.of[i] = sums.of[i] + Pair{distance, distance * distance};
     }
   }
-  deliver(tiling, share, sums, partials, finish);
+  reduce_tile(tiling, slice, sums, partials, finish);
 }
 
 struct Norm {
   BatchNorm op;
-  Floats weight;
-  Floats bias;
-  Floats mean;
-  Floats variance;
+  AnyArray weight;
+  AnyArray bias;
+  AnyArray mean;
+  AnyArray variance;
 };
 
-// What a thread keeps of its channels while it walks down the rows.
+// The coefficients of a thread's channels, loaded once for all its rows.
 template <int Width>
 struct Channels {
   Pack<Width> mean;
@@ -90,10 +90,10 @@ __device__ Pack<Width> through_relu(const BatchNorm& op, Pack<Width> dy, const P
 }
 
 template <int Width>
-KERNEL normalise(Tiling tiling, Norm norm, Floats x, Floats residual, Floats y) {
-  const Share share(tiling);
-  const Channels<Width> channels(norm, share.column);
-  for (int64_t at = share.first; at < share.end; at += share.step) {
+KERNEL normalise(Tiling tiling, Norm norm, AnyArray x, AnyArray residual, AnyArray y) {
+  const Slice slice(tiling);
+  const Channels<Width> channels(norm, slice.column);
+  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
     Pack<Width> values = channels.output(load<Width>(x, at));
     if (norm.op.adds_residual) {
       values = values + load<Width>(residual, at);
@@ -107,18 +107,18 @@ KERNEL normalise(Tiling tiling, Norm norm, Floats x, Floats residual, Floats y) 
 
 // Only for a norm that adds a residual.
 struct ResidualArrays {
-  Floats y;
-  Floats second_dy;  // may be empty
-  Floats masked_dy;
+  AnyArray y;
+  AnyArray second_dy;  // may be empty
+  AnyArray masked_dy;
 };
 
 template <int Width>
-KERNEL sum_norm_gradients(Tiling tiling, Norm norm, Floats dy, Floats x, ResidualArrays residual,
-                          Array<Pair> partials, GainAndBias finish) {
-  const Share share(tiling);
-  const Channels<Width> channels(norm, share.column);
+KERNEL sum_norm_gradients(Tiling tiling, Norm norm, AnyArray dy, AnyArray x,
+                          ResidualArrays residual, Array<Pair> partials, WeightAndBias finish) {
+  const Slice slice(tiling);
+  const Channels<Width> channels(norm, slice.column);
   Pairs<Width> sums = {};
-  for (int64_t at = share.first; at < share.end; at += share.step) {
+  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
     const Pack<Width> values = load<Width>(x, at);
     Pack<Width> gradients = load<Width>(dy, at);
     if (residual.second_dy.data != nullptr) {
@@ -135,22 +135,22 @@ KERNEL sum_norm_gradients(Tiling tiling, Norm norm, Floats dy, Floats x, Residua
       sums.of[i] = sums.of[i] + Pair{gradient * channels.standardised(i, values[i]), gradient};
     }
   }
-  deliver(tiling, share, sums, partials, finish);
+  reduce_tile(tiling, slice, sums, partials, finish);
 }
 
 // dx = scale * (dy - mean of dy - standardised x * mean of (dy * standardised x))
 template <int Width>
-KERNEL norm_input_gradient(Tiling tiling, Norm norm, Floats dweight, Floats dbias, Floats dy,
-                           Floats x, Floats dx) {
-  const Share share(tiling);
-  const Channels<Width> channels(norm, share.column);
-  Pack<Width> slope = load<Width>(dweight, share.column);
-  Pack<Width> offset = load<Width>(dbias, share.column);
+KERNEL norm_input_gradient(Tiling tiling, Norm norm, AnyArray dweight, AnyArray dbias, AnyArray dy,
+                           AnyArray x, AnyArray dx) {
+  const Slice slice(tiling);
+  const Channels<Width> channels(norm, slice.column);
+  Pack<Width> slope = load<Width>(dweight, slice.column);
+  Pack<Width> offset = load<Width>(dbias, slice.column);
   for (int i = 0; i < Width; ++i) {
     slope[i] /= static_cast<float>(tiling.rows);
     offset[i] /= static_cast<float>(tiling.rows);
   }
-  for (int64_t at = share.first; at < share.end; at += share.step) {
+  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
     const Pack<Width> values = load<Width>(x, at);
     Pack<Width> gradients = through_relu(norm.op, load<Width>(dy, at), channels.output(values));
     for (int i = 0; i < Width; ++i) {
@@ -168,44 +168,41 @@ Tiling tile_channels(const Operand& x) {
 }  // namespace
 
 template <>
-Task prepare(const BatchNorm& op, Preparation& at) {
-  const Tiling tiling = tile_channels(at.in(0));
-  const std::optional<AddMoments> pooled = at.epilogue<AddMoments>(1);
-  return {[=, scratch = tiling.take_partials(at)](const Call& call) {
-    const Array<Pair> partials = call.floats(scratch).as<Pair>();
+Kernel make_kernel(const BatchNorm& op, Setup& setup) {
+  const Tiling tiling = tile_channels(setup.in(0));
+  const std::optional<AddMoments> add = setup.epilogue<AddMoments>(1);
+  return {[=, scratch = tiling.take_partials(setup)](const Context& ctx) {
+    const Array<Pair> partials = ctx.array(scratch).as<Pair>();
     const WriteMoments finish = {.rows = tiling.rows,
-                                 .first_row = call.in(0).part(0, tiling.columns),
-                                 .mean = call.out(1),
-                                 .variance = call.out(2),
-                                 .pooled = pooled.value_or(AddMoments{}),
-                                 .totals = {pooled ? call.shared.totals : nullptr}};
-    const Norm norm = {op, call.in(1), call.in(2), finish.mean, finish.variance};
-    launch_blocks(FOR_WIDTH(sum_moments, tiling.width), call.stream, tiling.blocks(), tiling,
-                  call.in(0), partials, finish);
-    finish_chunks(call.stream, tiling, partials, finish);
-    launch_blocks(FOR_WIDTH(normalise, tiling.width), call.stream, tiling.blocks(), tiling, norm,
-                  call.in(0), call.in(3), call.out(0));
+                                 .first_row = ctx.in(0).part(0, tiling.columns),
+                                 .mean = ctx.out(1),
+                                 .variance = ctx.out(2),
+                                 .add = add.value_or(AddMoments{}),
+                                 .totals = {add ? ctx.shared.totals : nullptr}};
+    const Norm norm = {op, ctx.in(1), ctx.in(2), finish.mean, finish.variance};
+    LAUNCH_ON(sum_moments, ctx.stream, tiling, ctx.in(0), partials, finish);
+    finish_chunks(ctx.stream, tiling, partials, finish);
+    LAUNCH_ON(normalise, ctx.stream, tiling, norm, ctx.in(0), ctx.in(3), ctx.out(0));
   }};
 }
 
 template <>
-Task prepare(const BatchNormGrad& op, Preparation& at) {
-  const Tiling tiling = tile_channels(at.in(1));
-  const std::optional<AddGradient> add_gain = at.epilogue<AddGradient>(1);
-  const std::optional<AddGradient> add_bias = at.epilogue<AddGradient>(2);
-  return {[=, scratch = tiling.take_partials(at)](const Call& call) {
-    const Array<Pair> partials = call.floats(scratch).as<Pair>();
-    Norm norm = {op.norm, call.in(2), call.in(3), call.in(4), call.in(5)};
-    const ResidualArrays residual = {call.in(6), call.in(7), call.out(3)};
-    const GainAndBias finish = {{call, 1, add_gain}, {call, 2, add_bias}};
-    launch_blocks(FOR_WIDTH(sum_norm_gradients, tiling.width), call.stream, tiling.blocks(), tiling,
-                  norm, call.in(0), call.in(1), residual, partials, finish);
-    finish_chunks(call.stream, tiling, partials, finish);
+Kernel make_kernel(const BatchNormGrad& op, Setup& setup) {
+  const Tiling tiling = tile_channels(setup.in(1));
+  const std::optional<AddGradient> add_weight = setup.epilogue<AddGradient>(1);
+  const std::optional<AddGradient> add_bias = setup.epilogue<AddGradient>(2);
+  return {[=, scratch = tiling.take_partials(setup)](const Context& ctx) {
+    const Array<Pair> partials = ctx.array(scratch).as<Pair>();
+    Norm norm = {op.norm, ctx.in(2), ctx.in(3), ctx.in(4), ctx.in(5)};
+    const ResidualArrays residual = {ctx.in(6), ctx.in(7), ctx.out(3)};
+    const WeightAndBias finish = {{ctx, 1, add_weight}, {ctx, 2, add_bias}};
+    LAUNCH_ON(sum_norm_gradients, ctx.stream, tiling, norm, ctx.in(0), ctx.in(1), residual,
+              partials, finish);
+    finish_chunks(ctx.stream, tiling, partials, finish);
     const bool is_masked = op.norm.adds_residual;
     norm.op.relu = norm.op.relu && !is_masked;
-    launch_blocks(FOR_WIDTH(norm_input_gradient, tiling.width), call.stream, tiling.blocks(),
-                  tiling, norm, call.out(1), call.out(2),
-                  is_masked ? residual.masked_dy : call.in(0), call.in(1), call.out(0));
+    LAUNCH_ON(norm_input_gradient, ctx.stream, tiling, norm, ctx.out(1), ctx.out(2),
+              is_masked ? residual.masked_dy : ctx.in(0), ctx.in(1), ctx.out(0));
   }};
 }
 

@@ -65,7 +65,7 @@ void* library_function(const char* name) {
   return function;
 }
 
-void tidy_up(const std::function<void()>& action) noexcept {
+void run_in_destructor(const std::function<void()>& action) noexcept {
   try {
     if (std::uncaught_exceptions() == 0) {
       action();

@@ -15,7 +15,7 @@ void* library_function(const char* name);
 template <class Status>
 [[noreturn]] void fail_call(Status status, const char* call);
 
-// All four spell success as 0.
+// In all four, 0 means success.
 template <class Status>
 void check(Status status, const char* call) {
   if (status != Status{}) {
@@ -23,10 +23,10 @@ void check(Status status, const char* call) {
   }
 }
 
-// For what a destructor does on the GPU, whose errors become warnings. It is skipped while an error
-// unwinds the stack: releasing memory, a handle or a communicator may wait for a GPU or a rank that
-// is stuck, and then the error would never be printed. The driver cleans up when the process ends.
-void tidy_up(const std::function<void()>& action) noexcept;
+// Runs a destructor's GPU work, and turns its errors into warnings. The work is skipped while an
+// exception unwinds the stack: releasing memory, a handle or a communicator may wait for a GPU or a
+// rank that is stuck, and the error would never be printed. The driver cleans up at exit.
+void run_in_destructor(const std::function<void()>& action) noexcept;
 
 // Owns any handle or memory.
 template <class Handle>
@@ -34,9 +34,10 @@ class Owned {
  public:
   Owned() = default;
   template <class Status>
-  explicit Owned(Status (*release)(Handle))
-      : release_([release](Handle handle) {
-          tidy_up([&] { check(release(handle), "releasing memory or a handle on the GPU"); });
+  explicit Owned(Status (*deleter)(Handle))
+      : deleter_([deleter](Handle handle) {
+          run_in_destructor(
+              [&] { check(deleter(handle), "releasing memory or a handle on the GPU"); });
         }) {}
   Owned(Owned&& other) noexcept { swap(other); }
   Owned& operator=(Owned other) noexcept {
@@ -45,24 +46,24 @@ class Owned {
   }
   ~Owned() {
     if (handle_ != nullptr) {
-      release_(handle_);
+      deleter_(handle_);
     }
   }
 
   // For the call that creates the handle.
-  Handle* receiver() { return &handle_; }
+  Handle* out_param() { return &handle_; }
   Handle get() const { return handle_; }
-  Handle disown() { return std::exchange(handle_, nullptr); }
+  Handle release() { return std::exchange(handle_, nullptr); }
   operator Handle() const { return handle_; }
 
  private:
   void swap(Owned& other) noexcept {
     std::swap(handle_, other.handle_);
-    std::swap(release_, other.release_);
+    std::swap(deleter_, other.deleter_);
   }
 
   Handle handle_ = nullptr;
-  std::function<void(Handle)> release_;
+  std::function<void(Handle)> deleter_;
 };
 
 }  // namespace lockstep::cuda

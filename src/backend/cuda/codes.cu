@@ -1,7 +1,7 @@
 // The nearest code of each vector. Distances are computed where they are used, and never stored.
 
+#include "backend/cuda/kernel.hpp"
 #include "backend/cuda/rows.cuh"
-#include "backend/cuda/tasks.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -14,8 +14,8 @@ struct Gap {
 struct CodeSpace {
   Distance norm;
   int64_t depth;
-  Floats x;
-  Floats codes;
+  AnyArray x;
+  AnyArray codes;
 
   __device__ float difference(int64_t vector, int64_t code, int64_t d) const {
     return load_one(x, vector * depth + d) - load_one(codes, code * depth + d);
@@ -46,7 +46,7 @@ struct CodeSpace {
 };
 
 // The rows are the vectors, and the columns the codes.
-KERNEL find_nearest(Rows rows, CodeSpace space, bool skips_own, Floats distances,
+KERNEL find_nearest(Rows rows, CodeSpace space, bool skips_own, AnyArray distances,
                     Array<int32_t> nearest) {
   const Row row(rows);
   Peak best = {-INFINITY, 0};  // of the negated distances
@@ -67,7 +67,7 @@ KERNEL find_nearest(Rows rows, CodeSpace space, bool skips_own, Floats distances
 }
 
 // The rows are the codes, and the columns the vectors.
-KERNEL count_usage(Rows rows, Array<int32_t> nearest, Floats usage) {
+KERNEL count_usage(Rows rows, Array<int32_t> nearest, AnyArray usage) {
   const Row row(rows);
   int64_t count = 0;
   for (int64_t vector = row.first; vector < row.end; vector += row.step) {
@@ -82,8 +82,8 @@ KERNEL count_usage(Rows rows, Array<int32_t> nearest, Floats usage) {
 constexpr int axes_at_once = 8;
 
 // The rows are the vectors and the columns the codes, or with `of_codes` the other way round.
-KERNEL distance_gradient(Rows rows, bool of_codes, CodeSpace space, Floats ddistances,
-                         Array<int32_t> nearest, Floats gradient) {
+KERNEL distance_gradient(Rows rows, bool of_codes, CodeSpace space, AnyArray ddistances,
+                         Array<int32_t> nearest, AnyArray gradient) {
   const Row row(rows);
   for (int64_t first = 0; first < space.depth; first += axes_at_once) {
     Pack<axes_at_once> sums = {};
@@ -116,30 +116,30 @@ KERNEL distance_gradient(Rows rows, bool of_codes, CodeSpace space, Floats ddist
 }  // namespace
 
 template <>
-Task prepare(const NearestCode& op, Preparation& at) {
-  const int64_t depth = at.in(0).shape[1];
-  const Rows vectors = share_rows(at.in(0).shape[0], at.in(1).shape[0], 1);
-  const Rows codes = share_rows(vectors.columns, vectors.rows, 1);
-  return {[=](const Call& call) {
-    const CodeSpace space = {op.norm, depth, call.in(0), call.in(1)};
-    const Array<int32_t> nearest = call.out(1).as<int32_t>();
-    launch_blocks(find_nearest, call.stream, vectors.blocks(), vectors, space, op.skips_own,
-                  call.out(0), nearest);
-    launch_blocks(count_usage, call.stream, codes.blocks(), codes, nearest, call.out(2));
+Kernel make_kernel(const NearestCode& op, Setup& setup) {
+  const int64_t depth = setup.in(0).shape[1];
+  const Rows vectors = split_rows(setup.in(0).shape[0], setup.in(1).shape[0], 1);
+  const Rows codes = split_rows(vectors.columns, vectors.rows, 1);
+  return {[=](const Context& ctx) {
+    const CodeSpace space = {op.norm, depth, ctx.in(0), ctx.in(1)};
+    const Array<int32_t> nearest = ctx.out(1).as<int32_t>();
+    launch_blocks(find_nearest, ctx.stream, vectors.blocks(), vectors, space, op.skips_own,
+                  ctx.out(0), nearest);
+    launch_blocks(count_usage, ctx.stream, codes.blocks(), codes, nearest, ctx.out(2));
   }};
 }
 
 template <>
-Task prepare(const NearestCodeGrad& op, Preparation& at) {
-  const int64_t depth = at.in(1).shape[1];
-  const Rows vectors = share_rows(at.in(1).shape[0], at.in(2).shape[0], 1);
-  const Rows codes = share_rows(vectors.columns, vectors.rows, 1);
-  return {[=](const Call& call) {
-    const CodeSpace space = {op.norm, depth, call.in(1), call.in(2)};
+Kernel make_kernel(const NearestCodeGrad& op, Setup& setup) {
+  const int64_t depth = setup.in(1).shape[1];
+  const Rows vectors = split_rows(setup.in(1).shape[0], setup.in(2).shape[0], 1);
+  const Rows codes = split_rows(vectors.columns, vectors.rows, 1);
+  return {[=](const Context& ctx) {
+    const CodeSpace space = {op.norm, depth, ctx.in(1), ctx.in(2)};
     for (const bool of_codes : {false, true}) {
       const Rows& rows = of_codes ? codes : vectors;
-      launch_blocks(distance_gradient, call.stream, rows.blocks(), rows, of_codes, space,
-                    call.in(0), call.in(3).as<int32_t>(), call.out(of_codes ? 1 : 0));
+      launch_blocks(distance_gradient, ctx.stream, rows.blocks(), rows, of_codes, space, ctx.in(0),
+                    ctx.in(3).as<int32_t>(), ctx.out(of_codes ? 1 : 0));
     }
   }};
 }

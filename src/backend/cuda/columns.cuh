@@ -1,14 +1,13 @@
 #pragma once
 
-// Work down the columns of {outer, rows, columns}. A block takes a tile: some columns of a chunk of
-// rows. Sums go through a thread's rows in order, then the block's tree, then the chunks in the
-// same way. The tiles follow from the shape alone, so neither timing nor the GPU can change the
-// order.
+// Reductions down the columns of {outer, rows, columns}. A block takes a tile: some columns of a
+// chunk of rows. Sums go through a thread's rows in order, then the block's tree, then the chunks
+// likewise. Tiles depend only on the shape, so neither timing nor the GPU changes the order.
 
 #include <algorithm>
 #include <bit>
 
-#include "backend/cuda/sinks.cuh"
+#include "backend/cuda/accumulate.cuh"
 
 namespace lockstep::cuda {
 
@@ -46,8 +45,8 @@ struct Tiling {
 
   int64_t blocks() const { return outer * chunks * across; }
   // One Pair for each chunk and column.
-  Operand take_partials(Preparation& at) const {
-    return at.scratch_for<Pair>(chunks == 1 ? 0 : outer * chunks * columns);
+  Operand take_partials(Setup& setup) const {
+    return setup.scratch_for<Pair>(chunks == 1 ? 0 : outer * chunks * columns);
   }
 };
 
@@ -67,8 +66,8 @@ inline Tiling tile_columns(int64_t outer, int64_t rows, int64_t columns) {
   return tiling;
 }
 
-// One thread's share of its block's tile: the elements first, first + step, ... before end.
-struct Share {
+// One thread's part of its block's tile: the elements first, first + step, ... before end.
+struct Slice {
   int64_t outer;
   int64_t chunk;
   int64_t column;
@@ -77,7 +76,7 @@ struct Share {
   int64_t step;
   int64_t end;
 
-  __device__ explicit Share(const Tiling& tiling) {
+  __device__ explicit Slice(const Tiling& tiling) {
     outer = blockIdx.x / tiling.across / tiling.chunks;
     chunk = blockIdx.x / tiling.across % tiling.chunks;
     column =
@@ -95,13 +94,13 @@ struct Share {
 // Ends a summing kernel. finish(place in {outer, columns}, sums) is called here if there is one
 // chunk, and else by finish_chunks().
 template <int Width, class Finish>
-__device__ void deliver(const Tiling& tiling, const Share& share, const Pairs<Width>& own,
-                        const Array<Pair>& partials, const Finish& finish) {
+__device__ void reduce_tile(const Tiling& tiling, const Slice& slice, const Pairs<Width>& own,
+                            const Array<Pair>& partials, const Finish& finish) {
   const Pairs<Width> sums = reduce_block(own, Plus{}, tiling.lanes);
-  if (share.idle || static_cast<int>(threadIdx.x) >= tiling.lanes) {
+  if (slice.idle || static_cast<int>(threadIdx.x) >= tiling.lanes) {
     return;
   }
-  const int64_t place = (share.outer * tiling.chunks + share.chunk) * tiling.columns + share.column;
+  const int64_t place = (slice.outer * tiling.chunks + slice.chunk) * tiling.columns + slice.column;
 #pragma unroll
   for (int i = 0; i < Width; ++i) {
     if (tiling.chunks == 1) {
@@ -112,8 +111,8 @@ __device__ void deliver(const Tiling& tiling, const Share& share, const Pairs<Wi
   }
 }
 
-// The finish of a norm's backward pass.
-struct GainAndBias {
+// The `finish` of a norm's backward pass.
+struct WeightAndBias {
   SmallResult weight;
   SmallResult bias;
 
@@ -125,12 +124,12 @@ struct GainAndBias {
 
 template <class Finish>
 KERNEL sum_partials(Tiling tiling, Array<Pair> partials, Finish finish) {
-  const Share share(tiling);
+  const Slice slice(tiling);
   Pairs<1> sums = {};
-  for (int64_t at = share.first; at < share.end; at += share.step) {
+  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
     sums.of[0] = sums.of[0] + partials[at];
   }
-  deliver(tiling, share, sums, partials, finish);
+  reduce_tile(tiling, slice, sums, partials, finish);
 }
 
 template <class Finish>

@@ -30,13 +30,13 @@ enum Role { image, filter, features, roles };
 
 struct Method {
   DType dtype;  // of all three arrays; the sums are in fp32
-  MemoryFormat order;
+  MemoryFormat format;
   int algorithm;
 };
 
-// The first that cuDNN supports for a shape is taken. These are the algorithms that repeat their
-// bits and round like a plain sum of products. Row-major costs transposing the feature maps, and
-// fp32 in place of a narrow format costs widening them.
+// The candidates, best first; the first that cuDNN supports for the shape is used. These algorithms
+// are deterministic, and round like a plain sum of products. Row-major costs a transpose of the
+// feature maps, and fp32 in place of half precision costs a conversion.
 std::vector<Method> methods_for(Role result, DType wanted) {
   std::vector<int> algorithms = {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
                                  CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM};
@@ -47,9 +47,9 @@ std::vector<Method> methods_for(Role result, DType wanted) {
   }
   std::vector<Method> methods;
   for (const DType dtype : {wanted, DType::f32}) {
-    for (const MemoryFormat order : {MemoryFormat::channels_last, MemoryFormat::row_major}) {
+    for (const MemoryFormat format : {MemoryFormat::channels_last, MemoryFormat::row_major}) {
       for (const int algorithm : algorithms) {
-        methods.push_back({dtype, order, algorithm});
+        methods.push_back({dtype, format, algorithm});
       }
     }
   }
@@ -65,32 +65,33 @@ cudnnDataType_t cudnn_type(DType dtype) {
 
 class Convolution {
  public:
-  Convolution(const Conv& conv, Role result, std::array<Operand, roles> arrays, Preparation& at)
+  Convolution(const Conv& conv, Role result, std::array<Operand, roles> arrays, Setup& setup)
       : result_(result), arrays_(std::move(arrays)) {
-    create_descriptors(conv, at);
-    choose_method(at);
-    workspace_ = at.scratch_for<std::byte>(static_cast<int64_t>(workspace_bytes_));
+    create_descriptors(conv, setup);
+    choose_method(setup);
+    workspace_ = setup.scratch_for<std::byte>(static_cast<int64_t>(workspace_bytes_));
     for (const Operand& array : arrays_) {
-      staged_.emplace_back(array, method_.dtype, method_.order, at);
+      converted_.emplace_back(array, method_.dtype, method_.format, setup);
     }
   }
 
-  void enqueue(const Call& call) const {
+  void enqueue(const Context& ctx) const {
     std::array<void*, roles> data = {};
     for (int role = 0; role < roles; ++role) {
-      data[role] = (role == result_ ? staged_[role].place(call) : staged_[role].fetch(call)).data;
+      data[role] =
+          (role == result_ ? converted_[role].array(ctx) : converted_[role].fetch(ctx)).data;
     }
-    convolve(call.cudnn, data, call.floats(workspace_).data);
-    staged_[result_].put_back(call);
+    convolve(ctx.cudnn, data, ctx.array(workspace_).data);
+    converted_[result_].put_back(ctx);
   }
 
  private:
-  void create_descriptors(const Conv& conv, const Preparation& at) {
-    LIBRARY_CALL(cudnnCreateTensorDescriptor, x_.receiver());
-    LIBRARY_CALL(cudnnCreateFilterDescriptor, w_.receiver());
-    LIBRARY_CALL(cudnnCreateTensorDescriptor, y_.receiver());
-    LIBRARY_CALL(cudnnCreateConvolutionDescriptor, conv_.receiver());
-    const auto size = [&](int64_t value) { return as_int(value, at.instruction); };
+  void create_descriptors(const Conv& conv, const Setup& setup) {
+    LIBRARY_CALL(cudnnCreateTensorDescriptor, x_.out_param());
+    LIBRARY_CALL(cudnnCreateFilterDescriptor, w_.out_param());
+    LIBRARY_CALL(cudnnCreateTensorDescriptor, y_.out_param());
+    LIBRARY_CALL(cudnnCreateConvolutionDescriptor, conv_.out_param());
+    const auto size = [&](int64_t value) { return as_int(value, setup.instruction); };
     const auto& [rows, columns] = conv.window;
     LIBRARY_CALL(cudnnSetConvolution2dDescriptor, conv_, size(rows.padding), size(columns.padding),
                  size(rows.stride), size(columns.stride), size(rows.dilation),
@@ -101,32 +102,32 @@ class Convolution {
     }
   }
 
-  // Sizes are given as N, C, H, W in either order.
+  // Sizes are given as N, C, H, W in either memory format.
   void describe_method(bool tf32) {
     // For fp32, the default math is the one that allows TF32, and nothing coarser.
-    const cudnnMathType_t wide_math = tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
+    const cudnnMathType_t fp32_math = tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
     LIBRARY_CALL(cudnnSetConvolutionMathType, conv_,
-                 method_.dtype == DType::f32 ? wide_math : CUDNN_TENSOR_OP_MATH);
+                 method_.dtype == DType::f32 ? fp32_math : CUDNN_TENSOR_OP_MATH);
     const cudnnDataType_t type = cudnn_type(method_.dtype);
-    const auto layout =
-        method_.order == MemoryFormat::channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW;
+    const auto format =
+        method_.format == MemoryFormat::channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW;
     const Shape& x = arrays_[image].shape;
     const Shape& w = arrays_[filter].shape;
     const Shape& y = arrays_[features].shape;
-    LIBRARY_CALL(cudnnSetTensor4dDescriptor, x_, layout, type, x[0], x[1], x[2], x[3]);
-    LIBRARY_CALL(cudnnSetFilter4dDescriptor, w_, type, layout, w[0], w[1], w[2], w[3]);
-    LIBRARY_CALL(cudnnSetTensor4dDescriptor, y_, layout, type, y[0], y[1], y[2], y[3]);
+    LIBRARY_CALL(cudnnSetTensor4dDescriptor, x_, format, type, x[0], x[1], x[2], x[3]);
+    LIBRARY_CALL(cudnnSetFilter4dDescriptor, w_, type, format, w[0], w[1], w[2], w[3]);
+    LIBRARY_CALL(cudnnSetTensor4dDescriptor, y_, format, type, y[0], y[1], y[2], y[3]);
   }
 
-  void choose_method(const Preparation& at) {
+  void choose_method(const Setup& setup) {
     cudnnStatus_t status = CUDNN_STATUS_NOT_SUPPORTED;
     // A filter's gradient may be rounded like its factors. Other fp32 results have to be exact.
-    const bool rounds = result_ == filter || is_half(at.out(0).dtype);
-    const DType wanted = rounds ? common_dtype(at.in(0), at.in(1)) : DType::f32;
+    const bool rounds = result_ == filter || is_half(setup.out(0).dtype);
+    const DType wanted = rounds ? common_dtype(setup.in(0), setup.in(1)) : DType::f32;
     for (const Method& method : methods_for(result_, wanted)) {
       method_ = method;
-      describe_method(at.tf32);
-      status = ask_workspace(at.cudnn);
+      describe_method(setup.tf32);
+      status = ask_workspace(setup.cudnn);
       // Any other status could depend on the moment, and must not steer the choice.
       if (CUDNN_STATUS_CATEGORY(status) != CUDNN_STATUS_NOT_SUPPORTED &&
           CUDNN_STATUS_CATEGORY(status) != CUDNN_STATUS_BAD_PARAM) {
@@ -135,7 +136,7 @@ class Convolution {
     }
     const std::string what =
         fmt::format("finding a repeatable cuDNN algorithm for {} in layer {} ({} with weights {})",
-                    op_name(at.instruction.op), at.instruction.layer,
+                    op_name(setup.instruction.op), setup.instruction.layer,
                     shape_text(arrays_[image].shape), shape_text(arrays_[filter].shape));
     check(status, what.c_str());
   }
@@ -156,7 +157,7 @@ class Convolution {
         &workspace_bytes_);
   }
 
-  // cuDNN is told of just the workspace that it asked for: given more, it may pick another kernel.
+  // cuDNN is given exactly the workspace that it asked for: given more, it may pick another kernel.
   void convolve(cudnnHandle_t cudnn, const std::array<void*, roles>& data, void* workspace) const {
     if (result_ == features) {
       LIBRARY_CALL(cudnnConvolutionForward, cudnn, &one, x_, data[image], w_, data[filter], conv_,
@@ -175,7 +176,7 @@ class Convolution {
 
   Role result_;
   std::array<Operand, roles> arrays_;
-  std::vector<Staged> staged_;
+  std::vector<Converted> converted_;
   Method method_ = {};
   size_t workspace_bytes_ = 0;
   Operand workspace_;
@@ -185,46 +186,47 @@ class Convolution {
   Owned<cudnnConvolutionDescriptor_t> conv_{LIBRARY_FUNCTION(cudnnDestroyConvolutionDescriptor)};
 };
 
-// The image is then {pixels, channels}, the filter {maps, channels}, the features {pixels, maps}.
-Task pointwise_task(Role result, const std::array<Operand, roles>& arrays, Preparation& at) {
-  const int64_t maps = arrays[filter].shape[0];
+// As matrices: image {pixels, channels}, filter {filters, channels}, features {pixels, filters}.
+Kernel pointwise_kernel(Role result, const std::array<Operand, roles>& arrays, Setup& setup) {
+  const int64_t filters = arrays[filter].shape[0];
   const int64_t channels = arrays[filter].shape[1];
   const int64_t pixels = arrays[image].size() / channels;
   if (result == features) {
-    return product_task({{false, true}, 1, pixels, channels, maps}, arrays[image], arrays[filter],
-                        at);
+    return product_kernel({{false, true}, 1, pixels, channels, filters}, arrays[image],
+                          arrays[filter], setup);
   }
   if (result == image) {
-    return product_task({{}, 1, pixels, maps, channels}, arrays[features], arrays[filter], at);
+    return product_kernel({{}, 1, pixels, filters, channels}, arrays[features], arrays[filter],
+                          setup);
   }
-  return product_task({{true, false}, 1, maps, pixels, channels}, arrays[features], arrays[image],
-                      at);
+  return product_kernel({{true, false}, 1, filters, pixels, channels}, arrays[features],
+                        arrays[image], setup);
 }
 
-Task convolution_task(const Conv& conv, Role result, const std::array<Operand, roles>& arrays,
-                      Preparation& at) {
+Kernel convolution_kernel(const Conv& conv, Role result, const std::array<Operand, roles>& arrays,
+                          Setup& setup) {
   if (conv.is_pointwise()) {
-    return pointwise_task(result, arrays, at);
+    return pointwise_kernel(result, arrays, setup);
   }
-  const auto convolution = std::make_shared<const Convolution>(conv, result, arrays, at);
-  return {[=](const Call& call) { convolution->enqueue(call); }, true};
+  const auto convolution = std::make_shared<const Convolution>(conv, result, arrays, setup);
+  return {[=](const Context& ctx) { convolution->enqueue(ctx); }, true};
 }
 
 }  // namespace
 
 template <>
-Task prepare(const Conv& op, Preparation& at) {
-  return convolution_task(op, features, {at.in(0), at.in(1), at.out(0)}, at);
+Kernel make_kernel(const Conv& op, Setup& setup) {
+  return convolution_kernel(op, features, {setup.in(0), setup.in(1), setup.out(0)}, setup);
 }
 
 template <>
-Task prepare(const ConvInputGrad& op, Preparation& at) {
-  return convolution_task(op.conv, image, {at.out(0), at.in(1), at.in(0)}, at);
+Kernel make_kernel(const ConvInputGrad& op, Setup& setup) {
+  return convolution_kernel(op.conv, image, {setup.out(0), setup.in(1), setup.in(0)}, setup);
 }
 
 template <>
-Task prepare(const ConvWeightGrad& op, Preparation& at) {
-  return convolution_task(op.conv, filter, {at.in(0), at.out(0), at.in(1)}, at);
+Kernel make_kernel(const ConvWeightGrad& op, Setup& setup) {
+  return convolution_kernel(op.conv, filter, {setup.in(0), setup.out(0), setup.in(1)}, setup);
 }
 
 }  // namespace lockstep::cuda

@@ -7,16 +7,16 @@ namespace lockstep::cuda {
 namespace {
 
 template <int Width>
-KERNEL copy_strided(int64_t packs, StridedLoops loops, Floats from, Floats to) {
+KERNEL copy_strided(int64_t packs, StridedLoops loops, AnyArray from, AnyArray to) {
   if (thread_index() < packs) {
-    const LoopPlace place(loops, thread_index() * Width);
+    const LoopPosition place(loops, thread_index() * Width);
     store(to, place.at[1], load<Width>(from, place.at[0]));
   }
 }
 
-KERNEL copy_integers(int64_t count, StridedLoops loops, Floats from, Floats to) {
+KERNEL copy_integers(int64_t count, StridedLoops loops, AnyArray from, AnyArray to) {
   if (thread_index() < count) {
-    const LoopPlace place(loops, thread_index());
+    const LoopPosition place(loops, thread_index());
     store_from(to, place.at[1], load_as<int64_t>(from, place.at[0]));
   }
 }
@@ -25,7 +25,7 @@ constexpr int tile_edge = warp_threads;
 
 // {matrices, rows, columns} -> {matrices, columns, rows}. A block passes one tile through shared
 // memory, so that both its reads and its writes are coalesced.
-KERNEL transpose(int64_t rows, int64_t columns, Floats from, Floats to) {
+KERNEL transpose(int64_t rows, int64_t columns, AnyArray from, AnyArray to) {
   __shared__ float tile[tile_edge][tile_edge + 1];  // the extra column avoids bank conflicts
   const int64_t across = ceil_div(columns, tile_edge);
   const int64_t down = ceil_div(rows, tile_edge);
@@ -55,7 +55,7 @@ StridedCopy StridedCopy::reversed() const {
   return back;
 }
 
-void StridedCopy::enqueue(cudaStream_t stream, const Floats& from, const Floats& to) const {
+void StridedCopy::enqueue(cudaStream_t stream, const AnyArray& from, const AnyArray& to) const {
   const int64_t count = element_count({loops.extent, loops.extent + loops.axes});
   if (!is_float(from.dtype)) {
     return launch_threads(copy_integers, stream, count, loops, from, to);
@@ -66,67 +66,67 @@ void StridedCopy::enqueue(cudaStream_t stream, const Floats& from, const Floats&
   launch_threads(FOR_WIDTH(copy_strided, width), stream, count / width, loops, from, to);
 }
 
-void reformat(cudaStream_t stream, const Shape& shape, MemoryFormat from_order, const Floats& from,
-              MemoryFormat to_order, const Floats& to) {
-  if (from_order == to_order || TensorType{shape}.is_dense(MemoryFormat::channels_last)) {
+void reformat(cudaStream_t stream, const Shape& shape, MemoryFormat from_format,
+              const AnyArray& from, MemoryFormat to_format, const AnyArray& to) {
+  if (from_format == to_format || TensorType{shape}.is_dense(MemoryFormat::channels_last)) {
     StridedCopy({{element_count(shape)}, {1}}, "").enqueue(stream, from, to);
     return;
   }
   const int64_t pixels = shape[2] * shape[3];
-  const int64_t rows = to_order == MemoryFormat::channels_last ? shape[1] : pixels;
-  const int64_t columns = to_order == MemoryFormat::channels_last ? pixels : shape[1];
+  const int64_t rows = to_format == MemoryFormat::channels_last ? shape[1] : pixels;
+  const int64_t columns = to_format == MemoryFormat::channels_last ? pixels : shape[1];
   const int64_t tiles = shape[0] * ceil_div(rows, tile_edge) * ceil_div(columns, tile_edge);
   launch_blocks(transpose, stream, tiles, rows, columns, from, to);
 }
 
-Staged::Staged(const Operand& home, DType dtype, MemoryFormat order, Preparation& at)
-    : home_(home), used_(home) {
-  if (home.dtype != dtype || !home.is_dense(order)) {
-    used_ = at.scratch(home.shape, dtype, order);
+Converted::Converted(const Operand& original, DType dtype, MemoryFormat format, Setup& setup)
+    : original_(original), used_(original) {
+  if (original.dtype != dtype || !original.is_dense(format)) {
+    used_ = setup.scratch(original.shape, dtype, format);
   }
 }
 
-Floats Staged::fetch(const Call& call) const {
+AnyArray Converted::fetch(const Context& ctx) const {
   if (is_copied()) {
-    reformat(call.stream, home_.shape, home_.format(), call.floats(home_), used_.format(),
-             place(call));
+    reformat(ctx.stream, original_.shape, original_.format(), ctx.array(original_), used_.format(),
+             array(ctx));
   }
-  return place(call);
+  return array(ctx);
 }
 
-void Staged::put_back(const Call& call) const {
+void Converted::put_back(const Context& ctx) const {
   if (is_copied()) {
-    reformat(call.stream, home_.shape, used_.format(), place(call), home_.format(),
-             call.floats(home_));
+    reformat(ctx.stream, original_.shape, used_.format(), array(ctx), original_.format(),
+             ctx.array(original_));
   }
 }
 
 template <>
-Task prepare(const ViewGrad& op, Preparation& at) {
-  const StridedCopy copy = StridedCopy(op.view, at.instruction.layer).reversed();
-  const bool leaves_gaps = at.in(0).size() < at.out(0).size();
-  return {[=](const Call& call) {
+Kernel make_kernel(const ViewGrad& op, Setup& setup) {
+  const StridedCopy copy = StridedCopy(op.view, setup.instruction.layer).reversed();
+  const bool leaves_gaps = setup.in(0).size() < setup.out(0).size();
+  return {[=](const Context& ctx) {
     if (leaves_gaps) {
-      call.stream.clear(call.out(0).data, call.out(0).bytes);
+      ctx.stream.clear(ctx.out(0).data, ctx.out(0).bytes);
     }
-    copy.enqueue(call.stream, call.in(0), call.out(0));
+    copy.enqueue(ctx.stream, ctx.in(0), ctx.out(0));
   }};
 }
 
 template <>
-Task prepare(const Concat& op, Preparation& at) {
-  const Shape& shape = at.out(0).shape;
+Kernel make_kernel(const Concat& op, Setup& setup) {
+  const Shape& shape = setup.out(0).shape;
   const int64_t outer = element_count({shape.begin(), shape.begin() + op.axis});
   std::vector<StridedCopy> copies;
   int64_t offset = 0;
-  for (const Operand& input : at.instruction.inputs) {
-    const View part = {{outer, input.size() / outer}, {at.out(0).size() / outer, 1}, offset};
-    copies.push_back(StridedCopy(part, at.instruction.layer).reversed());
+  for (const Operand& input : setup.instruction.inputs) {
+    const View part = {{outer, input.size() / outer}, {setup.out(0).size() / outer, 1}, offset};
+    copies.push_back(StridedCopy(part, setup.instruction.layer).reversed());
     offset += part.shape[1];
   }
-  return {[=](const Call& call) {
+  return {[=](const Context& ctx) {
     for (size_t i = 0; i < copies.size(); ++i) {
-      copies[i].enqueue(call.stream, call.in(i), call.out(0));
+      copies[i].enqueue(ctx.stream, ctx.in(i), ctx.out(0));
     }
   }};
 }

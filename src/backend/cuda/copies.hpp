@@ -2,7 +2,7 @@
 
 // Copies between arrays in device memory, which convert between floats on the way.
 
-#include "backend/cuda/tasks.hpp"
+#include "backend/cuda/kernel.hpp"
 #include "lockstep/compiler/loops.hpp"
 
 namespace lockstep::cuda {
@@ -11,32 +11,34 @@ namespace lockstep::cuda {
 struct StridedCopy {
   StridedLoops loops;
 
-  // From the places that `op` names to a dense array.
+  // From the elements of the view to a dense array.
   StridedCopy(const View& op, const std::string& layer) : loops(view_loops(op, layer)) {}
   StridedCopy reversed() const;
 
-  void enqueue(cudaStream_t stream, const Floats& from, const Floats& to) const;
+  void enqueue(cudaStream_t stream, const AnyArray& from, const AnyArray& to) const;
 };
 
-// Copies a whole array from one memory order to the same or the other.
-void reformat(cudaStream_t stream, const Shape& shape, MemoryFormat from_order, const Floats& from,
-              MemoryFormat to_order, const Floats& to);
+// Copies a whole array from one memory format to the same or the other.
+void reformat(cudaStream_t stream, const Shape& shape, MemoryFormat from_format,
+              const AnyArray& from, MemoryFormat to_format, const AnyArray& to);
 
-// An operand in the format and order that a library wants: itself, or a copy in the scratch.
-class Staged {
+// An operand in the dtype and memory format that a library needs: itself, or a copy in the scratch.
+class Converted {
  public:
-  Staged(const Operand& home, DType dtype, MemoryFormat order, Preparation& at);
+  Converted(const Operand& original, DType dtype, MemoryFormat format, Setup& setup);
 
-  Floats place(const Call& call) const { return call.floats(used_); }
-  // The place, once it holds an input's values.
-  Floats fetch(const Call& call) const;
-  // Takes an output's values from the place.
-  void put_back(const Call& call) const;
+  AnyArray array(const Context& ctx) const { return ctx.array(used_); }
+  // For an input: makes the copy, if there is one, and returns array().
+  AnyArray fetch(const Context& ctx) const;
+  // For an output: copies array() back to the operand, if they differ.
+  void put_back(const Context& ctx) const;
 
  private:
-  bool is_copied() const { return used_.offset != home_.offset || used_.region != home_.region; }
+  bool is_copied() const {
+    return used_.offset != original_.offset || used_.region != original_.region;
+  }
 
-  Operand home_;
+  Operand original_;
   Operand used_;
 };
 

@@ -1,14 +1,15 @@
 // A step on one GPU. The main stream clears the sums, the workers' streams run the grains, and the
-// main stream takes each bucket across the ranks as soon as every worker has added to it. Events
-// keep that order; the host only puts work on streams, and waits once, at the end of finish().
+// main stream reduces each bucket as soon as every worker has completed it. Events keep that order;
+// the host only enqueues work, and waits once, at the end of finish().
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 
-#include "backend/cuda/choice.hpp"
+#include "backend/cuda/accumulator.hpp"
 #include "backend/cuda/passes.hpp"
 #include "backend/cuda/program.hpp"
-#include "backend/cuda/reducer.hpp"
+#include "backend/cuda/select_gpu.hpp"
 #include "backend/cuda/state.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -19,16 +20,16 @@ namespace {
 
 class CudaDevice : public Device {
  public:
-  CudaDevice(World& world, const CudaOptions& options, TakenGpu gpu)
+  CudaDevice(World& world, const CudaOptions& options, SelectedGpu gpu)
       : world_(world),
         tf32_(options.tf32),
         info_(std::move(gpu.info)),
-        workers_(gpu.sharers, wait_),
-        link_(make_link(world, options, main_, wait_)) {}
+        workers_(gpu.ranks_on_gpu, wait_),
+        comm_(make_communicator(world, options, main_, wait_)) {}
 
   // The last update may still use memory that is about to be freed.
   ~CudaDevice() override {
-    tidy_up([&] { wait_(main_); });
+    run_in_destructor([&] { wait_(main_); });
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -38,7 +39,8 @@ class CudaDevice : public Device {
     workers_.reset();
     state_.reset();
     reducer_.reset();
-    const int64_t bytes = ResidentState::device_bytes(state) + Reducer::device_bytes(spec);
+    accumulator_.reset();
+    const int64_t bytes = ResidentState::device_bytes(state) + Accumulator::device_bytes(spec);
     if (const int64_t room = usable_memory(); bytes > room) {
       refuse(
           "the model's weights, optimizer state and gradient need {} of GPU memory, but {} is "
@@ -47,7 +49,8 @@ class CudaDevice : public Device {
     }
     spec_ = spec;
     state_.emplace(spec, state, main_, wait_);
-    reducer_.emplace(spec, world_, main_, *link_);
+    accumulator_.emplace(spec_, world_.size(), main_, wait_, *comm_);
+    reducer_.emplace(spec_, world_, *accumulator_);
   }
 
   void store(ModelState& state) override { state_->store(state); }
@@ -58,30 +61,31 @@ class CudaDevice : public Device {
   }
 
   void store_gradient(std::vector<float>& gradient) override {
-    gradient.resize(reducer_->parameter_floats());
+    gradient.resize(spec_.parameter_floats);
     wait_(main_);
-    main_.download(gradient.data(), reducer_->gradient(),
-                   std::ssize(gradient) * int64_t{sizeof(float)});
+    main_.download(gradient.data(), accumulator_->gradient(),
+                   bytes_of<float>(std::ssize(gradient)));
     wait_(main_);
   }
 
   std::unique_ptr<Program> compile(Graph graph) override {
-    const SharedArrays shared = {&*state_, reducer_->accumulator(), reducer_->totals(),
-                                 reducer_->largest()};
-    auto program = std::make_unique<CudaProgram>(lower(std::move(graph), passes), spec_,
-                                                 reducer_->buckets(), shared, workers_, tf32_);
+    const SharedArrays shared = {&*state_, accumulator_->quanta(), accumulator_->totals(),
+                                 accumulator_->largest()};
+    auto program = std::make_unique<CudaProgram>(lower(std::move(graph), passes), *reducer_, shared,
+                                                 workers_, tf32_);
     main_.record(begun_);  // in mid-step too, workers have to wait for new copies of weights
     return program;
   }
 
   void begin(const StepConstants& constants) override {
     constants_ = constants;
+    accumulator_->clear(constants);
     reducer_->begin(constants);
     main_.record(begun_);
   }
 
-  // Every grain marks its buckets, and a later mark replaces an earlier one. So the last pass needs
-  // no treatment of its own: finish() follows whichever marks are the latest.
+  // Every grain records an event for each bucket, replacing its worker's previous record. So the
+  // last micro-batch needs no special case: finish() waits for whichever records are the latest.
   void run(std::span<const GrainJob> jobs) override {
     const ProfiledRange range("run grains");
     if (staging_.full()) {
@@ -106,42 +110,38 @@ class CudaDevice : public Device {
 
   StepSums finish() override {
     const ProfiledRange range("sum across ranks");
-    const std::vector<Range>& buckets = reducer_->buckets();
     const bool has_peers = world_.size() > 1;
     if (has_peers) {
-      follow_workers(clock_, buckets.size() - 1);
+      wait_for_bucket(clock_, reducer_->bucket_count() - 1);
       clock_.record(computed_);
     }
-    for (size_t bucket = 0; bucket < buckets.size(); ++bucket) {
-      follow_workers(main_, bucket);
-      reducer_->reduce(buckets[bucket]);
+    for (size_t bucket = 0; bucket < reducer_->bucket_count(); ++bucket) {
+      wait_for_bucket(main_, bucket);
+      reducer_->advance(bucket + 1);
     }
     reducer_->finish();
     if (has_peers) {
-      main_.follow(computed_);
+      main_.wait_event(computed_);
       main_.record(reduced_);
     }
-    wait_(main_);
-    staging_.reuse();
     StepSums sums = reducer_->results();
+    staging_.reuse();
     sums.communication_seconds = has_peers ? seconds_between(computed_, reduced_) : 0;
     return sums;
   }
 
   void update(const Update& update) override {
     const ProfiledRange range("update");
-    state_->update(update, reducer_->gradient(), reducer_->totals());
+    state_->update(update, accumulator_->gradient(), accumulator_->totals());
   }
 
   std::vector<double> time_instructions(Program& any_program, const Grain& grain) override {
     auto& program = static_cast<CudaProgram&>(any_program);
     main_.record(begun_);
     const Worker& worker = start(program, grain, 0);
-    std::vector<Event> marks;
     const size_t count = program.schedule().instructions.size();
-    for (size_t at = 0; at <= count; ++at) {
-      marks.push_back(timing_event());
-    }
+    std::vector<Event> marks(count + 1);
+    std::ranges::generate(marks, timing_event);
     worker.stream.record(marks[0]);
     for (size_t at = 0; at < count; ++at) {
       program.enqueue(at, worker, constants_.stats);
@@ -158,7 +158,7 @@ class CudaDevice : public Device {
   void trace(Program& any_program, const Grain& grain, const Tracer& tracer) override {
     auto& program = static_cast<CudaProgram&>(any_program);
     const Worker& worker = start(program, grain, 0);
-    const OperandReader read = [&](const Operand& one) { return program.read(one, worker); };
+    const OperandReader read = [&](const Operand& x) { return program.read(x, worker); };
     const std::vector<Instruction>& instructions = program.schedule().instructions;
     for (size_t at = 0; at < instructions.size(); ++at) {
       program.enqueue(at, worker, constants_.stats);
@@ -170,19 +170,20 @@ class CudaDevice : public Device {
   }
 
  private:
-  // The inputs go first, so that they travel while the last update still runs.
+  // Uploads the inputs before waiting for begun_, so that the copy overlaps the previous update.
   const Worker& start(CudaProgram& program, const Grain& grain, size_t index) {
-    const Worker& worker = workers_.take(index, reducer_->buckets().size());
+    const Worker& worker = workers_.take(index, reducer_->bucket_count());
     program.capture_once(worker, constants_.stats);
     program.send_inputs(worker, constants_, grain, staging_);
-    worker.stream.follow(begun_);
+    worker.stream.wait_event(begun_);
     return worker;
   }
 
-  void follow_workers(const Stream& stream, size_t bucket) const {
+  // Makes the stream, not the host, wait until every worker has completed the bucket.
+  void wait_for_bucket(const Stream& stream, size_t bucket) const {
     for (const Worker& worker : workers_.all()) {
       if (bucket < worker.finished.size()) {
-        stream.follow(worker.finished[bucket]);
+        stream.wait_event(worker.finished[bucket]);
       }
     }
   }
@@ -197,13 +198,13 @@ class CudaDevice : public Device {
   DeviceInfo info_;
   const Wait wait_ = [this](const Stream& stream) {
     const auto done = [&] {
-      link_->poll();
+      comm_->poll();
       return stream.finished();
     };
     world_.wait_until(done, "the GPU");
   };
-  Stream main_{Stream::Priority::urgent};  // so that collectives get ahead of waiting kernels
-  Stream clock_{Stream::Priority::urgent};
+  Stream main_{Stream::Priority::urgent};   // so that collectives get ahead of waiting kernels
+  Stream clock_{Stream::Priority::urgent};  // only records when the last grain ends
   Event begun_ = ordering_event();
   Event computed_ = timing_event();
   Event reduced_ = timing_event();
@@ -211,17 +212,18 @@ class CudaDevice : public Device {
   StepConstants constants_;
   Staging staging_;
   std::optional<ResidentState> state_;
+  std::optional<Accumulator> accumulator_;
   std::optional<Reducer> reducer_;
-  // Last, so that they go first: they wait for the GPU, and only then is the memory above freed.
+  // Declared last, so destroyed first: they wait for the GPU before the memory above is freed.
   Workers workers_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Communicator> comm_;
 };
 
 }  // namespace
 }  // namespace cuda
 
 std::unique_ptr<Device> make_cuda_device(World& world, const CudaOptions& options) {
-  return std::make_unique<cuda::CudaDevice>(world, options, cuda::take_gpu(world, options));
+  return std::make_unique<cuda::CudaDevice>(world, options, cuda::select_gpu(world, options));
 }
 
 }  // namespace lockstep

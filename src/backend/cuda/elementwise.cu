@@ -55,12 +55,12 @@ __device__ void apply_any(const std::variant<Functions...>* /*list*/, const AnyF
 }
 
 // For floats only, a pack to a thread.
-KERNEL map_packs(int64_t packs, StridedLoops loops, AnyFunction function, Floats a, Floats b,
-                 Floats y) {
+KERNEL elementwise_packs(int64_t packs, StridedLoops loops, AnyFunction function, AnyArray a,
+                         AnyArray b, AnyArray y) {
   if (thread_index() >= packs) {
     return;
   }
-  const LoopPlace place(loops, thread_index() * wide);
+  const LoopPosition place(loops, thread_index() * wide);
   Pack<wide> first = a.data != nullptr ? place.read<wide>(a, 0) : Pack<wide>{};
   const Pack<wide> second = b.data != nullptr ? place.read<wide>(b, 1) : Pack<wide>{};
   apply_any(static_cast<const ElementwiseFunction*>(nullptr), function, first, second);
@@ -69,12 +69,12 @@ KERNEL map_packs(int64_t packs, StridedLoops loops, AnyFunction function, Floats
 
 // For every dtype and alignment, an element to a thread. The function computes in T.
 template <class T>
-KERNEL map_elements(int64_t count, StridedLoops loops, AnyFunction function, Floats a, Floats b,
-                    Floats y) {
+KERNEL elementwise_scalars(int64_t count, StridedLoops loops, AnyFunction function, AnyArray a,
+                           AnyArray b, AnyArray y) {
   if (thread_index() >= count) {
     return;
   }
-  const LoopPlace place(loops, thread_index());
+  const LoopPosition place(loops, thread_index());
   Pack<1, T> first = {{a.data != nullptr ? load_as<T>(a, place.at[0]) : 0}};
   const Pack<1, T> second = {{b.data != nullptr ? load_as<T>(b, place.at[1]) : 0}};
   apply_any(static_cast<const ElementwiseFunction*>(nullptr), function, first, second);
@@ -89,16 +89,16 @@ bool changes_only_the_format(const Elementwise& op, const Operand& x, const Oper
 }  // namespace
 
 template <>
-Task prepare(const Elementwise& op, Preparation& at) {
-  const std::vector<Operand>& inputs = at.instruction.inputs;
-  const Operand& y = at.out(0);
+Kernel make_kernel(const Elementwise& op, Setup& setup) {
+  const std::vector<Operand>& inputs = setup.instruction.inputs;
+  const Operand& y = setup.out(0);
   const Operand& x = inputs.empty() ? y : inputs[0];
   if (changes_only_the_format(op, x, y)) {
-    return {[shape = y.shape, from = x.format(), to = y.format()](const Call& call) {
-      reformat(call.stream, shape, from, call.in(0), to, call.out(0));
+    return {[shape = y.shape, from = x.format(), to = y.format()](const Context& ctx) {
+      reformat(ctx.stream, shape, from, ctx.in(0), to, ctx.out(0));
     }};
   }
-  const StridedLoops loops = elementwise_loops(at.instruction);
+  const StridedLoops loops = elementwise_loops(setup.instruction);
   AnyFunction any = {static_cast<int>(op.function.index()), op.backward};
   const auto take_fields = [&]<class Function>(const Function& function) {
     static_assert(sizeof function <= sizeof any.fields);
@@ -109,10 +109,10 @@ Task prepare(const Elementwise& op, Preparation& at) {
   const bool all_floats =
       is_float(x.dtype) && is_float(y.dtype) && (inputs.size() < 2 || is_float(inputs[1].dtype));
   const int width = is_light && all_floats ? loop_width(loops) : 1;
-  const auto single = is_float(x.dtype) ? map_elements<float> : map_elements<int64_t>;
-  return {[=, threads = y.size() / width](const Call& call) {
-    launch_threads(width == wide ? map_packs : single, call.stream, threads, loops, any, call.in(0),
-                   call.in(1), call.out(0));
+  const auto single = is_float(x.dtype) ? elementwise_scalars<float> : elementwise_scalars<int64_t>;
+  return {[=, threads = y.size() / width](const Context& ctx) {
+    launch_threads(width == wide ? elementwise_packs : single, ctx.stream, threads, loops, any,
+                   ctx.in(0), ctx.in(1), ctx.out(0));
   }};
 }
 

@@ -1,15 +1,16 @@
-// Rows of a table, and their gradient. For that the places with one index are linked into a chain,
-// and the first of each chain sums it, first to last. Rows that nobody read cost nothing.
+// Gathering rows of a table, and the scatter that is its gradient. To scatter, the positions with
+// equal indices are linked into a chain, which one thread sums first to last. Rows that no index
+// names cost nothing.
 
+#include "backend/cuda/accumulate.cuh"
 #include "backend/cuda/copies.hpp"
-#include "backend/cuda/sinks.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
 template <int Width>
-KERNEL gather_rows(int64_t packs, int64_t rows, int64_t columns, Floats table,
-                   Array<int32_t> indices, Floats y) {
+KERNEL gather_rows(int64_t packs, int64_t rows, int64_t columns, AnyArray table,
+                   Array<int32_t> indices, AnyArray y) {
   if (thread_index() >= packs) {
     return;
   }
@@ -25,8 +26,8 @@ KERNEL gather_rows(int64_t packs, int64_t rows, int64_t columns, Floats table,
   store(y, at, values);
 }
 
-KERNEL gather_integers(int64_t count, int64_t rows, int64_t columns, Floats table,
-                       Array<int32_t> indices, Floats y) {
+KERNEL gather_integers(int64_t count, int64_t rows, int64_t columns, AnyArray table,
+                       Array<int32_t> indices, AnyArray y) {
   const int64_t at = thread_index();
   if (at >= count) {
     return;
@@ -64,7 +65,7 @@ KERNEL link_places(int64_t places, int64_t rows, Array<int32_t> indices, Array<C
 struct Chains {
   int64_t places;
   int64_t columns;
-  Floats dy;
+  AnyArray dy;
   Array<int32_t> indices;
   Array<ChainLink> links;
 
@@ -84,7 +85,7 @@ struct Chains {
   }
 };
 
-KERNEL write_chains(Chains chains, Floats dtable) {
+KERNEL write_chains(Chains chains, AnyArray dtable) {
   int64_t at = 0;
   float total = 0;
   if (chains.sum(thread_index(), at, total)) {
@@ -100,7 +101,7 @@ KERNEL add_chains(Chains chains, GradientSums sums) {
 }
 
 // `y` starts as a copy of the table. One thread writes each element, so no atomic is needed.
-KERNEL scatter_chains(Chains chains, Floats y) {
+KERNEL scatter_chains(Chains chains, AnyArray y) {
   int64_t at = 0;
   float total = 0;
   if (chains.sum(thread_index(), at, total)) {
@@ -109,7 +110,7 @@ KERNEL scatter_chains(Chains chains, Floats y) {
 }
 
 // All threads that write store the same value.
-KERNEL flag_bad_indices(int64_t count, int64_t rows, Chains chains, Floats y) {
+KERNEL flag_bad_indices(int64_t count, int64_t rows, Chains chains, AnyArray y) {
   if (thread_index() < count) {
     if (const int32_t row = chains.indices[thread_index() / chains.columns];
         row < 0 || row >= rows) {
@@ -126,19 +127,19 @@ struct ChainPlan {
   int64_t columns;
   Operand links;
 
-  ChainPlan(int64_t table_rows, int terms_input, Preparation& at)
+  ChainPlan(int64_t table_rows, int terms_input, Setup& setup)
       : terms(terms_input),
         rows(table_rows),
-        places(at.in(1).size()),
-        columns(at.in(terms).size() / places),
-        links(at.scratch_for<ChainLink>(places)) {}
+        places(setup.in(1).size()),
+        columns(setup.in(terms).size() / places),
+        links(setup.scratch_for<ChainLink>(places)) {}
 
   int64_t blocks() const { return ceil_div(places * columns, block_threads); }
 
-  Chains link(const Call& call) const {
-    const Chains chains = {places, columns, call.in(terms), call.in(1).as<int32_t>(),
-                           call.floats(links).as<ChainLink>()};
-    launch_threads(link_places, call.stream, places, rows, chains.indices, chains.links);
+  Chains link(const Context& ctx) const {
+    const Chains chains = {places, columns, ctx.in(terms), ctx.in(1).as<int32_t>(),
+                           ctx.array(links).as<ChainLink>()};
+    launch_threads(link_places, ctx.stream, places, rows, chains.indices, chains.links);
     return chains;
   }
 };
@@ -146,46 +147,46 @@ struct ChainPlan {
 }  // namespace
 
 template <>
-Task prepare(const Gather& /*op*/, Preparation& at) {
-  const int64_t rows = at.in(0).shape[0];
-  const int64_t columns = at.in(0).size() / rows;
-  const bool has_floats = is_float(at.in(0).dtype);
+Kernel make_kernel(const Gather& /*op*/, Setup& setup) {
+  const int64_t rows = setup.in(0).shape[0];
+  const int64_t columns = setup.in(0).size() / rows;
+  const bool has_floats = is_float(setup.in(0).dtype);
   const int width = has_floats ? width_for(columns) : 1;
   const auto kernel = has_floats ? FOR_WIDTH(gather_rows, width) : gather_integers;
-  const int64_t packs = at.out(0).size() / width;
-  return {[=](const Call& call) {
-    launch_threads(kernel, call.stream, packs, rows, columns, call.in(0), call.in(1).as<int32_t>(),
-                   call.out(0));
+  const int64_t packs = setup.out(0).size() / width;
+  return {[=](const Context& ctx) {
+    launch_threads(kernel, ctx.stream, packs, rows, columns, ctx.in(0), ctx.in(1).as<int32_t>(),
+                   ctx.out(0));
   }};
 }
 
 template <>
-Task prepare(const GatherGrad& op, Preparation& at) {
-  const ChainPlan plan(op.table[0], 0, at);
-  return {[=](const Call& call) {
-    call.stream.clear(call.out(0).data, call.out(0).bytes);
-    launch_blocks(write_chains, call.stream, plan.blocks(), plan.link(call), call.out(0));
+Kernel make_kernel(const GatherGrad& op, Setup& setup) {
+  const ChainPlan plan(op.table[0], 0, setup);
+  return {[=](const Context& ctx) {
+    ctx.stream.clear(ctx.out(0).data, ctx.out(0).bytes);
+    launch_blocks(write_chains, ctx.stream, plan.blocks(), plan.link(ctx), ctx.out(0));
   }};
 }
 
 template <>
-Task prepare(const ScatterAdd& /*op*/, Preparation& at) {
-  const ChainPlan plan(at.in(0).shape[0], 2, at);
-  const StridedCopy copy({{at.in(0).size()}, {1}}, at.instruction.layer);
-  return {[=](const Call& call) {
-    copy.enqueue(call.stream, call.in(0), call.out(0));
-    const Chains chains = plan.link(call);
-    launch_blocks(scatter_chains, call.stream, plan.blocks(), chains, call.out(0));
-    launch_threads(flag_bad_indices, call.stream, plan.places * plan.columns, plan.rows, chains,
-                   call.out(0));
+Kernel make_kernel(const ScatterAdd& /*op*/, Setup& setup) {
+  const ChainPlan plan(setup.in(0).shape[0], 2, setup);
+  const StridedCopy copy({{setup.in(0).size()}, {1}}, setup.instruction.layer);
+  return {[=](const Context& ctx) {
+    copy.enqueue(ctx.stream, ctx.in(0), ctx.out(0));
+    const Chains chains = plan.link(ctx);
+    launch_blocks(scatter_chains, ctx.stream, plan.blocks(), chains, ctx.out(0));
+    launch_threads(flag_bad_indices, ctx.stream, plan.places * plan.columns, plan.rows, chains,
+                   ctx.out(0));
   }};
 }
 
-Task prepare_gradient_rows(const AddGradient& op, Preparation& at) {
-  const ChainPlan plan(op.rows, 0, at);
-  return {[=](const Call& call) {
-    launch_blocks(add_chains, call.stream, plan.blocks(), plan.link(call),
-                  GradientSums(call, op, plan.rows * plan.columns));
+Kernel gradient_rows_kernel(const AddGradient& op, Setup& setup) {
+  const ChainPlan plan(op.rows, 0, setup);
+  return {[=](const Context& ctx) {
+    launch_blocks(add_chains, ctx.stream, plan.blocks(), plan.link(ctx),
+                  GradientSums(ctx, op, plan.rows * plan.columns));
   }};
 }
 

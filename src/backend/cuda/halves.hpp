@@ -1,6 +1,6 @@
 #pragma once
 
-// The 16-bit formats as they lie in memory.
+// The 16-bit formats as raw bits.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

@@ -18,32 +18,34 @@ struct Round {
 // An operand {N, length, parts * heads * depth} as {parts, N * heads, length, depth}.
 class Heads {
  public:
-  Heads(const Operand& home, int64_t parts, int64_t heads, DType dtype, Preparation& at)
-      : home_(home),
-        split_(at.scratch(
-            {parts, home.shape[0], heads, home.shape[1], home.shape[2] / parts / heads}, dtype)),
+  Heads(const Operand& original, int64_t parts, int64_t heads, DType dtype, Setup& setup)
+      : original_(original),
+        split_(setup.scratch(
+            {parts, original.shape[0], heads, original.shape[1], original.shape[2] / parts / heads},
+            dtype)),
         copy_({split_.shape,
-               {heads * depth(), home.shape[1] * home.shape[2], depth(), home.shape[2], 1}},
-              at.instruction.layer) {}
+               {heads * depth(), original.shape[1] * original.shape[2], depth(), original.shape[2],
+                1}},
+              setup.instruction.layer) {}
 
   int64_t depth() const { return split_.shape[4]; }
 
-  void split(const Call& call) const {
-    copy_.enqueue(call.stream, call.floats(home_), call.floats(split_));
+  void split(const Context& ctx) const {
+    copy_.enqueue(ctx.stream, ctx.array(original_), ctx.array(split_));
   }
 
-  void merge(const Call& call) const {
-    copy_.reversed().enqueue(call.stream, call.floats(split_), call.floats(home_));
+  void merge(const Context& ctx) const {
+    copy_.reversed().enqueue(ctx.stream, ctx.array(split_), ctx.array(original_));
   }
 
-  Matrices of(const Call& call, const Round& round, int64_t part = 0) const {
+  Matrices of(const Context& ctx, const Round& round, int64_t part = 0) const {
     const int64_t matrix = split_.shape[3] * depth();
     const int64_t first = part * split_.shape[1] * split_.shape[2] + round.first;
-    return {call.floats(split_).part(first * matrix, round.count * matrix), depth(), matrix};
+    return {ctx.array(split_).part(first * matrix, round.count * matrix), depth(), matrix};
   }
 
  private:
-  Operand home_;
+  Operand original_;
   Operand split_;
   StridedCopy copy_;
 };
@@ -53,16 +55,16 @@ enum Part { query_part, key_part, value_part };
 // Queries, keys and values, or their gradients: one packed operand or three.
 class Triple {
  public:
-  Triple(const Attention& op, const Operand* operands, DType dtype, Preparation& at) {
+  Triple(const Attention& op, const Operand* operands, DType dtype, Setup& setup) {
     for (int i = 0; i < op.sources(); ++i) {
-      arrays_.emplace_back(operands[i], op.packed ? 3 : 1, op.heads, dtype, at);
+      arrays_.emplace_back(operands[i], op.packed ? 3 : 1, op.heads, dtype, setup);
     }
   }
 
   const std::vector<Heads>& arrays() const { return arrays_; }
 
-  Matrices of(const Call& call, const Round& round, Part part) const {
-    return arrays_.size() == 1 ? arrays_[0].of(call, round, part) : arrays_[part].of(call, round);
+  Matrices of(const Context& ctx, const Round& round, Part part) const {
+    return arrays_.size() == 1 ? arrays_[0].of(ctx, round, part) : arrays_[part].of(ctx, round);
   }
 
  private:

@@ -44,7 +44,7 @@ __device__ inline int64_t thread_index() {
   return int64_t{blockIdx.x} * block_threads + threadIdx.x;
 }
 
-// Neighbouring values that move in one instruction.
+// Neighbouring values that are loaded or stored by one instruction, as a float4 is.
 template <int Width, class T = float>
 struct alignas(Width * sizeof(T)) Pack {
   T values[Width];
@@ -62,6 +62,9 @@ inline int width_for(int64_t row_length) {
 
 // The instance of a kernel template for a width that width_for() gave.
 #define FOR_WIDTH(kernel, width) ((width) == wide ? kernel<wide> : kernel<1>)
+// Launches such a kernel on a Rows or a Tiling, which is also the kernel's first argument.
+#define LAUNCH_ON(kernel, stream, grid, ...) \
+  launch_blocks(FOR_WIDTH(kernel, (grid).width), stream, (grid).blocks(), grid, __VA_ARGS__)
 
 template <int Width, class T>
 __device__ Pack<Width, T> load(const Array<T>& from, int64_t at) {
@@ -74,7 +77,7 @@ __device__ void store(const Array<T>& to, int64_t at, const Pack<Width, T>& pack
 }
 
 template <int Width>
-__device__ Pack<Width> load(const Floats& from, int64_t at) {
+__device__ Pack<Width> load(const AnyArray& from, int64_t at) {
   if (from.dtype == DType::f32) {
     return load<Width>(from.as<float>(), at);
   }
@@ -87,7 +90,7 @@ __device__ Pack<Width> load(const Floats& from, int64_t at) {
 }
 
 template <int Width>
-__device__ void store(const Floats& to, int64_t at, const Pack<Width>& pack) {
+__device__ void store(const AnyArray& to, int64_t at, const Pack<Width>& pack) {
   if (to.dtype == DType::f32) {
     store(to.as<float>(), at, pack);
     return;
@@ -99,17 +102,17 @@ __device__ void store(const Floats& to, int64_t at, const Pack<Width>& pack) {
   store(to.as<uint16_t>(), at, bits);
 }
 
-__device__ inline float load_one(const Floats& from, int64_t at) {
+__device__ inline float load_one(const AnyArray& from, int64_t at) {
   return load<1>(from, at)[0];
 }
 
-__device__ inline void store_one(const Floats& to, int64_t at, float value) {
+__device__ inline void store_one(const AnyArray& to, int64_t at, float value) {
   store<1>(to, at, {{value}});
 }
 
 // These two take every dtype, and convert to and from T: float or int64_t.
 template <class T>
-__device__ T load_as(const Floats& from, int64_t at) {
+__device__ T load_as(const AnyArray& from, int64_t at) {
   switch (from.dtype) {
     case DType::boolean:
     case DType::u8:
@@ -124,7 +127,7 @@ __device__ T load_as(const Floats& from, int64_t at) {
 }
 
 template <class T>
-__device__ void store_from(const Floats& to, int64_t at, T value) {
+__device__ void store_from(const AnyArray& to, int64_t at, T value) {
   switch (to.dtype) {
     case DType::boolean:
       to.as<bool>()[at] = cast_to<bool>(value);

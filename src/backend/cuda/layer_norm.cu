@@ -8,12 +8,12 @@ namespace lockstep::cuda {
 namespace {
 
 struct RowMoments {
-  Floats mean;
-  Floats inverse;  // of the deviation
+  AnyArray mean;
+  AnyArray inverse;  // 1 / standard deviation
 };
 
 template <int Width>
-KERNEL layer_norm(Rows rows, float epsilon, Floats x, Floats weight, Floats bias, Floats y,
+KERNEL layer_norm(Rows rows, float epsilon, AnyArray x, AnyArray weight, AnyArray bias, AnyArray y,
                   RowMoments moments) {
   const Row row(rows);
   const auto count = static_cast<float>(rows.columns);
@@ -48,10 +48,10 @@ KERNEL layer_norm(Rows rows, float epsilon, Floats x, Floats weight, Floats bias
   }
 }
 
-// With g = dy * gain: dx = inverse * (g - mean of g - unit x * mean of (g * unit x))
+// With g = dy * weight: dx = inverse * (g - mean of g - unit x * mean of (g * unit x))
 template <int Width>
-KERNEL layer_norm_input_gradient(Rows rows, Floats dy, Floats x, Floats weight, RowMoments moments,
-                                 Floats dx) {
+KERNEL layer_norm_input_gradient(Rows rows, AnyArray dy, AnyArray x, AnyArray weight,
+                                 RowMoments moments, AnyArray dx) {
   const Row row(rows);
   const float mean = load_one(moments.mean, row.index);
   const float inverse = load_one(moments.inverse, row.index);
@@ -81,13 +81,13 @@ KERNEL layer_norm_input_gradient(Rows rows, Floats dy, Floats x, Floats weight, 
 }
 
 template <int Width>
-KERNEL sum_layer_norm_gradients(Tiling tiling, Floats dy, Floats x, RowMoments moments,
-                                Array<Pair> partials, GainAndBias finish) {
-  const Share share(tiling);
-  const int64_t row_step = share.step / tiling.columns;
-  int64_t row = share.first / tiling.columns;
+KERNEL sum_layer_norm_gradients(Tiling tiling, AnyArray dy, AnyArray x, RowMoments moments,
+                                Array<Pair> partials, WeightAndBias finish) {
+  const Slice slice(tiling);
+  const int64_t row_step = slice.step / tiling.columns;
+  int64_t row = slice.first / tiling.columns;
   Pairs<Width> sums = {};
-  for (int64_t at = share.first; at < share.end; at += share.step, row += row_step) {
+  for (int64_t at = slice.first; at < slice.end; at += slice.step, row += row_step) {
     const float mean = load_one(moments.mean, row);
     const float inverse = load_one(moments.inverse, row);
     const Pack<Width> values = load<Width>(x, at);
@@ -96,36 +96,35 @@ KERNEL sum_layer_norm_gradients(Tiling tiling, Floats dy, Floats x, RowMoments m
       sums.of[i] = sums.of[i] + Pair{gradients[i] * ((values[i] - mean) * inverse), gradients[i]};
     }
   }
-  deliver(tiling, share, sums, partials, finish);
+  reduce_tile(tiling, slice, sums, partials, finish);
 }
 
 }  // namespace
 
 template <>
-Task prepare(const LayerNorm& op, Preparation& at) {
-  const Rows rows = last_axis_rows(at.in(0).shape);
-  return {[=](const Call& call) {
-    launch_blocks(FOR_WIDTH(layer_norm, rows.width), call.stream, rows.blocks(), rows, op.epsilon,
-                  call.in(0), call.in(1), call.in(2), call.out(0),
-                  RowMoments{call.out(1), call.out(2)});
+Kernel make_kernel(const LayerNorm& op, Setup& setup) {
+  const Rows rows = last_axis_rows(setup.in(0).shape);
+  return {[=](const Context& ctx) {
+    LAUNCH_ON(layer_norm, ctx.stream, rows, op.epsilon, ctx.in(0), ctx.in(1), ctx.in(2), ctx.out(0),
+              RowMoments{ctx.out(1), ctx.out(2)});
   }};
 }
 
 template <>
-Task prepare(const LayerNormGrad& /*op*/, Preparation& at) {
-  const Rows rows = last_axis_rows(at.in(1).shape);
+Kernel make_kernel(const LayerNormGrad& /*op*/, Setup& setup) {
+  const Rows rows = last_axis_rows(setup.in(1).shape);
   const Tiling tiling = tile_columns(1, rows.rows, rows.columns);
-  const std::optional<AddGradient> add_gain = at.epilogue<AddGradient>(1);
-  const std::optional<AddGradient> add_bias = at.epilogue<AddGradient>(2);
-  return {[=, scratch = tiling.take_partials(at)](const Call& call) {
-    const Array<Pair> partials = call.floats(scratch).as<Pair>();
-    const RowMoments moments = {call.in(3), call.in(4)};
-    const GainAndBias finish = {{call, 1, add_gain}, {call, 2, add_bias}};
-    launch_blocks(FOR_WIDTH(layer_norm_input_gradient, rows.width), call.stream, rows.blocks(),
-                  rows, call.in(0), call.in(1), call.in(2), moments, call.out(0));
-    launch_blocks(FOR_WIDTH(sum_layer_norm_gradients, tiling.width), call.stream, tiling.blocks(),
-                  tiling, call.in(0), call.in(1), moments, partials, finish);
-    finish_chunks(call.stream, tiling, partials, finish);
+  const std::optional<AddGradient> add_weight = setup.epilogue<AddGradient>(1);
+  const std::optional<AddGradient> add_bias = setup.epilogue<AddGradient>(2);
+  return {[=, scratch = tiling.take_partials(setup)](const Context& ctx) {
+    const Array<Pair> partials = ctx.array(scratch).as<Pair>();
+    const RowMoments moments = {ctx.in(3), ctx.in(4)};
+    const WeightAndBias finish = {{ctx, 1, add_weight}, {ctx, 2, add_bias}};
+    LAUNCH_ON(layer_norm_input_gradient, ctx.stream, rows, ctx.in(0), ctx.in(1), ctx.in(2), moments,
+              ctx.out(0));
+    LAUNCH_ON(sum_layer_norm_gradients, ctx.stream, tiling, ctx.in(0), ctx.in(1), moments, partials,
+              finish);
+    finish_chunks(ctx.stream, tiling, partials, finish);
   }};
 }
 

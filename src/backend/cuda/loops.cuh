@@ -1,6 +1,6 @@
 #pragma once
 
-// A thread's place in nested loops over two strided arrays.
+// A thread's position in nested loops over two strided arrays.
 
 #include <algorithm>
 
@@ -9,12 +9,12 @@
 
 namespace lockstep::cuda {
 
-struct LoopPlace {
+struct LoopPosition {
   int64_t at[2];
   int64_t inner_stride[2] = {};
 
-  // `index` counts the turns of the innermost loop.
-  __device__ LoopPlace(const StridedLoops& loops, int64_t index)
+  // `index` counts the iterations of the innermost loop.
+  __device__ LoopPosition(const StridedLoops& loops, int64_t index)
       : at{loops.first[0], loops.first[1]} {
 #pragma unroll
     for (int axis = StridedLoops::max_axes - 1; axis >= 0; --axis) {
@@ -31,7 +31,7 @@ struct LoopPlace {
   }
 
   template <int Width>
-  __device__ Pack<Width> read(const Floats& from, int side) const {
+  __device__ Pack<Width> read(const AnyArray& from, int side) const {
     if (inner_stride[side] == 1) {
       return load<Width>(from, at[side]);
     }

@@ -1,5 +1,5 @@
 #include "backend/cuda/kernel.cuh"
-#include "backend/cuda/tasks.hpp"
+#include "backend/cuda/kernel.hpp"
 #include "lockstep/backend/op_math.hpp"
 
 namespace lockstep::cuda {
@@ -33,7 +33,7 @@ struct Maps {
 };
 
 template <int Width>
-KERNEL max_pool(int64_t packs, Window window, Maps input, Maps output, Floats x, Floats y,
+KERNEL max_pool(int64_t packs, Window window, Maps input, Maps output, AnyArray x, AnyArray y,
                 Array<int32_t> choice) {
   if (thread_index() >= packs) {
     return;
@@ -69,27 +69,27 @@ struct Spanning {
   int64_t first;
   int64_t end;
 
-  __device__ Spanning(const WindowDim& slide, int64_t input, int64_t outputs) {
-    const int64_t before = input + slide.padding - slide.dilation * (slide.size - 1);
-    const int64_t last = (input + slide.padding) / slide.stride;
-    first = before > 0 ? ceil_div(before, slide.stride) : 0;
+  __device__ Spanning(const WindowDim& dim, int64_t input, int64_t outputs) {
+    const int64_t before = input + dim.padding - dim.dilation * (dim.size - 1);
+    const int64_t last = (input + dim.padding) / dim.stride;
+    first = before > 0 ? ceil_div(before, dim.stride) : 0;
     end = last < outputs ? last + 1 : outputs;
   }
 };
 
 // Negative where a dilated window skips the input.
-__device__ int64_t tap_at(const WindowDim& slide, int64_t output, int64_t input) {
-  const int64_t distance = input - slide.input_at(output, 0);
-  if (slide.dilation == 1) {
+__device__ int64_t tap_at(const WindowDim& dim, int64_t output, int64_t input) {
+  const int64_t distance = input - dim.input_at(output, 0);
+  if (dim.dilation == 1) {
     return distance;
   }
-  return distance % slide.dilation == 0 ? distance / slide.dilation : -1;
+  return distance % dim.dilation == 0 ? distance / dim.dilation : -1;
 }
 
 // Each input gathers from the windows that chose it, in their row-major order: no atomics.
 template <int Width>
-KERNEL max_pool_grad(int64_t packs, Window window, Maps input, Maps output, Floats dy,
-                     Array<int32_t> choice, Floats dx) {
+KERNEL max_pool_grad(int64_t packs, Window window, Maps input, Maps output, AnyArray dy,
+                     Array<int32_t> choice, AnyArray dx) {
   if (thread_index() >= packs) {
     return;
   }
@@ -119,26 +119,26 @@ KERNEL max_pool_grad(int64_t packs, Window window, Maps input, Maps output, Floa
 }  // namespace
 
 template <>
-Task prepare(const MaxPool& op, Preparation& at) {
-  const Maps input(at.in(0).shape);
-  const Maps output(at.out(0).shape);
+Kernel make_kernel(const MaxPool& op, Setup& setup) {
+  const Maps input(setup.in(0).shape);
+  const Maps output(setup.out(0).shape);
   const int width = width_for(input.channels);
-  const int64_t packs = at.out(0).size() / width;
-  return {[=](const Call& call) {
-    launch_threads(FOR_WIDTH(max_pool, width), call.stream, packs, op.window, input, output,
-                   call.in(0), call.out(0), call.out(1).as<int32_t>());
+  const int64_t packs = setup.out(0).size() / width;
+  return {[=](const Context& ctx) {
+    launch_threads(FOR_WIDTH(max_pool, width), ctx.stream, packs, op.window, input, output,
+                   ctx.in(0), ctx.out(0), ctx.out(1).as<int32_t>());
   }};
 }
 
 template <>
-Task prepare(const MaxPoolGrad& op, Preparation& at) {
+Kernel make_kernel(const MaxPoolGrad& op, Setup& setup) {
   const Maps input(op.input);
-  const Maps output(at.in(0).shape);
+  const Maps output(setup.in(0).shape);
   const int width = width_for(input.channels);
-  const int64_t packs = at.out(0).size() / width;
-  return {[=](const Call& call) {
-    launch_threads(FOR_WIDTH(max_pool_grad, width), call.stream, packs, op.window, input, output,
-                   call.in(0), call.in(1).as<int32_t>(), call.out(0));
+  const int64_t packs = setup.out(0).size() / width;
+  return {[=](const Context& ctx) {
+    launch_threads(FOR_WIDTH(max_pool_grad, width), ctx.stream, packs, op.window, input, output,
+                   ctx.in(0), ctx.in(1).as<int32_t>(), ctx.out(0));
   }};
 }
 

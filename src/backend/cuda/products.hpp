@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/tasks.hpp"
+#include "backend/cuda/kernel.hpp"
 
 namespace lockstep::cuda {
 
@@ -15,7 +15,7 @@ struct Product {
 
 // A stack of row-major matrices, or of blocks of them.
 struct Matrices {
-  Floats values;
+  AnyArray values;
   int64_t row_length;
   int64_t stride;  // from one matrix to the next
 
@@ -25,14 +25,14 @@ struct Matrices {
   }
 };
 
-// The factors have one format, and the result has that or fp32. The sums are always in fp32.
-void multiply(const Call& call, const Product& product, const Matrices& a, const Matrices& b,
+// The factors have one dtype, and the result has that or fp32. The sums are always in fp32.
+void multiply(const Context& ctx, const Product& product, const Matrices& a, const Matrices& b,
               const Matrices& result);
 
-// For operands in any formats.
-Task product_task(const Product& product, const Operand& a, const Operand& b, Preparation& at);
+// For operands in any dtypes.
+Kernel product_kernel(const Product& product, const Operand& a, const Operand& b, Setup& setup);
 
-// A library takes its factors in one format, so two different ones are widened.
+// A library takes its factors in one dtype, so two different ones are widened.
 inline DType common_dtype(const Operand& a, const Operand& b) {
   return a.dtype == b.dtype ? a.dtype : DType::f32;
 }

@@ -16,97 +16,75 @@ std::byte* arena_of(const Worker& worker) {
   return worker.memory.as() + constants_bytes;
 }
 
-// Stretch i lies between edges i and i + 1. It ends after the last instruction that adds to its
-// bucket or to an earlier one.
-std::vector<size_t> find_stretch_edges(const Schedule& schedule, const ModelSpec& spec,
-                                       const std::vector<Range>& buckets) {
-  std::vector<size_t> edges(buckets.size() + 1);
-  for (size_t at = 0; at < schedule.instructions.size(); ++at) {
-    for (const int index : accumulated_parameters(schedule.instructions[at])) {
-      const TensorSpec& parameter = spec.parameters.at(index);
-      for (size_t bucket = 0; bucket < buckets.size(); ++bucket) {
-        if (parameter.offset + parameter.size() > buckets[bucket].first) {
-          edges[bucket + 1] = at + 1;
-        }
-      }
-    }
-  }
-  edges.back() = schedule.instructions.size();
-  return edges;
-}
-
 }  // namespace
 
-CudaProgram::CudaProgram(Schedule schedule, const ModelSpec& spec,
-                         const std::vector<Range>& buckets, SharedArrays shared, Workers& workers,
-                         bool tf32)
+CudaProgram::CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays shared,
+                         Workers& workers, bool tf32)
     : schedule_(std::move(schedule)),
       shared_(shared),
       workers_(workers),
       tf32_(tf32),
-      stretch_edges_(find_stretch_edges(schedule_, spec, buckets)) {
+      segment_edges_(reducer.bucket_ends(schedule_)) {
+  segment_edges_.back() = schedule_.instructions.size();
+  segment_edges_.insert(segment_edges_.begin(), 0);
   int64_t bytes = schedule_.arena_bytes;
   for (const Instruction& instruction : schedule_.instructions) {
     for (const Operand& input : instruction.inputs) {
       shared.state->keep_copy_for(input);
     }
-    Preparation at = {instruction, *shared.state, workers.all().front().cudnn, tf32,
-                      schedule_.arena_bytes};
-    const auto make = [&]<class OpType>(const OpType& op) -> Task {
+    Setup setup = {instruction, *shared.state, workers.all().front().cudnn, tf32,
+                   schedule_.arena_bytes};
+    const auto make = [&]<class OpType>(const OpType& op) -> Kernel {
       if constexpr (IsAlias<OpType>) {
         fail("assign_strides left the {} of layer {}", op.name, instruction.layer);
       } else {
-        return prepare(op, at);
+        return make_kernel(op, setup);
       }
     };
-    tasks_.push_back(std::visit(make, instruction.op));
-    bytes = std::max(bytes, at.end_of_scratch);
+    kernels_.push_back(std::visit(make, instruction.op));
+    bytes = std::max(bytes, setup.end_of_scratch);
   }
   const Shape samples = schedule_.inputs.empty() ? Shape{} : schedule_.inputs[0].shape;
   workers.make_room(constants_bytes + bytes, fmt::format("a grain of {}", shape_text(samples)));
 }
 
-// Queued work may still read the tasks' memory.
+// Queued work may still read the kernels' memory.
 CudaProgram::~CudaProgram() {
-  tidy_up([&] { workers_.wait_for_all(); });
+  run_in_destructor([&] { workers_.wait_for_all(); });
   forget_graphs();
 }
 
 void CudaProgram::forget_graphs() {
-  workers_.return_graph_room(std::ssize(graphs_) * std::ssize(tasks_));
+  workers_.return_graph_room(std::ssize(graphs_) * std::ssize(kernels_));
   graphs_.clear();
 }
 
-int64_t CudaProgram::default_grains_in_flight() const {
-  return static_cast<int64_t>(workers_.limit());
-}
-
 void CudaProgram::enqueue(size_t instruction, const Worker& worker, StatsScope stats) const {
-  const Call call = {.instruction = schedule_.instructions[instruction],
-                     .shared = shared_,
-                     .grain = worker.memory.as<GrainConstants>(),
-                     .stats = stats,
-                     .tf32 = tf32_,
-                     .arena = arena_of(worker),
-                     .stream = worker.stream,
-                     .cublas = worker.cublas,
-                     .cudnn = worker.cudnn};
+  const Context ctx = {.instruction = schedule_.instructions[instruction],
+                       .shared = shared_,
+                       .grain = worker.memory.as<GrainConstants>(),
+                       .stats = stats,
+                       .tf32 = tf32_,
+                       .arena = arena_of(worker),
+                       .stream = worker.stream,
+                       .cublas = worker.cublas,
+                       .cudnn = worker.cudnn};
   try {
-    tasks_[instruction].enqueue(call);
+    kernels_[instruction].enqueue(ctx);
   } catch (const Error& error) {
-    throw Error(error.code(), fmt::format("{} in layer {}: {}", op_name(call.instruction.op),
-                                          call.instruction.layer, error.what()));
+    throw Error(error.code(), fmt::format("{} in layer {}: {}", op_name(ctx.instruction.op),
+                                          ctx.instruction.layer, error.what()));
   }
 }
 
-void CudaProgram::enqueue_stretch(size_t bucket, const Worker& worker, StatsScope stats) const {
-  for (size_t at = stretch_edges_[bucket]; at < stretch_edges_[bucket + 1]; ++at) {
+void CudaProgram::enqueue_segment(size_t bucket, const Worker& worker, StatsScope stats) const {
+  for (size_t at = segment_edges_[bucket]; at < segment_edges_[bucket + 1]; ++at) {
     enqueue(at, worker, stats);
   }
 }
 
 std::vector<float> CudaProgram::read(const Operand& operand, const Worker& worker) const {
-  const Floats source = locate(operand, arena_of(worker), shared_);
+  const AnyArray source = locate(operand, arena_of(worker), shared_);
   const Memory host = Memory::pinned(source.bytes);
   worker.stream.download(host.as(), source.data, source.bytes);
   workers_.wait_for_all();
@@ -125,22 +103,22 @@ void CudaProgram::capture_once(const Worker& worker, StatsScope stats) {
   if (std::exchange(generation_, workers_.generation()) != workers_.generation()) {
     forget_graphs();
   }
-  if (graphs_.contains({&worker, stats}) || !workers_.take_graph_room(std::ssize(tasks_))) {
+  if (graphs_.contains({&worker, stats}) || !workers_.take_graph_room(std::ssize(kernels_))) {
     return;
   }
   const ProfiledRange range("capture");
-  // On first meeting a problem the libraries may load code and allocate, which a capture forbids.
-  // So each call runs once beforehand, on whatever the arena holds.
-  for (size_t at = 0; at < tasks_.size(); ++at) {
-    if (tasks_[at].calls_library) {
+  // At their first call with new shapes, cuBLAS and cuDNN may load code and allocate, which a
+  // capture forbids. So each library call runs once beforehand, on whatever the arena holds.
+  for (size_t at = 0; at < kernels_.size(); ++at) {
+    if (kernels_[at].calls_library) {
       enqueue(at, worker, stats);
     }
   }
   std::vector<CapturedGraph> graphs;
-  for (size_t bucket = 0; bucket + 1 < stretch_edges_.size(); ++bucket) {
-    const auto stretch = [&] { enqueue_stretch(bucket, worker, stats); };
-    const bool is_empty = stretch_edges_[bucket] == stretch_edges_[bucket + 1];
-    graphs.push_back(is_empty ? CapturedGraph() : worker.stream.capture(stretch));
+  for (size_t bucket = 0; bucket + 1 < segment_edges_.size(); ++bucket) {
+    const auto segment = [&] { enqueue_segment(bucket, worker, stats); };
+    const bool is_empty = segment_edges_[bucket] == segment_edges_[bucket + 1];
+    graphs.push_back(is_empty ? CapturedGraph() : worker.stream.capture(segment));
   }
   graphs_[{&worker, stats}] = std::move(graphs);
 }
@@ -163,9 +141,9 @@ void CudaProgram::send_inputs(const Worker& worker, const StepConstants& step, c
 
 void CudaProgram::replay(const Worker& worker, StatsScope stats) const {
   const auto captured = graphs_.find({&worker, stats});
-  for (size_t bucket = 0; bucket + 1 < stretch_edges_.size(); ++bucket) {
+  for (size_t bucket = 0; bucket + 1 < segment_edges_.size(); ++bucket) {
     if (captured == graphs_.end()) {
-      enqueue_stretch(bucket, worker, stats);
+      enqueue_segment(bucket, worker, stats);
     } else if (const CapturedGraph& graph = captured->second[bucket]; graph.get() != nullptr) {
       worker.stream.replay(graph);
     }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backend/cuda/workers.hpp"
-#include "lockstep/comm/world.hpp"
+#include "backend/reducer.hpp"
 
 namespace lockstep::cuda {
 
@@ -15,20 +15,20 @@ struct StagedOutput {
   const std::byte* bytes;
 };
 
-// A schedule as CUDA graphs. It is cut into one stretch for each bucket, ending where that bucket's
-// gradients are complete, so that the bucket can travel while the rest of the backward pass runs.
-// On a worker its memory is the grain's constants, the arena, then the scratch.
+// A schedule as CUDA graphs: one segment for each bucket, ending where that bucket is complete, so
+// that it can be reduced while the rest of the backward pass runs. A worker's memory holds the
+// grain's constants, the arena, then the scratch.
 class CudaProgram : public Program {
  public:
-  CudaProgram(Schedule schedule, const ModelSpec& spec, const std::vector<Range>& buckets,
-              SharedArrays shared, Workers& workers, bool tf32);
+  CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays shared, Workers& workers,
+              bool tf32);
   ~CudaProgram() override;
 
   const Schedule& schedule() const override { return schedule_; }
-  int64_t default_grains_in_flight() const override;
+  int64_t default_grains_in_flight() const override { return int64_t(workers_.limit()); }
 
-  // Each of these only puts work on the worker's stream. One grain takes them in this order.
-  // Where there was no room for graphs, replay() launches the same calls one by one.
+  // A grain calls these in order; each only enqueues work on the worker's stream. If there was no
+  // room for graphs, replay() launches the same kernels one by one.
   void capture_once(const Worker& worker, StatsScope stats);
   void send_inputs(const Worker& worker, const StepConstants& step, const Grain& grain,
                    Staging& staging) const;
@@ -42,16 +42,16 @@ class CudaProgram : public Program {
   std::vector<float> read(const Operand& operand, const Worker& worker) const;
 
  private:
-  void enqueue_stretch(size_t bucket, const Worker& worker, StatsScope stats) const;
+  void enqueue_segment(size_t bucket, const Worker& worker, StatsScope stats) const;
   void forget_graphs();
 
   Schedule schedule_;
   SharedArrays shared_;
   Workers& workers_;
   bool tf32_;
-  std::vector<Task> tasks_;
-  std::vector<size_t> stretch_edges_;
-  // Null for an empty stretch. The graphs for StatsScope::off hold no launch of a tap.
+  std::vector<Kernel> kernels_;
+  std::vector<size_t> segment_edges_;  // segment i is the instructions between edges i and i + 1
+  // Null for an empty segment. The graphs for StatsScope::off launch nothing for ActivationStats.
   std::map<std::pair<const Worker*, StatsScope>, std::vector<CapturedGraph>> graphs_;
   int64_t generation_ = 0;
 };

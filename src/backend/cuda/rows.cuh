@@ -1,8 +1,8 @@
 #pragma once
 
-// Work along the rows of {rows, columns}. A row is shared by some neighbouring threads: few for a
-// short one, a block for a long one. A sum goes through a thread's columns in order, then a tree of
-// the threads. Both follow from the row's length alone.
+// Reductions along the rows of {rows, columns}. A row is shared by some neighbouring threads: few
+// for a short one, a block for a long one. A sum goes through a thread's columns in order, then a
+// tree of the threads. Both follow from the row's length alone.
 
 #include <algorithm>
 #include <bit>
@@ -22,7 +22,7 @@ struct Rows {
   int64_t blocks() const { return ceil_div(rows, block_threads / lanes); }
 };
 
-inline Rows share_rows(int64_t rows, int64_t columns, int width) {
+inline Rows split_rows(int64_t rows, int64_t columns, int width) {
   constexpr int64_t columns_per_thread = 16;
   constexpr int64_t max_for_a_warp = 2048;
   const auto wanted = std::bit_ceil(static_cast<uint64_t>(ceil_div(columns, columns_per_thread)));
@@ -31,7 +31,7 @@ inline Rows share_rows(int64_t rows, int64_t columns, int width) {
 }
 
 inline Rows last_axis_rows(const Shape& shape) {
-  return share_rows(element_count(shape) / shape.back(), shape.back(), width_for(shape.back()));
+  return split_rows(element_count(shape) / shape.back(), shape.back(), width_for(shape.back()));
 }
 
 template <class T>
@@ -48,7 +48,7 @@ __device__ T from_other_lane(const T& value, int distance) {
   return other;
 }
 
-// One thread's share of a row: the columns first, first + step, ... before end.
+// One thread's part of a row: the columns first, first + step, ... before end.
 struct Row {
   int lanes;
   bool idle;  // past the last row; it then has no columns, and row 0
@@ -71,8 +71,8 @@ struct Row {
   // True for one thread of each row.
   __device__ bool leads() const { return !idle && first == 0; }
 
-  // Gives all threads of the row its result, so `combine` must not mind the order of its two
-  // arguments. Every thread of the block must call it.
+  // Gives all threads of the row its result, so `combine` must be commutative.
+  // Every thread of the block must call it.
   template <class T, class Combine>
   __device__ T reduce(const T& own, Combine combine) const {
     T value = own;
@@ -97,7 +97,7 @@ struct Row {
   }
 };
 
-// It passes over a NaN, which then shows in the sum of powers.
+// Ignores a NaN, which then shows in the sum of exponentials.
 struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };

@@ -9,7 +9,7 @@ namespace {
 
 Event event_with(unsigned flags) {
   Event event(cudaEventDestroy);
-  CUDA_CALL(cudaEventCreateWithFlags, event.receiver(), flags);
+  CUDA_CALL(cudaEventCreateWithFlags, event.out_param(), flags);
   return event;
 }
 
@@ -31,7 +31,7 @@ Memory Memory::on_device(int64_t bytes) {
   memory.start_ = Owned<void*>(cudaFree);
   memory.bytes_ = bytes;
   if (bytes > 0) {
-    CUDA_CALL(cudaMalloc, memory.start_.receiver(), bytes);
+    CUDA_CALL(cudaMalloc, memory.start_.out_param(), bytes);
   }
   return memory;
 }
@@ -40,7 +40,7 @@ Memory Memory::pinned(int64_t bytes) {
   Memory memory;
   memory.start_ = Owned<void*>(cudaFreeHost);
   memory.bytes_ = bytes;
-  CUDA_CALL(cudaMallocHost, memory.start_.receiver(), bytes);
+  CUDA_CALL(cudaMallocHost, memory.start_.out_param(), bytes);
   return memory;
 }
 
@@ -62,22 +62,20 @@ Stream::Stream(Priority priority) : stream_(cudaStreamDestroy) {
   int least = 0;
   int greatest = 0;
   CUDA_CALL(cudaDeviceGetStreamPriorityRange, &least, &greatest);
-  CUDA_CALL(cudaStreamCreateWithPriority, stream_.receiver(), cudaStreamNonBlocking,
+  CUDA_CALL(cudaStreamCreateWithPriority, stream_.out_param(), cudaStreamNonBlocking,
             priority == Priority::urgent ? greatest : least);
 }
 
-void Stream::copy(void* to, const void* from, int64_t bytes, cudaMemcpyKind direction) const {
+void Stream::upload(void* device, const void* host, int64_t bytes) const {
   if (bytes > 0) {
-    CUDA_CALL(cudaMemcpyAsync, to, from, bytes, direction, stream_);
+    CUDA_CALL(cudaMemcpyAsync, device, host, bytes, cudaMemcpyHostToDevice, stream_);
   }
 }
 
-void Stream::upload(void* device, const void* host, int64_t bytes) const {
-  copy(device, host, bytes, cudaMemcpyHostToDevice);
-}
-
 void Stream::download(void* host, const void* device, int64_t bytes) const {
-  copy(host, device, bytes, cudaMemcpyDeviceToHost);
+  if (bytes > 0) {
+    CUDA_CALL(cudaMemcpyAsync, host, device, bytes, cudaMemcpyDeviceToHost, stream_);
+  }
 }
 
 void Stream::clear(void* device, int64_t bytes) const {
@@ -90,7 +88,7 @@ void Stream::record(const Event& event) const {
   CUDA_CALL(cudaEventRecord, event, stream_);
 }
 
-void Stream::follow(const Event& event) const {
+void Stream::wait_event(const Event& event) const {
   CUDA_CALL(cudaStreamWaitEvent, stream_, event, cudaEventWaitDefault);
 }
 
@@ -105,12 +103,12 @@ CapturedGraph Stream::capture(const std::function<void()>& enqueue) const {
   try {
     enqueue();
   } catch (...) {
-    cudaStreamEndCapture(stream_, graph.receiver());  // its status would hide the first error
+    cudaStreamEndCapture(stream_, graph.out_param());  // its status would hide the first error
     throw;
   }
-  CUDA_CALL(cudaStreamEndCapture, stream_, graph.receiver());
+  CUDA_CALL(cudaStreamEndCapture, stream_, graph.out_param());
   CapturedGraph executable(cudaGraphExecDestroy);
-  CUDA_CALL(cudaGraphInstantiateWithFlags, executable.receiver(), graph, 0);
+  CUDA_CALL(cudaGraphInstantiateWithFlags, executable.out_param(), graph, 0);
   return executable;
 }
 

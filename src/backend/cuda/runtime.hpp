@@ -21,8 +21,8 @@ class Memory {
   int64_t bytes() const { return bytes_; }
 
   template <class T = std::byte>
-  T* as() const {
-    return static_cast<T*>(start_.get());
+  T* as(int64_t byte_offset = 0) const {
+    return reinterpret_cast<T*>(static_cast<std::byte*>(start_.get()) + byte_offset);
   }
 
  private:
@@ -37,7 +37,7 @@ Event ordering_event();
 Event timing_event();
 double seconds_between(const Event& first, const Event& second);
 
-// All but finished() return at once.
+// No method waits for the GPU, except for a copy to or from pageable memory.
 class Stream {
  public:
   enum class Priority { normal, urgent };
@@ -49,21 +49,19 @@ class Stream {
   void download(void* host, const void* device, int64_t bytes) const;
   void clear(void* device, int64_t bytes) const;
   void record(const Event& event) const;
-  void follow(const Event& event) const;
+  void wait_event(const Event& event) const;
   void replay(const CapturedGraph& graph) const;
   // What `enqueue` puts on this stream becomes a graph and does not run.
   CapturedGraph capture(const std::function<void()>& enqueue) const;
 
-  // Fails if anything on the GPU has.
+  // Throws if any work on the GPU has failed.
   bool finished() const;
 
  private:
-  void copy(void* to, const void* from, int64_t bytes, cudaMemcpyKind direction) const;
-
   Owned<cudaStream_t> stream_;
 };
 
-// Returns once a stream has finished: under the hang timeout, and with an eye on the other ranks.
+// Blocks until a stream has finished. It obeys the hang timeout, and polls for errors of NCCL.
 using Wait = std::function<void(const Stream&)>;
 
 // For what the driver and the libraries allocate later: code, graphs and NCCL's buffers.

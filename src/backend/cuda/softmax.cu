@@ -1,13 +1,13 @@
 // Softmax and cross-entropy.
 
+#include "backend/cuda/kernel.hpp"
 #include "backend/cuda/rows.cuh"
-#include "backend/cuda/tasks.hpp"
 
 namespace lockstep::cuda {
 namespace {
 
 template <int Width>
-KERNEL softmax(Rows rows, bool logarithm, Floats x, Floats y) {
+KERNEL softmax(Rows rows, bool logarithm, AnyArray x, AnyArray y) {
   const Row row(rows);
   const auto values = [&](int64_t c) { return load<Width>(x, row.start + c); };
   const Normaliser normaliser = normaliser_of<Width>(row, row.end, values);
@@ -23,7 +23,7 @@ KERNEL softmax(Rows rows, bool logarithm, Floats x, Floats y) {
 }
 
 template <int Width>
-KERNEL softmax_grad(Rows rows, bool logarithm, Floats dy, Floats y, Floats dx) {
+KERNEL softmax_grad(Rows rows, bool logarithm, AnyArray dy, AnyArray y, AnyArray dx) {
   const Row row(rows);
   float sum = 0;
   for (int64_t c = row.first; c < row.end; c += row.step) {
@@ -46,15 +46,15 @@ KERNEL softmax_grad(Rows rows, bool logarithm, Floats dy, Floats y, Floats dx) {
 }
 
 struct LossOutputs {
-  Floats loss;
-  Floats correct;
-  Floats counted;
-  Floats plain_loss;
-  Floats normaliser;
+  AnyArray loss;
+  AnyArray correct;
+  AnyArray counted;
+  AnyArray plain_loss;
+  AnyArray normaliser;
 };
 
 template <int Width>
-KERNEL cross_entropy(Rows rows, float smoothing, Floats logits, Array<int32_t> labels,
+KERNEL cross_entropy(Rows rows, float smoothing, AnyArray logits, Array<int32_t> labels,
                      LossOutputs outputs) {
   const Row row(rows);
   Peak peak = {-INFINITY, 0};
@@ -90,8 +90,8 @@ KERNEL cross_entropy(Rows rows, float smoothing, Floats logits, Array<int32_t> l
 }
 
 template <int Width>
-KERNEL cross_entropy_grad(Rows rows, float smoothing, Floats dloss, Floats logits,
-                          Array<int32_t> labels, Floats normalisers, Floats dlogits) {
+KERNEL cross_entropy_grad(Rows rows, float smoothing, AnyArray dloss, AnyArray logits,
+                          Array<int32_t> labels, AnyArray normalisers, AnyArray dlogits) {
   const Row row(rows);
   const int32_t label = labels[row.index];
   const float gradient = load_one(dloss, row.index);
@@ -112,40 +112,37 @@ KERNEL cross_entropy_grad(Rows rows, float smoothing, Floats dloss, Floats logit
 }  // namespace
 
 template <>
-Task prepare(const Softmax& op, Preparation& at) {
-  const Rows rows = last_axis_rows(at.in(0).shape);
-  return {[=](const Call& call) {
-    launch_blocks(FOR_WIDTH(softmax, rows.width), call.stream, rows.blocks(), rows, op.logarithm,
-                  call.in(0), call.out(0));
+Kernel make_kernel(const Softmax& op, Setup& setup) {
+  const Rows rows = last_axis_rows(setup.in(0).shape);
+  return {[=](const Context& ctx) {
+    LAUNCH_ON(softmax, ctx.stream, rows, op.logarithm, ctx.in(0), ctx.out(0));
   }};
 }
 
 template <>
-Task prepare(const SoftmaxGrad& op, Preparation& at) {
-  const Rows rows = last_axis_rows(at.in(0).shape);
-  return {[=](const Call& call) {
-    launch_blocks(FOR_WIDTH(softmax_grad, rows.width), call.stream, rows.blocks(), rows,
-                  op.logarithm, call.in(0), call.in(1), call.out(0));
+Kernel make_kernel(const SoftmaxGrad& op, Setup& setup) {
+  const Rows rows = last_axis_rows(setup.in(0).shape);
+  return {[=](const Context& ctx) {
+    LAUNCH_ON(softmax_grad, ctx.stream, rows, op.logarithm, ctx.in(0), ctx.in(1), ctx.out(0));
   }};
 }
 
 template <>
-Task prepare(const CrossEntropy& op, Preparation& at) {
-  const Rows rows = last_axis_rows(at.in(0).shape);
-  return {[=](const Call& call) {
-    const LossOutputs outputs = {call.out(0), call.out(1), call.out(2), call.out(3), call.out(4)};
-    launch_blocks(FOR_WIDTH(cross_entropy, rows.width), call.stream, rows.blocks(), rows,
-                  op.smoothing, call.in(0), call.in(1).as<int32_t>(), outputs);
+Kernel make_kernel(const CrossEntropy& op, Setup& setup) {
+  const Rows rows = last_axis_rows(setup.in(0).shape);
+  return {[=](const Context& ctx) {
+    const LossOutputs outputs = {ctx.out(0), ctx.out(1), ctx.out(2), ctx.out(3), ctx.out(4)};
+    LAUNCH_ON(cross_entropy, ctx.stream, rows, op.smoothing, ctx.in(0), ctx.in(1).as<int32_t>(),
+              outputs);
   }};
 }
 
 template <>
-Task prepare(const CrossEntropyGrad& op, Preparation& at) {
-  const Rows rows = last_axis_rows(at.in(1).shape);
-  return {[=](const Call& call) {
-    launch_blocks(FOR_WIDTH(cross_entropy_grad, rows.width), call.stream, rows.blocks(), rows,
-                  op.smoothing, call.in(0), call.in(1), call.in(2).as<int32_t>(), call.in(3),
-                  call.out(0));
+Kernel make_kernel(const CrossEntropyGrad& op, Setup& setup) {
+  const Rows rows = last_axis_rows(setup.in(1).shape);
+  return {[=](const Context& ctx) {
+    LAUNCH_ON(cross_entropy_grad, ctx.stream, rows, op.smoothing, ctx.in(0), ctx.in(1),
+              ctx.in(2).as<int32_t>(), ctx.in(3), ctx.out(0));
   }};
 }
 

@@ -1,19 +1,19 @@
 // The ops without inputs.
 
 #include "backend/cuda/kernel.cuh"
-#include "backend/cuda/tasks.hpp"
+#include "backend/cuda/kernel.hpp"
 #include "lockstep/backend/op_math.hpp"
 
 namespace lockstep::cuda {
 namespace {
 
-KERNEL fill_with_seed(int64_t count, const GrainConstants* grain, Floats y) {
+KERNEL fill_with_seed(int64_t count, const GrainConstants* grain, AnyArray y) {
   if (thread_index() < count) {
     store_one(y, thread_index(), grain->step.loss_seed);
   }
 }
 
-KERNEL look_up_step(Scheduled op, const GrainConstants* grain, Floats y) {
+KERNEL look_up_step(Scheduled op, const GrainConstants* grain, AnyArray y) {
   if (threadIdx.x == 0) {
     store_one(y, 0, op.at(grain->step.step));
   }
@@ -21,7 +21,7 @@ KERNEL look_up_step(Scheduled op, const GrainConstants* grain, Floats y) {
 
 // A thread draws once, for four elements of one sample.
 KERNEL draw_mask(int64_t draws, int64_t sample_size, uint64_t key, float probability,
-                 const GrainConstants* grain, Floats mask) {
+                 const GrainConstants* grain, AnyArray mask) {
   if (thread_index() >= draws) {
     return;
   }
@@ -50,27 +50,27 @@ KERNEL draw_mask(int64_t draws, int64_t sample_size, uint64_t key, float probabi
 }  // namespace
 
 template <>
-Task prepare(const LossSeed& /*op*/, Preparation& at) {
-  const int64_t count = at.out(0).size();
-  return {[=](const Call& call) {
-    launch_threads(fill_with_seed, call.stream, count, call.grain, call.out(0));
+Kernel make_kernel(const LossSeed& /*op*/, Setup& setup) {
+  const int64_t count = setup.out(0).size();
+  return {[=](const Context& ctx) {
+    launch_threads(fill_with_seed, ctx.stream, count, ctx.grain, ctx.out(0));
   }};
 }
 
 template <>
-Task prepare(const Scheduled& op, Preparation& /*at*/) {
-  return {[=](const Call& call) {
-    launch_blocks(look_up_step, call.stream, 1, op, call.grain, call.out(0));
+Kernel make_kernel(const Scheduled& op, Setup& /*setup*/) {
+  return {[=](const Context& ctx) {
+    launch_blocks(look_up_step, ctx.stream, 1, op, ctx.grain, ctx.out(0));
   }};
 }
 
 template <>
-Task prepare(const DropoutMask& op, Preparation& at) {
+Kernel make_kernel(const DropoutMask& op, Setup& setup) {
   const int64_t samples = op.shape[0];
-  const int64_t sample_size = at.out(0).size() / samples;
-  return {[=](const Call& call) {
-    launch_threads(draw_mask, call.stream, samples * ceil_div(sample_size, wide), sample_size,
-                   op.key, op.probability, call.grain, call.out(0));
+  const int64_t sample_size = setup.out(0).size() / samples;
+  return {[=](const Context& ctx) {
+    launch_threads(draw_mask, ctx.stream, samples * ceil_div(sample_size, wide), sample_size,
+                   op.key, op.probability, ctx.grain, ctx.out(0));
   }};
 }
 

@@ -9,15 +9,15 @@
 namespace lockstep::cuda {
 namespace {
 
-std::vector<Line> lines_of(const ModelSpec& spec) {
-  std::vector<Line> lines(spec.parameter_floats / floats_per_line);
+std::vector<ChunkInfo> chunks_of(const ModelSpec& spec) {
+  std::vector<ChunkInfo> chunks(spec.parameter_floats / floats_per_chunk);
   for (const TensorSpec& parameter : spec.parameters) {
-    for (int64_t done = 0; done < parameter.size(); done += floats_per_line) {
-      const auto floats = static_cast<uint8_t>(std::min(floats_per_line, parameter.size() - done));
-      lines[(parameter.offset + done) / floats_per_line] = {floats, parameter.decays};
+    for (int64_t done = 0; done < parameter.size(); done += floats_per_chunk) {
+      const auto floats = static_cast<uint8_t>(std::min(floats_per_chunk, parameter.size() - done));
+      chunks[(parameter.offset + done) / floats_per_chunk] = {floats, parameter.decays};
     }
   }
-  return lines;
+  return chunks;
 }
 
 template <class T>
@@ -38,7 +38,7 @@ ResidentState::ResidentState(const ModelSpec& spec, const ModelState& state, con
       wait_(std::move(wait)),
       parameters_(uploaded(state.parameters)),
       buffers_(uploaded(state.buffers)),
-      lines_(uploaded(lines_of(spec))),
+      chunks_(uploaded(chunks_of(spec))),
       moments_(uploaded(spec.moments)) {
   for (const std::vector<float>& slot : state.slots) {
     slots_.push_back(uploaded(slot));
@@ -51,7 +51,7 @@ ResidentState::CopyKey ResidentState::key_of(const Operand& operand) {
   return {operand.region, operand.offset, operand.dtype, operand.format(), shape};
 }
 
-Floats ResidentState::master_of(const Operand& operand) const {
+AnyArray ResidentState::master_of(const Operand& operand) const {
   const Memory& flat = operand.region == Region::parameters ? parameters_ : buffers_;
   return {flat.as() + operand.offset,
           operand.bytes() / byte_size(operand.dtype) * int64_t{sizeof(float)}};
@@ -64,7 +64,7 @@ void ResidentState::keep_copy_for(const Operand& operand) {
   }
 }
 
-Floats ResidentState::locate(const Operand& operand) const {
+AnyArray ResidentState::locate(const Operand& operand) const {
   if (!operand.is_weight_copy) {
     return master_of(operand);
   }
@@ -92,7 +92,7 @@ void ResidentState::refill_copies() {
 }
 
 void ResidentState::store(ModelState& state) const {
-  // A copy into pageable memory blocks, so the wait that can time out comes first as well.
+  // A copy into pageable memory blocks, so first wait under the hang timeout.
   wait_(stream_);
   const auto download = [&](const Memory& memory, std::vector<float>& values) {
     values.resize(count_of<float>(memory));
@@ -126,7 +126,7 @@ void ResidentState::update(const Update& update, float* gradient, const uint64_t
     }
     const int64_t count = std::min(run.end, count_of<float>(parameters_)) - run.first;
     const auto part = [&](float* flat) { return array_of(flat + run.first, count); };
-    UpdateArrays arrays = {part(gradient), lines_.as<Line>() + run.first / floats_per_line,
+    UpdateArrays arrays = {part(gradient), chunks_.as<ChunkInfo>() + run.first / floats_per_chunk,
                            part(parameters_.as<float>())};
     for (int slot = 0; slot < needed; ++slot) {
       arrays.slots[slot] = part(slots_[slot].as<float>());

@@ -12,17 +12,17 @@
 
 namespace lockstep::cuda {
 
-// A ModelState in device memory, with what its update needs to know of the model.
+// A ModelState in device memory, with the tables that the update kernels need.
 class ResidentState {
  public:
   static int64_t device_bytes(const ModelState& state);
 
   ResidentState(const ModelSpec& spec, const ModelState& state, const Stream& stream, Wait wait);
 
-  // An operand may name weights in a narrow format or channels-last. All workers then read one
-  // copy, which is made again whenever the weights change.
+  // An operand may be weights in half precision or channels-last. All workers then read one copy,
+  // which is refreshed whenever the weights change.
   void keep_copy_for(const Operand& operand);
-  Floats locate(const Operand& operand) const;
+  AnyArray locate(const Operand& operand) const;
 
   void store(ModelState& state) const;
   void replace(const ModelState& state);
@@ -45,7 +45,7 @@ class ResidentState {
   };
 
   static CopyKey key_of(const Operand& operand);
-  Floats master_of(const Operand& operand) const;
+  AnyArray master_of(const Operand& operand) const;
   void fill(const WeightCopy& copy) const;
   void refill_copies();
 
@@ -54,7 +54,7 @@ class ResidentState {
   Memory parameters_;
   Memory buffers_;
   std::vector<Memory> slots_;
-  Memory lines_;
+  Memory chunks_;
   Memory moments_;
   std::map<CopyKey, WeightCopy> copies_;
   CapturedGraph refill_;  // null until it is needed, and when a copy has been added

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/cuda/sinks.cuh"
+#include "backend/cuda/accumulate.cuh"
 #include "backend/cuda/step_kernels.hpp"
 
 namespace lockstep::cuda {
@@ -11,12 +11,12 @@ namespace {
 constexpr int gradients_per_thread = 8;
 constexpr int64_t gradients_per_block = gradients_per_thread * block_threads;
 
-// A filter's gradient may lie as {maps, taps, channels}. For any other, there is one tap.
-struct GradientOrder {
+// A filter's gradient may lie as {filters, taps, channels}. Any other counts as one tap.
+struct GradientFormat {
   uint32_t channels = 1;
   uint32_t taps = 1;
 
-  __device__ int64_t place_of(int64_t element) const {
+  __device__ int64_t offset_of(int64_t element) const {
     if (taps == 1) {
       return element;
     }
@@ -27,14 +27,14 @@ struct GradientOrder {
 };
 
 // Neighbouring threads take neighbouring elements, not packs, so that a warp's atomics coalesce.
-KERNEL add_gradient(int64_t count, Floats gradient, GradientOrder order, GradientSums sums) {
+KERNEL add_gradient(int64_t count, AnyArray gradient, GradientFormat format, GradientSums sums) {
   const double inverse_quantum = sums.inverse_quantum();
   const int64_t first = blockIdx.x * gradients_per_block + threadIdx.x;
   float values[gradients_per_thread];
 #pragma unroll
   for (int i = 0; i < gradients_per_thread; ++i) {
     const int64_t at = first + i * block_threads;
-    values[i] = at < count ? load_one(gradient, order.place_of(at)) : 0.0F;
+    values[i] = at < count ? load_one(gradient, format.offset_of(at)) : 0.0F;
   }
   uint32_t bits = 0;
 #pragma unroll
@@ -47,13 +47,13 @@ KERNEL add_gradient(int64_t count, Floats gradient, GradientOrder order, Gradien
   sums.note_largest(bits);
 }
 
-KERNEL add_total(int64_t count, AddTotal op, Floats x, AddAtomically add) {
+KERNEL add_total(int64_t count, AddTotal op, AnyArray x, AddAtomically add) {
   if (thread_index() < count) {
     add_to_total(op.total + thread_index() % op.count, load_one(x, thread_index()), add);
   }
 }
 
-KERNEL add_channel_moments(int64_t channels, AddMoments op, Floats mean, Floats variance,
+KERNEL add_channel_moments(int64_t channels, AddMoments op, AnyArray mean, AnyArray variance,
                            AddAtomically add) {
   const int64_t channel = thread_index();
   if (channel < channels) {
@@ -96,8 +96,8 @@ KERNEL update_weights(int64_t packs, Rule rule, float gradient_scale, float weig
     return;
   }
   const int64_t at = thread_index() * wide;
-  const Line line = arrays.lines[at / floats_per_line];
-  const float decay = line.decays ? weight_decay : 0.0F;
+  const ChunkInfo chunk = arrays.chunks[at / floats_per_chunk];
+  const float decay = chunk.decays ? weight_decay : 0.0F;
   const Pack<wide> gradients = load<wide>(arrays.gradient, at);
   Pack<wide> weights = load<wide>(arrays.parameters, at);
   Pack<wide> slots[2] = {};
@@ -105,7 +105,7 @@ KERNEL update_weights(int64_t packs, Rule rule, float gradient_scale, float weig
     slots[slot] = load<wide>(arrays.slots[slot], at);
   }
   for (int i = 0; i < wide; ++i) {
-    if (at % floats_per_line + i < line.floats) {
+    if (at % floats_per_chunk + i < chunk.floats) {
       rule(weights[i], gradients[i] * gradient_scale, decay, slots[0][i], slots[1][i]);
     }
   }
@@ -126,38 +126,37 @@ KERNEL move_layer_moments(const RunningMoments* layers, const uint64_t* totals, 
 }  // namespace
 
 template <>
-Task prepare(const AddGradient& op, Preparation& at) {
+Kernel make_kernel(const AddGradient& op, Setup& setup) {
   if (op.rows > 0) {
-    return prepare_gradient_rows(op, at);
+    return gradient_rows_kernel(op, setup);
   }
-  const Operand& gradient = at.in(0);
+  const Operand& gradient = setup.in(0);
   const int64_t count = gradient.size();
-  GradientOrder order;
+  GradientFormat format;
   if (gradient.format() == MemoryFormat::channels_last) {
-    order.channels = static_cast<uint32_t>(gradient.shape[1]);
-    order.taps = static_cast<uint32_t>(gradient.shape[2] * gradient.shape[3]);
+    format.channels = static_cast<uint32_t>(gradient.shape[1]);
+    format.taps = static_cast<uint32_t>(gradient.shape[2] * gradient.shape[3]);
   }
-  return {[=](const Call& call) {
-    launch_blocks(add_gradient, call.stream, ceil_div(count, gradients_per_block), count,
-                  call.in(0), order, GradientSums(call, op, count));
+  return {[=](const Context& ctx) {
+    launch_blocks(add_gradient, ctx.stream, ceil_div(count, gradients_per_block), count, ctx.in(0),
+                  format, GradientSums(ctx, op, count));
   }};
 }
 
 template <>
-Task prepare(const AddTotal& op, Preparation& at) {
-  const int64_t count = at.in(0).size();
-  return {[=](const Call& call) {
-    launch_threads(add_total, call.stream, count, op, call.in(0),
-                   AddAtomically{call.shared.totals});
+Kernel make_kernel(const AddTotal& op, Setup& setup) {
+  const int64_t count = setup.in(0).size();
+  return {[=](const Context& ctx) {
+    launch_threads(add_total, ctx.stream, count, op, ctx.in(0), AddAtomically{ctx.shared.totals});
   }};
 }
 
 template <>
-Task prepare(const AddMoments& op, Preparation& at) {
-  const int64_t channels = at.in(0).size();
-  return {[=](const Call& call) {
-    launch_threads(add_channel_moments, call.stream, channels, op, call.in(0), call.in(1),
-                   AddAtomically{call.shared.totals});
+Kernel make_kernel(const AddMoments& op, Setup& setup) {
+  const int64_t channels = setup.in(0).size();
+  return {[=](const Context& ctx) {
+    launch_threads(add_channel_moments, ctx.stream, channels, op, ctx.in(0), ctx.in(1),
+                   AddAtomically{ctx.shared.totals});
   }};
 }
 

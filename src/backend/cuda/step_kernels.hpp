@@ -1,6 +1,6 @@
 #pragma once
 
-// The kernels that end a step. Flat arrays hold a multiple of `floats_per_line` floats.
+// The kernels that end a step. Flat arrays hold a multiple of `floats_per_chunk` floats.
 
 #include <cuda_runtime_api.h>
 
@@ -10,24 +10,24 @@
 
 namespace lockstep::cuda {
 
-// No line holds parts of two tensors.
-inline constexpr int64_t floats_per_line = alignment_bytes / sizeof(float);
+// Tensors start on multiples of this, so each such chunk belongs to one tensor.
+inline constexpr int64_t floats_per_chunk = alignment_bytes / sizeof(float);
 
 void convert_quanta(cudaStream_t stream, int64_t count, uint64_t* quanta, double quantum,
                     float* gradient);
 
-// The sum of squares comes in this many parts, for the host to add in order.
+// sum_squares() writes this many partial sums, for the host to add in order.
 int64_t square_parts(int64_t count);
 void sum_squares(cudaStream_t stream, int64_t count, float* gradient, double* parts);
 
-struct Line {
-  uint8_t floats;  // those that are not padding
+struct ChunkInfo {
+  uint8_t floats;  // not counting the padding
   bool decays;
 };
 
 struct UpdateArrays {
   Array<float> gradient;
-  const Line* lines;
+  const ChunkInfo* chunks;
   Array<float> parameters;
   Array<float> slots[2];
 };

@@ -1,8 +1,8 @@
-// Sums along axes, and the taps' summaries.
+// Sums along axes, and ActivationStats.
 
+#include "backend/cuda/accumulate.cuh"
 #include "backend/cuda/columns.cuh"
 #include "backend/cuda/rows.cuh"
-#include "backend/cuda/sinks.cuh"
 #include "lockstep/backend/op_math.hpp"
 
 namespace lockstep::cuda {
@@ -15,20 +15,20 @@ struct WriteSum {
 };
 
 template <int Width>
-KERNEL sum_columns(Tiling tiling, Floats x, Array<Pair> partials, WriteSum finish) {
-  const Share share(tiling);
+KERNEL sum_columns(Tiling tiling, AnyArray x, Array<Pair> partials, WriteSum finish) {
+  const Slice slice(tiling);
   Pairs<Width> sums = {};
-  for (int64_t at = share.first; at < share.end; at += share.step) {
+  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
     const Pack<Width> values = load<Width>(x, at);
     for (int i = 0; i < Width; ++i) {
       sums.of[i].first += values[i];
     }
   }
-  deliver(tiling, share, sums, partials, finish);
+  reduce_tile(tiling, slice, sums, partials, finish);
 }
 
 template <int Width>
-KERNEL sum_rows(Rows rows, Floats x, SmallResult y) {
+KERNEL sum_rows(Rows rows, AnyArray x, SmallResult y) {
   const Row row(rows);
   double sum = 0;
   for (int64_t c = row.first; c < row.end; c += row.step) {
@@ -44,7 +44,7 @@ KERNEL sum_rows(Rows rows, Floats x, SmallResult y) {
 }
 
 // A thread for each result. Unsigned, so that an overflow wraps around.
-KERNEL sum_integers(int64_t count, int64_t summed, int64_t inner, Floats x, Floats y) {
+KERNEL sum_integers(int64_t count, int64_t summed, int64_t inner, AnyArray x, AnyArray y) {
   const int64_t at = thread_index();
   if (at < count) {
     uint64_t sum = 0;
@@ -57,34 +57,34 @@ KERNEL sum_integers(int64_t count, int64_t summed, int64_t inner, Floats x, Floa
 
 struct Summary {
   double sum;
-  float least;
-  float most;
+  float min;
+  float max;
 
   __device__ static Summary of_nothing() { return {0, INFINITY, -INFINITY}; }
 
   __device__ Summary operator+(const Summary& other) const {
-    return {sum + other.sum, fminf(least, other.least), fmaxf(most, other.most)};
+    return {sum + other.sum, fminf(min, other.min), fmaxf(max, other.max)};
   }
 
-  __device__ void write(const Floats& y, int64_t count) const {
+  __device__ void write(const AnyArray& y, int64_t count) const {
     const auto elements = static_cast<double>(count);
-    store<4>(y, 0, {{static_cast<float>(sum / elements), least, most, static_cast<float>(count)}});
+    store<4>(y, 0, {{static_cast<float>(sum / elements), min, max, static_cast<float>(count)}});
   }
 };
 
-// The elements that a tap reads.
-struct Tapped {
-  Floats x;
+// The elements that an ActivationStats reads.
+struct StatsInput {
+  AnyArray x;
   int64_t count;
   int64_t channels;
   int64_t channel_stride;
   int64_t sample_size;
-  int64_t centre;  // the place of a sample's first centre element; negative to read everything
+  int64_t centre;  // the index of a sample's first centre element; negative to read everything
   float epsilon;
-  Floats weight;  // empty unless x is to be normalised
-  Floats bias;
-  Floats mean;
-  Floats variance;
+  AnyArray weight;  // empty unless x is to be normalised
+  AnyArray bias;
+  AnyArray mean;
+  AnyArray variance;
 
   __device__ float operator[](int64_t i) const {
     const int64_t at =
@@ -99,25 +99,25 @@ struct Tapped {
   }
 };
 
-constexpr int64_t max_tap_blocks = 1024;
-constexpr int64_t min_per_tap_block = 16 * block_threads;
+constexpr int64_t max_stats_blocks = 1024;
+constexpr int64_t min_per_stats_block = 16 * block_threads;
 
 // The grid depends on the count alone, which fixes each thread's elements and so the order.
-KERNEL summarise(Tapped tapped, Array<Summary> parts, Floats y) {
+KERNEL summarise(StatsInput input, Array<Summary> parts, AnyArray y) {
   Summary own = Summary::of_nothing();
-  for (int64_t i = thread_index(); i < tapped.count; i += int64_t{gridDim.x} * block_threads) {
-    const float value = tapped[i];
+  for (int64_t i = thread_index(); i < input.count; i += int64_t{gridDim.x} * block_threads) {
+    const float value = input[i];
     own = own + Summary{value, value, value};
   }
   const Summary all = reduce_block(own, Plus{});
   if (threadIdx.x == 0 && gridDim.x == 1) {
-    all.write(y, tapped.count);
+    all.write(y, input.count);
   } else if (threadIdx.x == 0) {
     parts[blockIdx.x] = all;
   }
 }
 
-KERNEL join_summaries(int64_t part_count, int64_t count, Array<Summary> parts, Floats y) {
+KERNEL join_summaries(int64_t part_count, int64_t count, Array<Summary> parts, AnyArray y) {
   Summary own = Summary::of_nothing();
   for (int64_t i = threadIdx.x; i < part_count; i += block_threads) {
     own = own + parts[i];
@@ -128,72 +128,70 @@ KERNEL join_summaries(int64_t part_count, int64_t count, Array<Summary> parts, F
   }
 }
 
-Tapped tapped_by(const ActivationStats& op, const Call& call) {
-  const Operand& x = call.instruction.inputs[0];
-  const bool is_map = x.shape.size() == 4;
+StatsInput stats_input(const ActivationStats& op, const Context& ctx) {
+  const Operand& x = ctx.instruction.inputs[0];
+  const bool is_image = x.shape.size() == 4;
   const int64_t channels = x.shape.size() > 1 ? x.shape[1] : 1;
-  const int64_t pixels = is_map ? x.shape[2] * x.shape[3] : 1;
+  const int64_t pixels = is_image ? x.shape[2] * x.shape[3] : 1;
   const bool channels_last = x.format() == MemoryFormat::channels_last;
-  Tapped tapped = {.x = call.in(0),
-                   .count = x.size(),
-                   .channels = channels,
-                   .channel_stride = channels_last ? 1 : pixels,
-                   .sample_size = channels * pixels,
-                   .centre = -1,
-                   .epsilon = op.epsilon,
-                   .weight = call.in(1),
-                   .bias = call.in(2),
-                   .mean = call.in(3),
-                   .variance = call.in(4)};
-  if (is_map && call.stats == StatsScope::centre) {
-    tapped.count = x.shape[0] * channels;
-    tapped.centre = (x.shape[2] / 2 * x.shape[3] + x.shape[3] / 2) * (channels_last ? channels : 1);
+  StatsInput input = {.x = ctx.in(0),
+                      .count = x.size(),
+                      .channels = channels,
+                      .channel_stride = channels_last ? 1 : pixels,
+                      .sample_size = channels * pixels,
+                      .centre = -1,
+                      .epsilon = op.epsilon,
+                      .weight = ctx.in(1),
+                      .bias = ctx.in(2),
+                      .mean = ctx.in(3),
+                      .variance = ctx.in(4)};
+  if (is_image && ctx.stats == StatsScope::centre) {
+    input.count = x.shape[0] * channels;
+    input.centre = (x.shape[2] / 2 * x.shape[3] + x.shape[3] / 2) * (channels_last ? channels : 1);
   }
-  return tapped;
+  return input;
 }
 
 }  // namespace
 
 template <>
-Task prepare(const Sum& op, Preparation& at) {
+Kernel make_kernel(const Sum& op, Setup& setup) {
   constexpr int64_t max_for_one_block = 1 << 16;
-  const auto extents = op.extents(at.in(0).shape);
-  if (!is_float(at.in(0).dtype)) {
-    return {[=](const Call& call) {
-      launch_threads(sum_integers, call.stream, extents[0] * extents[2], extents[1], extents[2],
-                     call.in(0), call.out(0));
+  const auto extents = op.extents(setup.in(0).shape);
+  if (!is_float(setup.in(0).dtype)) {
+    return {[=](const Context& ctx) {
+      launch_threads(sum_integers, ctx.stream, extents[0] * extents[2], extents[1], extents[2],
+                     ctx.in(0), ctx.out(0));
     }};
   }
-  const std::optional<AddGradient> add = at.epilogue<AddGradient>(0);
+  const std::optional<AddGradient> add = setup.epilogue<AddGradient>(0);
   if (extents[2] == 1 && extents[1] <= max_for_one_block) {
     const Rows rows = last_axis_rows({extents[0], extents[1]});
-    return {[=](const Call& call) {
-      launch_blocks(FOR_WIDTH(sum_rows, rows.width), call.stream, rows.blocks(), rows, call.in(0),
-                    SmallResult(call, 0, add));
+    return {[=](const Context& ctx) {
+      LAUNCH_ON(sum_rows, ctx.stream, rows, ctx.in(0), SmallResult(ctx, 0, add));
     }};
   }
   const Tiling tiling = tile_columns(extents[0], extents[1], extents[2]);
-  return {[=, scratch = tiling.take_partials(at)](const Call& call) {
-    const Array<Pair> partials = call.floats(scratch).as<Pair>();
-    const WriteSum finish = {SmallResult(call, 0, add)};
-    launch_blocks(FOR_WIDTH(sum_columns, tiling.width), call.stream, tiling.blocks(), tiling,
-                  call.in(0), partials, finish);
-    finish_chunks(call.stream, tiling, partials, finish);
+  return {[=, scratch = tiling.take_partials(setup)](const Context& ctx) {
+    const Array<Pair> partials = ctx.array(scratch).as<Pair>();
+    const WriteSum finish = {SmallResult(ctx, 0, add)};
+    LAUNCH_ON(sum_columns, ctx.stream, tiling, ctx.in(0), partials, finish);
+    finish_chunks(ctx.stream, tiling, partials, finish);
   }};
 }
 
 template <>
-Task prepare(const ActivationStats& op, Preparation& at) {
-  return {[op, scratch = at.scratch_for<Summary>(max_tap_blocks)](const Call& call) {
-    if (call.stats == StatsScope::off) {
+Kernel make_kernel(const ActivationStats& op, Setup& setup) {
+  return {[op, scratch = setup.scratch_for<Summary>(max_stats_blocks)](const Context& ctx) {
+    if (ctx.stats == StatsScope::off) {
       return;
     }
-    const Tapped tapped = tapped_by(op, call);
-    const Array<Summary> parts = call.floats(scratch).as<Summary>();
-    const int64_t blocks = std::min(max_tap_blocks, ceil_div(tapped.count, min_per_tap_block));
-    launch_blocks(summarise, call.stream, blocks, tapped, parts, call.out(0));
+    const StatsInput input = stats_input(op, ctx);
+    const Array<Summary> parts = ctx.array(scratch).as<Summary>();
+    const int64_t blocks = std::min(max_stats_blocks, ceil_div(input.count, min_per_stats_block));
+    launch_blocks(summarise, ctx.stream, blocks, input, parts, ctx.out(0));
     if (blocks > 1) {
-      launch_blocks(join_summaries, call.stream, 1, blocks, tapped.count, parts, call.out(0));
+      launch_blocks(join_summaries, ctx.stream, 1, blocks, input.count, parts, ctx.out(0));
     }
   }};
 }

@@ -27,12 +27,12 @@ Worker::Worker()
     : cublas_workspace(Memory::on_device(cublas_workspace_bytes)),
       cublas(LIBRARY_FUNCTION(cublasDestroy)),
       cudnn(LIBRARY_FUNCTION(cudnnDestroy)) {
-  LIBRARY_CALL(cublasCreate, cublas.receiver());
+  LIBRARY_CALL(cublasCreate, cublas.out_param());
   LIBRARY_CALL(cublasSetStream, cublas, stream);  // first: it resets the workspace
   LIBRARY_CALL(cublasSetWorkspace, cublas, cublas_workspace.as(), cublas_workspace_bytes);
-  // The default math, with the parts of a split sum kept in fp32 where the result is narrow.
+  // The default math, with the parts of a split sum kept in fp32 where the result is 16-bit.
   LIBRARY_CALL(cublasSetMathMode, cublas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
-  LIBRARY_CALL(cudnnCreate, cudnn.receiver());
+  LIBRARY_CALL(cudnnCreate, cudnn.out_param());
   LIBRARY_CALL(cudnnSetStream, cudnn, stream);
 }
 

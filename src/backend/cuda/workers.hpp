@@ -3,8 +3,8 @@
 #include <deque>
 #include <vector>
 
+#include "backend/cuda/kernel.hpp"
 #include "backend/cuda/runtime.hpp"
-#include "backend/cuda/tasks.hpp"
 
 namespace lockstep::cuda {
 
@@ -15,7 +15,7 @@ struct Worker {
   Stream stream{Stream::Priority::normal};
   Memory cublas_workspace;
   Memory memory;                // laid out by whichever program runs
-  std::vector<Event> finished;  // for each bucket: the latest grain has added its share
+  std::vector<Event> finished;  // for each bucket: the latest grain has completed it
   // Destroyed first: that waits for the GPU, so no memory goes while in use.
   Owned<cublasContext*> cublas;
   Owned<cudnnContext*> cudnn;
@@ -26,15 +26,14 @@ class Workers {
  public:
   Workers(int ranks_on_gpu, Wait wait);
 
-  // Waits for them and frees their memory.
+  // Waits for the workers and frees their memory.
   void reset();
-  // From now on each has at least this much. Refuses if not even one fits; `grain` is for the
-  // message.
+  // Gives each worker at least `bytes`. Refuses, naming `grain`, if not even one worker fits.
   void make_room(int64_t bytes, const std::string& grain);
 
-  // How many fit.
+  // How many workers fit in memory.
   size_t limit() const { return limit_; }
-  // Changes whenever their memory moves, which ends the life of all captured graphs.
+  // Changes whenever the workers' memory moves, which invalidates all captured graphs.
   int64_t generation() const { return generation_; }
 
   // The driver keeps graphs in GPU memory, and sentences of many lengths would need ever more.
@@ -42,9 +41,9 @@ class Workers {
   bool take_graph_room(int64_t instructions);
   void return_graph_room(int64_t instructions) { graph_room_ += instructions; }
 
-  // A worker takes its memory at its first use.
+  // Creates the worker and allocates its memory on first use.
   Worker& take(size_t index, size_t buckets);
-  // Those made so far, which is at least one.
+  // The workers created so far; at least one.
   const std::deque<Worker>& all() const { return workers_; }
   void wait_for_all() const;
 
@@ -62,9 +61,9 @@ class Workers {
 class Staging {
  public:
   std::byte* take(int64_t bytes);
-  // Once every copy has finished. The memory is kept for the next step.
+  // Call once every copy has finished. The memory is kept for the next step.
   void reuse();
-  // A step with more input than is fair to pin has to wait and reuse in between.
+  // Whether the limit on pinned memory is reached. The step must then wait, and call reuse().
   bool full() const;
 
  private:

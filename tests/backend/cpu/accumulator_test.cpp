@@ -23,10 +23,12 @@ struct TwoTensors {
     return spec;
   }
 
-  TwoTensors() { accumulator.clear(constants, workers); }
+  TwoTensors() { accumulator.clear(constants); }
 
   std::vector<float> reduced_gradient() {
-    sums = accumulator.reduce(world, workers);
+    reducer.begin(constants);
+    reducer.finish();
+    sums = reducer.results();
     const float* first = accumulator.gradient() + large.offset;
     return {first, first + count};
   }
@@ -36,7 +38,8 @@ struct TwoTensors {
   StepConstants constants;
   World world;
   cpu::Workers workers{3};
-  cpu::Accumulator accumulator{spec};
+  cpu::Accumulator accumulator{spec, world, workers};
+  Reducer reducer{spec, world, accumulator};
   StepSums sums;
 };
 
@@ -68,7 +71,7 @@ BOOST_AUTO_TEST_CASE(workers_side_by_side_give_the_plain_sum_step_after_step) {
         largest = std::max(largest, std::abs(gradients.back()[i]));
       }
     }
-    accumulator.clear(constants, workers);
+    accumulator.clear(constants);
     workers.for_each(grains, [&](int64_t grain, int /*worker*/) {
       accumulator.add_gradient(large, gradients[grain].data(), count);
     });
@@ -103,7 +106,7 @@ BOOST_AUTO_TEST_CASE(rows_add_as_the_whole_table_with_zeros_between_them) {
   const std::vector<float> expected = reduced_gradient();
   const std::vector<float> largest = sums.largest;
 
-  accumulator.clear(constants, workers);
+  accumulator.clear(constants);
   accumulator.add_rows(large, rows, gradient.data(), width);
   BOOST_CHECK(reduced_gradient() == expected);
   BOOST_CHECK(sums.largest == largest);
@@ -111,7 +114,7 @@ BOOST_AUTO_TEST_CASE(rows_add_as_the_whole_table_with_zeros_between_them) {
 
 BOOST_AUTO_TEST_CASE(a_pass_that_was_never_reduced_leaves_nothing_behind) {
   accumulator.add_gradient(large, wide_gradient(3, count).data(), count);
-  accumulator.clear(constants, workers);
+  accumulator.clear(constants);
   BOOST_CHECK(reduced_gradient() == std::vector<float>(count));
 }
 

@@ -53,7 +53,7 @@ void check_accuracy(float (*fast)(float), double (*exact)(double), double allowe
 
 float softmax_power(float x) {
   float power = 0;
-  cpu::with_simd([&]<class V>() { power = cpu::softmax_powers(cpu::splat<V>(x))[0]; });
+  cpu::with_simd([&]<class V>() { power = cpu::softmax_exp(cpu::splat<V>(x))[0]; });
   return power;
 }
 

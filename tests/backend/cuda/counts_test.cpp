@@ -1,5 +1,6 @@
-// What a step of the large models asks of a GPU. The double only counts here, and computes nothing.
-// With --log_level=message this prints the table in docs/gpu.md.
+// Counts the launches, waits and memory traffic of a step of the large models, with the double in
+// a mode that computes nothing.
+// With --log_level=message this prints the counts, from which docs/gpu.md quotes.
 
 #include <boost/test/unit_test.hpp>
 #include <cstdlib>
@@ -36,8 +37,8 @@ struct CountingGpu {
     recipe.steps = 2;
     resolve(recipe);
     resolve_model(recipe.model);
-    const TrainingPlan job = open_plan(recipe);
-    const ModelSpec& spec = job.model.spec();
+    const TrainingPlan plan = open_plan(recipe);
+    const ModelSpec& spec = plan.model.spec();
     ModelState state;
     state.parameters.resize(spec.parameter_floats);
     state.buffers.resize(spec.buffer_floats);
@@ -48,7 +49,7 @@ struct CountingGpu {
     const std::unique_ptr<Device> gpu = make_cuda_device(world, {});
     gpu->load(spec, state);
     Observer nobody;
-    Stepper stepper({world, *gpu, recipe.batch / recipe.grain}, job, nobody);
+    Stepper stepper({world, *gpu, recipe.batch / recipe.grain}, plan, nobody);
     stepper.run(0);
     cuda_double::counters() = {};
     stepper.run(1);
@@ -73,7 +74,7 @@ constexpr int64_t gibibyte = int64_t{1} << 30;
 
 }  // namespace
 
-// The bounds lie a little above today's counts, so that a lost fusion shows.
+// The bounds lie a little above the measured counts, so that a lost fusion shows.
 BOOST_FIXTURE_TEST_SUITE(cuda_counts, CountingGpu)
 
 BOOST_AUTO_TEST_CASE(resnet50) {
@@ -82,11 +83,11 @@ BOOST_AUTO_TEST_CASE(resnet50) {
                    .batch = 128,
                    .grain = 32};
   recipe.data.synthetic_shape = {3, 224, 224};
-  const Counters wide = count_step(recipe, Precision::fp32);
-  const Counters narrow = count_step(recipe, Precision::bf16);
-  BOOST_CHECK_LT(narrow.bytes_on_device, wide.bytes_on_device * 6 / 10);
-  BOOST_CHECK_LT(narrow.bytes_on_device, 48 * gibibyte);
-  BOOST_CHECK_LT(narrow.kernels, 1650);
+  const Counters fp32 = count_step(recipe, Precision::fp32);
+  const Counters bf16 = count_step(recipe, Precision::bf16);
+  BOOST_CHECK_LT(bf16.bytes_on_device, fp32.bytes_on_device * 6 / 10);
+  BOOST_CHECK_LT(bf16.bytes_on_device, 48 * gibibyte);
+  BOOST_CHECK_LT(bf16.kernels, 1650);
 }
 
 BOOST_AUTO_TEST_CASE(gpt2_124m) {
@@ -94,11 +95,11 @@ BOOST_AUTO_TEST_CASE(gpt2_124m) {
                    .optimizer = {.kind = OptimizerKind::adamw},
                    .batch = 16,
                    .grain = 8};
-  const Counters wide = count_step(recipe, Precision::fp32);
-  const Counters narrow = count_step(recipe, Precision::bf16);
-  BOOST_CHECK_LT(narrow.bytes_on_device, wide.bytes_on_device * 7 / 10);
-  BOOST_CHECK_LT(narrow.bytes_on_device, 150 * gibibyte);
-  BOOST_CHECK_LT(narrow.kernels, 1100);
+  const Counters fp32 = count_step(recipe, Precision::fp32);
+  const Counters bf16 = count_step(recipe, Precision::bf16);
+  BOOST_CHECK_LT(bf16.bytes_on_device, fp32.bytes_on_device * 7 / 10);
+  BOOST_CHECK_LT(bf16.bytes_on_device, 150 * gibibyte);
+  BOOST_CHECK_LT(bf16.kernels, 1100);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -7,15 +7,16 @@
 
 namespace lockstep {
 
-// The default micro-batch. Workers wait for each other after one, and it costs only its inputs.
+// Sets the default micro-batch. Workers synchronise after each, and a waiting grain costs only the
+// memory of its inputs.
 inline constexpr int64_t cpu_grains_per_worker = 8;
 
 // `threads` workers, the calling thread among them.
 std::unique_ptr<Device> make_cpu_device(World& world, int threads);
 
-// All of these add up from the loading of the model on.
+// Both structs hold totals since Device::load().
 struct ExchangeCosts {
-  double seconds_under_way = 0;      // in which some bucket was travelling, hidden or not
+  double seconds_under_way = 0;      // in which some bucket was being reduced, overlapped or not
   int64_t bytes_after_backward = 0;  // that were still to send when this rank's last grain ended
 };
 
@@ -29,7 +30,7 @@ SumCosts cpu_sum_costs(const Device& device);
 
 // What a rank needs to run a graph, beside the model's state and the sums.
 struct CpuFootprint {
-  int64_t packed_bytes = 0;  // copies of the weights in the kernels' layouts
+  int64_t packed_bytes = 0;  // copies of the weights packed for the kernels
   int64_t worker_bytes = 0;  // the arena and the scratch of each busy worker
   int64_t input_bytes = 0;   // of each grain that waits its turn
 };

@@ -16,7 +16,7 @@ enum class Transport {
 struct CudaOptions {
   Transport transport = Transport::nccl;
   bool tf32 = false;
-  bool transport_when_alone = false;  // needless, but it lets one GPU try the transport's calls
+  bool transport_when_alone = false;  // lets a test on one GPU exercise the transport
 };
 
 // Why this process can use no GPU; empty if it can. Not collective.

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "backend/cuda/kernel.cuh"
-#include "backend/cuda/tasks.hpp"
+#include "backend/cuda/kernel.hpp"
 #include "lockstep/backend/sums.hpp"
 
 namespace lockstep::cuda {
@@ -28,10 +28,10 @@ struct GradientSums {
   const GrainConstants* grain = nullptr;
 
   GradientSums() = default;
-  GradientSums(const Call& call, const AddGradient& op, int64_t count)
-      : words(array_of(call.shared.accumulator + op.offset, count)),
-        largest(call.shared.largest + op.parameter),
-        grain(call.grain) {}
+  GradientSums(const Context& ctx, const AddGradient& op, int64_t count)
+      : words(array_of(ctx.shared.quanta + op.offset, count)),
+        largest(ctx.shared.largest + op.parameter),
+        grain(ctx.grain) {}
 
   __device__ double inverse_quantum() const { return 1 / grain->step.quantum; }
 
@@ -53,14 +53,14 @@ struct GradientSums {
   }
 };
 
-// A short output. If it is a parameter's gradient, writing it also adds it, which saves a launch.
+// A small output. For a parameter's gradient, write() also accumulates it, which saves a launch.
 struct SmallResult {
-  Floats values;
+  AnyArray values;
   GradientSums sums;
 
-  SmallResult(const Call& call, size_t output, const std::optional<AddGradient>& add)
-      : values(call.out(output)),
-        sums(add ? GradientSums(call, *add, call.instruction.outputs[output].size())
+  SmallResult(const Context& ctx, size_t output, const std::optional<AddGradient>& add)
+      : values(ctx.out(output)),
+        sums(add ? GradientSums(ctx, *add, ctx.instruction.outputs[output].size())
                  : GradientSums()) {}
 
   __device__ void write(int64_t at, double sum) const {

@@ -1,4 +1,4 @@
-#include "backend/cuda/choice.hpp"
+#include "backend/cuda/select_gpu.hpp"
 
 #include <cublas_v2.h>
 #include <cudnn.h>
@@ -72,7 +72,7 @@ void refuse_shared_gpu(const std::vector<std::string>& uuids) {
 
 }  // namespace
 
-TakenGpu take_gpu(World& world, const CudaOptions& options) {
+SelectedGpu select_gpu(World& world, const CudaOptions& options) {
   int visible = 0;
   int index = 0;
   cudaDeviceProp gpu = {};
@@ -87,31 +87,32 @@ TakenGpu take_gpu(World& world, const CudaOptions& options) {
   });
 
   const std::vector<std::string> uuids = world.gather(uuid_text(gpu.uuid));
-  TakenGpu taken;
-  taken.sharers = static_cast<int>(std::count(uuids.begin(), uuids.end(), uuids[world.rank()]));
+  SelectedGpu selected;
+  selected.ranks_on_gpu =
+      static_cast<int>(std::count(uuids.begin(), uuids.end(), uuids[world.rank()]));
   world.together([&] {
     if (options.transport == Transport::nccl) {
       refuse_shared_gpu(uuids);
     }
     CUDA_CALL(cudaSetDevice, index);
-    taken.info.fingerprint = fingerprint(gpu);
+    selected.info.fingerprint = fingerprint(gpu);
   });
 
-  taken.info.kind = "cuda";
-  taken.info.description = fmt::format("cuda:{}, {}, {}", index, gpu.name,
-                                       bytes_text(static_cast<int64_t>(gpu.totalGlobalMem)));
-  if (taken.sharers > 1) {
-    taken.info.description += fmt::format(", shared by {} ranks", taken.sharers);
+  selected.info.kind = "cuda";
+  selected.info.description = fmt::format("cuda:{}, {}, {}", index, gpu.name,
+                                          bytes_text(static_cast<int64_t>(gpu.totalGlobalMem)));
+  if (selected.ranks_on_gpu > 1) {
+    selected.info.description += fmt::format(", shared by {} ranks", selected.ranks_on_gpu);
   } else if (visible == 1 && world.local_size() > 1) {
-    taken.info.warnings.emplace_back(
+    selected.info.warnings.emplace_back(
         "each rank sees only its own GPU, which can keep NCCL from using NVLink; ask Slurm for "
         "--gpus-per-node instead of --gpus-per-task");
   } else if (visible > world.local_size()) {
-    taken.info.warnings.push_back(
+    selected.info.warnings.push_back(
         fmt::format("this node has {} GPUs but {}; start one rank for each GPU to use them all",
                     visible, counted(world.local_size(), "rank")));
   }
-  return taken;
+  return selected;
 }
 
 }  // namespace cuda

@@ -4,12 +4,12 @@
 
 namespace lockstep::cuda {
 
-struct TakenGpu {
+struct SelectedGpu {
   DeviceInfo info;
-  int sharers = 1;  // the ranks on this GPU, this one included
+  int ranks_on_gpu = 1;  // this one included
 };
 
 // Makes one GPU current, chosen by the rank's place on its node. Collective.
-TakenGpu take_gpu(World& world, const CudaOptions& options);
+SelectedGpu select_gpu(World& world, const CudaOptions& options);
 
 }  // namespace lockstep::cuda

@@ -16,13 +16,13 @@ namespace lockstep {
 // Throws unless `status` is MPI_SUCCESS.
 void check_mpi(int status, const char* call);
 
-// Says why the launcher of this process cannot give one world, or nothing if it can.
+// Why this process's launcher cannot form one MPI world, or nothing if it can.
 std::optional<std::string> launcher_fault();
 bool was_launched();
 // How many ranks the launcher says that it started; 0 if it does not say.
 long launched_ranks();
 
-// Ends a process whose main thread has stopped calling beat(), with `complaint` as its message.
+// Ends the process with the message `complaint` if the main thread stops calling beat().
 class Watchdog {
  public:
   Watchdog(double limit_seconds, const std::string& complaint);
@@ -42,9 +42,9 @@ class Watchdog {
   std::thread thread_;
 };
 
-struct World::Link {
-  MPI_Comm ranks = MPI_COMM_NULL;      // null in a world that was never launched
-  MPI_Comm roll_call = MPI_COMM_NULL;  // apart, so that its messages match no other
+struct World::Impl {
+  MPI_Comm ranks = MPI_COMM_NULL;      // null if no launcher started this process
+  MPI_Comm roll_call = MPI_COMM_NULL;  // separate, so that its messages match no others
   int rank = 0;
   int size = 1;
   std::vector<std::string> hosts;  // by rank
@@ -54,8 +54,8 @@ struct World::Link {
 
   void broadcast(std::span<std::byte> bytes, int sender);
 
-  // Polls until `done`. While it waits, it answers roll calls; past the timeout it holds one.
-  // With `disk_progress`, the wait is for a disk.
+  // Polls until `done`, and meanwhile answers roll calls (see waiting.cpp). After the timeout it
+  // holds one. With `disk_progress`, the wait is for a disk, and may last much longer.
   void wait(const std::function<bool()>& done, std::string_view what,
             const std::function<int64_t()>& disk_progress = {});
   void wait(std::span<MPI_Request> requests, std::string_view what);

@@ -1,7 +1,7 @@
 #pragma once
 
-// A task is one instruction, made ready for the GPU. Everything about it that can change a bit
-// (kernel, algorithm, grid) follows from the instruction's shapes alone.
+// A Kernel is one instruction, ready to enqueue as one or more launches. Everything that can change
+// a bit (the code, the algorithm, the grid) depends only on the instruction's shapes.
 
 #include <cuda_runtime_api.h>
 
@@ -20,7 +20,7 @@ namespace lockstep::cuda {
 
 class ResidentState;
 
-// Kernels read it from device memory, so that one captured graph serves every grain and step.
+// Kernels read these from device memory, so that one captured graph serves every grain and step.
 struct GrainConstants {
   StepConstants step;
   int64_t position = 0;
@@ -29,15 +29,15 @@ struct GrainConstants {
 // What all workers share, in device memory.
 struct SharedArrays {
   ResidentState* state = nullptr;
-  uint64_t* accumulator = nullptr;
+  uint64_t* quanta = nullptr;
   uint64_t* totals = nullptr;
   uint32_t* largest = nullptr;
 };
 
-Floats locate(const Operand& operand, std::byte* arena, const SharedArrays& shared);
+AnyArray locate(const Operand& operand, std::byte* arena, const SharedArrays& shared);
 
-// One instruction on one worker.
-struct Call {
+// What a kernel can access while it is enqueued on one worker.
+struct Context {
   const Instruction& instruction;
   SharedArrays shared;
   const GrainConstants* grain;
@@ -48,23 +48,24 @@ struct Call {
   cublasContext* cublas;
   cudnnContext* cudnn;
 
-  Floats floats(const Operand& operand) const { return locate(operand, arena, shared); }
+  AnyArray array(const Operand& operand) const { return locate(operand, arena, shared); }
 
-  // Empty past the last one.
-  Floats in(size_t i) const {
-    return i < instruction.inputs.size() ? floats(instruction.inputs[i]) : Floats{};
+  // These return an empty array for an absent operand.
+  AnyArray in(size_t i) const {
+    return i < instruction.inputs.size() ? array(instruction.inputs[i]) : AnyArray{};
   }
-  Floats out(size_t i) const {
-    return i < instruction.outputs.size() ? floats(instruction.outputs[i]) : Floats{};
+  AnyArray out(size_t i) const {
+    return i < instruction.outputs.size() ? array(instruction.outputs[i]) : AnyArray{};
   }
 };
 
-struct Task {
-  std::function<void(const Call&)> enqueue;
-  bool calls_library = false;  // such a task writes nothing but its outputs and its scratch
+struct Kernel {
+  std::function<void(const Context&)> enqueue;
+  bool calls_library = false;  // if so, it may write only its outputs and its scratch
 };
 
-struct Preparation {
+// What make_kernel() can access, once, when the program is compiled.
+struct Setup {
   const Instruction& instruction;
   ResidentState& state;
   cudnnContext* cudnn;
@@ -74,11 +75,11 @@ struct Preparation {
   const Operand& in(size_t i) const { return instruction.inputs[i]; }
   const Operand& out(size_t i) const { return instruction.outputs[i]; }
 
-  // Memory past the end of the arena, which lasts for this task.
-  Operand scratch(const Shape& shape, DType dtype, MemoryFormat order = MemoryFormat::row_major);
+  // Memory past the end of the arena, valid while this kernel runs.
+  Operand scratch(const Shape& shape, DType dtype, MemoryFormat format = MemoryFormat::row_major);
   template <class T>
   Operand scratch_for(int64_t count) {
-    return scratch({ceil_div(count * int64_t{sizeof(T)}, sizeof(float))}, DType::f32);
+    return scratch({ceil_div(bytes_of<T>(count), sizeof(float))}, DType::f32);
   }
 
   // The epilogue of this type whose first input is that output, if there is one.
@@ -93,11 +94,11 @@ struct Preparation {
   }
 };
 
-// The file with an op's kernel specialises this; without one, the linker names the op.
+// Each op specialises this beside its kernel; a missing one is a link error that names the op.
 template <class OpType>
-Task prepare(const OpType& op, Preparation& at);
+Kernel make_kernel(const OpType& op, Setup& setup);
 
 // An AddGradient with `rows`.
-Task prepare_gradient_rows(const AddGradient& op, Preparation& at);
+Kernel gradient_rows_kernel(const AddGradient& op, Setup& setup);
 
 }  // namespace lockstep::cuda

@@ -1,0 +1,150 @@
+#include "backend/cuda/communicator.hpp"
+
+#include <nccl.h>
+
+namespace lockstep::cuda {
+namespace {
+
+#define NCCL_CALL(name, ...) wait_until_enqueued(LIBRARY_FUNCTION(name)(__VA_ARGS__), #name)
+
+// The communicator is non-blocking, so that no call can wait for ever on a dead rank. An NCCL
+// thread then finishes each call, which is on the stream only after wait_until_enqueued().
+class NcclCommunicator : public Communicator {
+ public:
+  NcclCommunicator(World& world, const Stream& stream) : world_(world), stream_(stream) {
+    ncclUniqueId id = {};
+    world.together([&] {
+      comm_ = Owned<ncclComm_t>(LIBRARY_FUNCTION(ncclCommAbort));
+      if (world.is_root()) {
+        LIBRARY_CALL(ncclGetUniqueId, &id);
+      }
+    });
+    world.broadcast(std::as_writable_bytes(std::span(&id, 1)));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    NCCL_CALL(ncclCommInitRankConfig, comm_.out_param(), world.size(), id, world.rank(), &config);
+  }
+
+  // Finalising flushes this rank's pending sends. If that fails, the communicator is aborted.
+  ~NcclCommunicator() override {
+    run_in_destructor([&] {
+      NCCL_CALL(ncclCommFinalize, comm_);
+      LIBRARY_CALL(ncclCommDestroy, comm_.release());
+    });
+  }
+
+  void reduce_scatter(uint64_t* words, int64_t shard) override {
+    NCCL_CALL(ncclReduceScatter, words, words + world_.rank() * shard, shard, ncclInt64, ncclSum,
+              comm_, stream_);
+  }
+
+  void all_gather(float* values, int64_t shard) override {
+    NCCL_CALL(ncclAllGather, values + world_.rank() * shard, values, shard, ncclFloat32, comm_,
+              stream_);
+  }
+
+  void sum(uint64_t* words, int64_t count) override {
+    NCCL_CALL(ncclAllReduce, words, words, count, ncclInt64, ncclSum, comm_, stream_);
+  }
+
+  void max(uint32_t* words, int64_t count) override {
+    NCCL_CALL(ncclAllReduce, words, words, count, ncclUint32, ncclMax, comm_, stream_);
+  }
+
+  void poll() override { check(state(), "a collective between the GPUs"); }
+
+ private:
+  ncclResult_t state() const {
+    ncclResult_t result = ncclSuccess;
+    LIBRARY_CALL(ncclCommGetAsyncError, comm_, &result);
+    return result;
+  }
+
+  void wait_until_enqueued(ncclResult_t status, const char* call) {
+    if (status == ncclSuccess || status == ncclInProgress) {
+      const auto done = [&] {
+        status = state();
+        return status != ncclInProgress;
+      };
+      world_.wait_until(done, call);
+    }
+    check(status, call);
+  }
+
+  World& world_;
+  const Stream& stream_;
+  Owned<ncclComm_t> comm_;
+};
+
+// Through pinned memory and MPI. The host waits for the stream in every call.
+class MpiCommunicator : public Communicator {
+ public:
+  MpiCommunicator(World& world, const Stream& stream, Wait wait)
+      : world_(world), stream_(stream), wait_(std::move(wait)) {}
+
+  void reduce_scatter(uint64_t* words, int64_t shard) override {
+    const std::span<uint64_t> all = fetch(words, shard * world_.size(), {0, shard * world_.size()});
+    world_.reduce_scatter(all);
+    put_back(words + world_.rank() * shard, all.subspan(world_.rank() * shard, shard));
+  }
+
+  void all_gather(float* values, int64_t shard) override {
+    const std::span<float> all =
+        fetch(values, shard * world_.size(), {world_.rank() * shard, shard});
+    world_.all_gather(all);
+    put_back(values, all);
+  }
+
+  void sum(uint64_t* words, int64_t count) override {
+    const std::span<uint64_t> all = fetch(words, count, {0, count});
+    world_.sum(all);
+    put_back(words, all);
+  }
+
+  void max(uint32_t* words, int64_t count) override {
+    const std::span<uint32_t> all = fetch(words, count, {0, count});
+    world_.max(all);
+    put_back(words, all);
+  }
+
+ private:
+  // Returns a host buffer of `count` elements, with the range `wanted` downloaded. The stream
+  // orders this after the last put_back(), so one buffer is enough.
+  template <class T>
+  std::span<T> fetch(const T* device, int64_t count, Range wanted) {
+    const int64_t bytes = count * int64_t{sizeof(T)};
+    if (staging_.bytes() < bytes) {
+      wait_(stream_);
+      staging_ = Memory::pinned(bytes);
+    }
+    stream_.download(staging_.as<T>() + wanted.first, device + wanted.first,
+                     wanted.count * int64_t{sizeof(T)});
+    wait_(stream_);
+    return {staging_.as<T>(), static_cast<size_t>(count)};
+  }
+
+  template <class T>
+  void put_back(T* device, std::span<T> values) {
+    stream_.upload(device, values.data(), static_cast<int64_t>(values.size_bytes()));
+  }
+
+  World& world_;
+  const Stream& stream_;
+  Wait wait_;
+  Memory staging_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_communicator(World& world, const CudaOptions& options,
+                                                const Stream& stream, Wait wait) {
+  if (world.size() == 1 && !options.transport_when_alone) {
+    return std::make_unique<Communicator>();
+  }
+  if (options.transport == Transport::mpi) {
+    return std::make_unique<MpiCommunicator>(world, stream, std::move(wait));
+  }
+  return std::make_unique<NcclCommunicator>(world, stream);
+}
+
+}  // namespace lockstep::cuda
