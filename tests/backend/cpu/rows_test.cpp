@@ -48,7 +48,8 @@ struct RowRunner {
     for (const auto& [leaf, gradient] : op_case.gradients) {
       const Value& value = op_case.graph.values[leaf];
       for (size_t i = 0; value.region == Region::parameters && i < values[gradient].size(); ++i) {
-        worst = std::max(std::abs(summed[value.offset + i] - values[gradient][i]), worst);
+        const float sum = summed[value.offset / sizeof(float) + i];
+        worst = std::max(std::abs(sum - values[gradient][i]), worst);
       }
     }
     BOOST_CHECK_MESSAGE(worst < 1e-4, op_case.name << " is off by " << worst);
@@ -69,12 +70,12 @@ BOOST_AUTO_TEST_CASE(gradients_that_are_never_stored_reach_their_places_in_the_s
     const auto is_fused = [](const Instruction& instruction) {
       return is_one_of<AddGradient>(instruction.op) && instruction.inputs.size() == 2;
     };
-    const auto is_map = [](const Instruction& instruction) {
+    const auto is_elementwise = [](const Instruction& instruction) {
       return is_one_of<Elementwise>(instruction.op);
     };
     const std::vector<Instruction>& instructions = program->schedule().instructions;
     BOOST_CHECK_EQUAL(std::ranges::count_if(instructions, is_fused), 1);
-    BOOST_CHECK(op_case.name == "embedding" || std::ranges::none_of(instructions, is_map));
+    BOOST_CHECK(op_case.name == "embedding" || std::ranges::none_of(instructions, is_elementwise));
     ++checked;
   }
   BOOST_CHECK_GT(checked, 2);
