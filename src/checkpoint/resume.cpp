@@ -1,4 +1,4 @@
-#include "lockstep/checkpoint/resume.hpp"
+#include "lockstep/checkpoint/run_folder.hpp"
 
 #include <algorithm>
 #include <array>

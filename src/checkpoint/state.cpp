@@ -11,7 +11,6 @@
 #include <utility>
 
 #include "lockstep/checkpoint/run_folder.hpp"
-#include "lockstep/checkpoint/weight_notes.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/data/tokenizer.hpp"
 #include "lockstep/formats/input_file.hpp"

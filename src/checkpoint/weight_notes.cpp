@@ -1,4 +1,4 @@
-#include "lockstep/checkpoint/weight_notes.hpp"
+#include "lockstep/checkpoint/state.hpp"
 
 #include <boost/algorithm/hex.hpp>
 

@@ -2,10 +2,9 @@
 
 #include "cli/command_line.hpp"
 #include "lockstep/checkpoint/state.hpp"
-#include "lockstep/checkpoint/weight_notes.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/safetensors.hpp"
-#include "lockstep/import/onnx/export.hpp"
+#include "lockstep/import/onnx/onnx.hpp"
 #include "lockstep/models/registry.hpp"
 #include "lockstep/report/json.hpp"
 

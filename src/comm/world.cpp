@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstdlib>
 #include <numeric>
 
 #include "comm/world_impl.hpp"

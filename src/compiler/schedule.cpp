@@ -1,6 +1,101 @@
+// lower(): the passes, and then the plan of the arena.
+
+#include <algorithm>
+
 #include "lockstep/compiler/schedule.hpp"
+#include "lockstep/graph/model_spec.hpp"
 
 namespace lockstep {
+namespace {
+
+// Memory that is alive from one node to another, both included.
+struct Block {
+  int64_t bytes = 0;  // 0 for a value that needs none of its own
+  int first_node = 0;
+  int last_node = 0;
+  int64_t offset = 0;
+};
+
+std::vector<Block> find_lifetimes(const Graph& graph) {
+  std::vector<Block> blocks(graph.values.size());
+  const auto create = [&](ValueId id, int at) {
+    blocks[id] = {round_up(graph.values[id].bytes(), alignment_bytes), at, at};
+  };
+  for (const ValueId id : graph.inputs) {
+    create(id, -1);
+  }
+  const int node_count = static_cast<int>(graph.nodes.size());
+  for (int at = 0; at < node_count; ++at) {
+    for (const ValueId id : graph.nodes[at].inputs) {
+      blocks[graph.storage(id)].last_node = at;
+    }
+    for (const ValueId id : graph.nodes[at].outputs) {
+      create(id, at);
+    }
+  }
+  for (const ValueId id : graph.outputs) {
+    blocks[graph.storage(id)].last_node = node_count;
+  }
+  return blocks;
+}
+
+// Largest first, each in the lowest gap that is free for its whole life. Returns the arena's size.
+int64_t place_blocks(std::vector<Block>& blocks) {
+  std::vector<Block*> by_size;
+  for (Block& block : blocks) {
+    if (block.bytes > 0) {
+      by_size.push_back(&block);
+    }
+  }
+  std::stable_sort(by_size.begin(), by_size.end(),
+                   [](const Block* a, const Block* b) { return a->bytes > b->bytes; });
+
+  std::vector<const Block*> by_offset;
+  int64_t arena_bytes = 0;
+  for (Block* block : by_size) {
+    for (const Block* other : by_offset) {
+      const bool coexist =
+          other->first_node <= block->last_node && block->first_node <= other->last_node;
+      if (coexist && other->offset < block->offset + block->bytes) {
+        block->offset = std::max(block->offset, other->offset + other->bytes);
+      }
+    }
+    const auto later = [&](const Block* other) { return other->offset > block->offset; };
+    by_offset.insert(std::find_if(by_offset.begin(), by_offset.end(), later), block);
+    arena_bytes = std::max(arena_bytes, block->offset + block->bytes);
+  }
+  return arena_bytes;
+}
+
+}  // namespace
+
+Schedule lower(Graph graph, const std::vector<Pass>& passes) {
+  for (const Pass pass : passes) {
+    pass(graph);
+  }
+  std::vector<Block> blocks = find_lifetimes(graph);
+  Schedule schedule = {.arena_bytes = place_blocks(blocks)};
+  const auto operands = [&](const std::vector<ValueId>& ids) {
+    std::vector<Operand> list;
+    for (const ValueId id : ids) {
+      // An alias has its own type, but its base's place.
+      Operand& operand = list.emplace_back(graph.values[graph.storage(id)]);
+      static_cast<TensorType&>(operand) = graph.values[id];
+      operand.base = graph.storage(id);
+      if (operand.region == Region::arena) {
+        operand.offset = blocks[operand.base].offset;
+      }
+    }
+    return list;
+  };
+  for (const Node& node : graph.nodes) {
+    schedule.instructions.push_back(
+        {node.op, operands(node.inputs), operands(node.outputs), node.layer, node.epilogues});
+  }
+  schedule.inputs = operands(graph.inputs);
+  schedule.outputs = operands(graph.outputs);
+  return schedule;
+}
 
 std::vector<int> accumulated_parameters(const Instruction& instruction) {
   std::vector<int> parameters;

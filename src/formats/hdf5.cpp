@@ -1,8 +1,6 @@
 #include "lockstep/formats/hdf5.hpp"
 
 #include <algorithm>
-#include <cstdlib>
-#include <cstring>
 
 namespace lockstep::hdf5 {
 namespace {

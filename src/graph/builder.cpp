@@ -37,28 +37,8 @@ ValueId Builder::map(const ElementwiseFunction& function, ValueId a, ValueId b) 
   return apply(Elementwise{function}, {a, b});
 }
 
-ValueId Builder::add(ValueId a, ValueId b) {
-  return map(Add{}, a, b);
-}
-
-ValueId Builder::subtract(ValueId a, ValueId b) {
-  return map(Subtract{}, a, b);
-}
-
-ValueId Builder::multiply(ValueId a, ValueId b) {
-  return map(Multiply{}, a, b);
-}
-
-ValueId Builder::divide(ValueId a, ValueId b) {
-  return map(Divide{}, a, b);
-}
-
 ValueId Builder::scale(ValueId x, double factor) {
   return factor == 1 ? x : map(Scale{factor}, x);
-}
-
-ValueId Builder::shift(ValueId x, double amount) {
-  return map(Shift{amount}, x);
 }
 
 ValueId Builder::cast(ValueId x, DType new_dtype) {

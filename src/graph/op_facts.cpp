@@ -1,20 +1,10 @@
 #include "lockstep/graph/op_facts.hpp"
 
-#include <utility>
-
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/graph/builder.hpp"
 
 namespace lockstep {
-
-OpFacts::OpFacts(std::vector<TensorType> output_types, Autocast precision, Needs memory,
-                 Samples first_axis, double product_flops)
-    : outputs(std::move(output_types)),
-      autocast(std::move(precision)),
-      needs(memory),
-      samples(first_axis),
-      flops(product_flops) {}
 
 const Shape& Inputs::operator[](int i) const {
   require(i < count(), "more inputs");

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lockstep/nn/architecture.hpp"
+#include "lockstep/nn/net.hpp"
 
 // The built-in models. Each has a file here, and an entry in registry.cpp.
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "lockstep/core/error.hpp"
-#include "lockstep/import/onnx/architecture.hpp"
+#include "lockstep/import/onnx/onnx.hpp"
 #include "models/architectures.hpp"
 
 namespace lockstep {

@@ -1,4 +1,4 @@
-#include "lockstep/monitor/activations.hpp"
+#include "lockstep/monitor/monitor.hpp"
 
 #include <algorithm>
 #include <cmath>

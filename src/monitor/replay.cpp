@@ -2,7 +2,7 @@
 // the first one to reach a sum. An infinity that a later op absorbs, as softmax does a mask, is no
 // fault.
 
-#include "lockstep/monitor/replay.hpp"
+#include "lockstep/monitor/monitor.hpp"
 
 #include <algorithm>
 #include <cfloat>

@@ -6,7 +6,7 @@
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/nn/architecture.hpp"
+#include "lockstep/nn/net.hpp"
 
 namespace lockstep {
 namespace {

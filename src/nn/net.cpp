@@ -5,7 +5,6 @@
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/nn/architecture.hpp"
 
 namespace lockstep {
 namespace {

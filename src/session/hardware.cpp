@@ -8,7 +8,6 @@
 #include <fstream>
 
 #include "lockstep/backend/cpu/cpu.hpp"
-#include "lockstep/backend/cpu/node_memory.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/core/version.hpp"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
-#include "lockstep/backend/checks/peer_checks.hpp"
+#include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"

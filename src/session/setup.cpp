@@ -5,7 +5,7 @@
 #include <future>
 #include <utility>
 
-#include "lockstep/checkpoint/resume.hpp"
+#include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/models/registry.hpp"
 #include "lockstep/report/logs.hpp"

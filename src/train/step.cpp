@@ -14,7 +14,7 @@
 #include <cmath>
 
 #include "lockstep/core/stopwatch.hpp"
-#include "lockstep/monitor/activations.hpp"
+#include "lockstep/monitor/monitor.hpp"
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "lockstep/core/error.hpp"
-#include "lockstep/monitor/replay.hpp"
+#include "lockstep/monitor/monitor.hpp"
 #include "lockstep/train/step.hpp"
 
 namespace lockstep {

@@ -5,7 +5,7 @@
 #include "fuzz/fuzz.hpp"
 #include "lockstep/formats/onnx.hpp"
 #include "lockstep/graph/graph.hpp"
-#include "lockstep/import/onnx/architecture.hpp"
+#include "lockstep/import/onnx/onnx.hpp"
 #include "lockstep/models/registry.hpp"
 
 namespace {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <string>
+
 #include "lockstep/checkpoint/checkpoint.hpp"
 
 namespace lockstep {
@@ -34,5 +37,17 @@ FirstWeights first_weights(const Model& model, const Recipe& recipe);
 // The tokenizer of the run or export that --init-from names, or nothing. With another tokenizer,
 // the embedding's rows would stand for other text. Collective.
 Assets first_tokenizer(World& world, const ModelRecipe& recipe);
+
+using WeightNotes = std::map<std::string, std::string>;
+
+WeightNotes weight_notes(const RunRecord& record);
+
+// Empty if the notes have no tokenizer. `origin` names their file in messages.
+Assets noted_tokenizer(const WeightNotes& notes, const std::string& origin);
+
+// Compares the noted options with the recipe's. Refuses another --heads, which changes the meaning
+// of the weights, and returns warnings about options that only change the results.
+std::vector<std::string> check_noted_options(const WeightNotes& notes, const Recipe& recipe,
+                                             const std::string& origin);
 
 }  // namespace lockstep

@@ -19,12 +19,12 @@ class Builder {
 
   ValueId map(const ElementwiseFunction& function, ValueId a);
   ValueId map(const ElementwiseFunction& function, ValueId a, ValueId b);
-  ValueId add(ValueId a, ValueId b);
-  ValueId subtract(ValueId a, ValueId b);
-  ValueId multiply(ValueId a, ValueId b);
-  ValueId divide(ValueId a, ValueId b);
+  ValueId add(ValueId a, ValueId b) { return map(Add{}, a, b); }
+  ValueId subtract(ValueId a, ValueId b) { return map(Subtract{}, a, b); }
+  ValueId multiply(ValueId a, ValueId b) { return map(Multiply{}, a, b); }
+  ValueId divide(ValueId a, ValueId b) { return map(Divide{}, a, b); }
   ValueId scale(ValueId x, double factor);
-  ValueId shift(ValueId x, double amount);
+  ValueId shift(ValueId x, double amount) { return map(Shift{amount}, x); }
   ValueId cast(ValueId x, DType dtype);
   // As i32, for Gather and CrossEntropy. An i64 that does not fit stays out of range.
   ValueId indices(ValueId x);

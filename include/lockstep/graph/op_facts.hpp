@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -54,7 +55,12 @@ enum class Samples { separate, mixed };
 // No fact has a default, so an op that leaves one out does not compile.
 struct OpFacts {
   OpFacts(std::vector<TensorType> output_types, Autocast precision, Needs memory,
-          Samples first_axis, double product_flops);
+          Samples first_axis, double product_flops)
+      : outputs(std::move(output_types)),
+        autocast(std::move(precision)),
+        needs(memory),
+        samples(first_axis),
+        flops(product_flops) {}
 
   std::vector<TensorType> outputs;
   Autocast autocast;

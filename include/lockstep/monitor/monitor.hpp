@@ -1,8 +1,12 @@
 #pragma once
 
+#include <string>
+
 #include "lockstep/backend/device.hpp"
 #include "lockstep/config/settings.hpp"
 #include "lockstep/monitor/alerts.hpp"
+#include "lockstep/report/events.hpp"
+#include "lockstep/runtime/grain_runner.hpp"
 #include "lockstep/runtime/training_plan.hpp"
 
 namespace lockstep {
@@ -52,5 +56,19 @@ class Monitor {
   std::vector<float> gradient_;
   double seconds_before_ = 0;
 };
+
+// Statistics of each monitored layer over the global batch. `own` has the outputs of this rank's
+// grains. Collective.
+std::vector<Activation> pool_activations(World& world, const Model& model, const GrainOutputs& own);
+
+struct Fault {
+  std::string text;  // the op, its inputs' ranges and the data rows; empty if no grain showed one
+  bool is_in_data = false;
+};
+
+// Runs a step's grains again, op by op, to find where its first NaN or infinity arose. Collective;
+// every rank gets the fault of the first grain that has one. The device's sums are lost.
+Fault replay_step(const RankContext& context, const TrainingPlan& plan, GrainRunner& runner,
+                  const StepConstants& constants);
 
 }  // namespace lockstep

@@ -1,7 +1,6 @@
 #include <utility>
 
-#include "backend/checks/op_cases.hpp"
-#include "lockstep/core/format.hpp"
+#include "lockstep/backend/checks/op_checks.hpp"
 
 namespace lockstep {
 namespace {

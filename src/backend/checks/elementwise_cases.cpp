@@ -3,7 +3,7 @@
 #include <span>
 #include <utility>
 
-#include "backend/checks/op_cases.hpp"
+#include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/core/format.hpp"
 
 namespace lockstep {

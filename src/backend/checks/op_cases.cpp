@@ -1,6 +1,6 @@
 // The cases of the op suite. Sizes are odd on purpose, to leave a remainder after every vector.
 
-#include "backend/checks/op_cases.hpp"
+#include "lockstep/backend/checks/op_checks.hpp"
 
 #include <utility>
 

@@ -1,8 +1,7 @@
-#include "lockstep/backend/checks/peer_checks.hpp"
+#include "lockstep/backend/checks/op_checks.hpp"
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "lockstep/backend/reference/reference.hpp"
 #include "lockstep/core/format.hpp"

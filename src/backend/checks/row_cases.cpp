@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "backend/checks/op_cases.hpp"
+#include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/core/format.hpp"
 
 namespace lockstep {

@@ -1,10 +1,7 @@
 // Ops that move elements, or make them from nothing.
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <functional>
-#include <span>
 
 #include "backend/cpu/blocks.hpp"
 #include "backend/cpu/kernel.hpp"

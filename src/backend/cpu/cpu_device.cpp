@@ -7,11 +7,9 @@
 
 #include "backend/cpu/accumulator.hpp"
 #include "backend/cpu/packed_weights.hpp"
-#include "backend/cpu/passes.hpp"
 #include "backend/cpu/program.hpp"
 #include "backend/cpu/simd.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
-#include "lockstep/backend/cpu/node_memory.hpp"
 #include "lockstep/backend/sums.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"

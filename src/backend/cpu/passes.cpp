@@ -1,4 +1,4 @@
-#include "backend/cpu/passes.hpp"
+#include "backend/cpu/program.hpp"
 
 #include "lockstep/compiler/passes.hpp"
 

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "backend/cpu/packed_weights.hpp"
-#include "backend/cpu/passes.hpp"
 #include "backend/cpu/simd.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/half.hpp"

@@ -5,6 +5,7 @@
 
 #include "backend/cpu/kernel.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/compiler/schedule.hpp"
 
 namespace lockstep::cpu {
 
@@ -32,5 +33,8 @@ class CpuProgram : public Program {
   std::vector<Kernel> kernels_;
   int64_t scratch_bytes_ = 0;
 };
+
+// The CPU's graph passes, for lower(); see passes.cpp.
+extern const std::vector<Pass> passes;
 
 }  // namespace lockstep::cpu

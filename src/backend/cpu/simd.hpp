@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
 // Run-time dispatch: with_simd() compiles a kernel once for each instruction set. The kernel is a
 // template on the vector type V, so its results may depend on the width. Plain loops use

@@ -7,7 +7,6 @@
 
 #include <functional>
 #include <optional>
-#include <vector>
 
 #include "backend/cuda/arrays.hpp"
 #include "backend/cuda/runtime.hpp"

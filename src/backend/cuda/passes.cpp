@@ -1,7 +1,7 @@
 // A new fusion is a function here that rewrites the graph, a line in `passes`, and the kernel for
 // the fused op. It goes before assign_strides unless it depends on strides.
 
-#include "backend/cuda/passes.hpp"
+#include "backend/cuda/program.hpp"
 
 #include "lockstep/compiler/passes.hpp"
 #include "lockstep/compiler/rewrite.hpp"

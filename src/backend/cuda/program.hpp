@@ -6,6 +6,7 @@
 
 #include "backend/cuda/workers.hpp"
 #include "backend/reducer.hpp"
+#include "lockstep/compiler/schedule.hpp"
 
 namespace lockstep::cuda {
 
@@ -55,5 +56,8 @@ class CudaProgram : public Program {
   std::map<std::pair<const Worker*, StatsScope>, std::vector<CapturedGraph>> graphs_;
   int64_t generation_ = 0;
 };
+
+// The GPU's graph passes, for lower(); see passes.cpp.
+extern const std::vector<Pass> passes;
 
 }  // namespace lockstep::cuda

@@ -3,7 +3,6 @@
 #include <glob.h>
 
 #include <algorithm>
-#include <cstring>
 #include <filesystem>
 
 #include "lockstep/core/error.hpp"

@@ -8,7 +8,7 @@
 #include "import/onnx/proxy.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/import/onnx/architecture.hpp"
+#include "lockstep/import/onnx/onnx.hpp"
 
 namespace lockstep::importing {
 namespace {

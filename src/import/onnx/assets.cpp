@@ -8,7 +8,7 @@
 #include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
-#include "lockstep/import/onnx/export.hpp"
+#include "lockstep/import/onnx/onnx.hpp"
 
 namespace lockstep::importing {
 namespace {

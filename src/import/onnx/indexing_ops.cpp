@@ -5,7 +5,6 @@
 
 #include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
-#include "lockstep/core/text.hpp"
 
 namespace lockstep::importing {
 namespace {

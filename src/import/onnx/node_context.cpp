@@ -1,7 +1,6 @@
 #include "import/onnx/node_context.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <map>
 
-#include "backend/cpu/passes.hpp"
+#include "backend/cpu/program.hpp"
 #include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/random.hpp"

@@ -1,4 +1,4 @@
-#include "lockstep/backend/cpu/node_memory.hpp"
+#include "lockstep/backend/cpu/cpu.hpp"
 
 #include <boost/test/unit_test.hpp>
 #include <filesystem>

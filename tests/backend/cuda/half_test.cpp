@@ -6,7 +6,7 @@
 #include <iterator>
 
 #include "backend/cuda/halves.hpp"
-#include "lockstep/backend/checks/peer_checks.hpp"
+#include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/backend/cuda/cuda.hpp"
 #include "lockstep/core/random.hpp"

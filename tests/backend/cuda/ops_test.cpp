@@ -5,7 +5,7 @@
 #include <boost/test/unit_test.hpp>
 #include <cmath>
 
-#include "lockstep/backend/checks/peer_checks.hpp"
+#include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/backend/cuda/cuda.hpp"
 #include "lockstep/core/random.hpp"
 #include "support/helpers.hpp"

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -58,5 +57,31 @@ std::vector<OpCase> op_cases();
 // Runs the case on a device of a world of one. Returns what differs from the float64 reference or
 // between two runs; empty if all is well.
 std::string check_op(Device& device, const OpCase& op_case);
+
+// The rest is for the paths that only a GPU has.
+
+// Sizes at which a GPU splits an op among more threads, blocks or calls. They are too large to
+// check by finite differences.
+std::vector<OpCase> large_op_cases();
+
+// The case with its products in `dtype`, and with about two in three of its leaves rounded to it,
+// so that every op meets 16-bit and mixed operands. With an odd seed the products stay in fp32.
+OpCase in_half_precision(OpCase op_case, DType dtype, uint64_t seed);
+
+// Runs the case on both devices, each of a world of one. Returns what differs by more than a few
+// roundings to the case's precision, or between two runs of `device`; empty if all is well.
+std::string check_against_peer(Device& device, Device& peer, OpCase op_case);
+
+// The parts of op_cases().
+using Cases = std::vector<OpCase>;
+
+// Convolutions, pools and batch norms.
+void add_conv_cases(Cases& cases);
+
+// Every element-wise function, and the ops that take integers and Booleans.
+void add_elementwise_cases(Cases& cases);
+
+// Layer norm, softmax, attention and the search for codes.
+void add_row_cases(Cases& cases);
 
 }  // namespace lockstep

@@ -5,8 +5,9 @@
 
 #include "lockstep/core/assets.hpp"
 #include "lockstep/core/tensor.hpp"
+#include "lockstep/nn/net.hpp"
 
-// The way back from a run on an ONNX file. `assets` are that run's.
+// Training an ONNX file, and the way back from such a run. `assets` are that run's.
 
 namespace lockstep {
 
@@ -16,5 +17,8 @@ std::vector<NamedTensor> onnx_buffers(const Assets& assets);
 // The run's graph with these weights, for inference. It can also be trained again.
 void write_onnx(const std::string& path, const Assets& assets,
                 const std::vector<TensorView>& weights);
+
+// The model of `--model FILE.onnx`.
+Architecture onnx_architecture();
 
 }  // namespace lockstep
