@@ -79,7 +79,7 @@ struct Setup {
   Operand scratch(const Shape& shape, DType dtype, MemoryFormat format = MemoryFormat::row_major);
   template <class T>
   Operand scratch_for(int64_t count) {
-    return scratch({ceil_div(bytes_of<T>(count), sizeof(float))}, DType::f32);
+    return scratch({ceil_div(count * int64_t{sizeof(T)}, sizeof(float))}, DType::f32);
   }
 
   // The epilogue of this type whose first input is that output, if there is one.
