@@ -32,6 +32,7 @@ LINK = $(CXX) $(SANITIZE_FLAGS) -pthread $(LDFLAGS)
 PRECOMPILED ?= $(BUILD)/precompiled
 KIND = plain
 FLAGS_hot = $(if $(SANITIZE),,-O3)
+FLAGS_cold = $(if $(SANITIZE),,-O1)
 KIND_FLAGS = $(FLAGS_$(KIND)) -include $(PRECOMPILED)/$(KIND).hpp
 
 # The files below some folders, at any depth, that match some patterns.
@@ -43,6 +44,9 @@ COMMON_SOURCES := $(filter-out src/cli/main.cpp src/backend/cuda/%,$(call find,s
 HOT_SOURCES := $(wildcard src/backend/cpu/*.cpp) src/formats/decode.cpp \
 	$(patsubst %,src/data/%.cpp,scan transform readers/synthetic) \
 	$(wildcard src/data/image/*.cpp)
+# Code that runs at start-up, or for microseconds a step. Optimising it less shortens the build.
+COLD_MODULES := backend/checks backend/reference backend/reference/ops cli compiler config graph \
+	graph/ops import/onnx models optim report session
 
 # Most of a compiler's time goes into headers, so a folder's other files are compiled as one unit.
 # UNITY=0 compiles each alone: slower from the start, and quicker after a small change.
@@ -139,6 +143,9 @@ $(PRECOMPILED)/%.hpp.gch: scripts/build/precompiled.hpp $(BUILD)/compile-flags
 	@$(COMPILE) $(FLAGS_$*) -x c++-header -o $@ $(basename $@)
 .PRECIOUS: $(PRECOMPILED)/%.hpp.gch
 
+COLD_OBJECTS := $(call objects,$(COLD_MODULES:%=src/%/all.cpp) $(CUDA_HOST_SOURCES))
+$(COLD_OBJECTS): KIND = cold
+$(COLD_OBJECTS): | $(PRECOMPILED)/cold.hpp.gch
 $(call objects,$(HOT_SOURCES)): KIND = hot
 $(call objects,$(HOT_SOURCES)): | $(PRECOMPILED)/hot.hpp.gch
 

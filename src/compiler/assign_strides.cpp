@@ -8,8 +8,8 @@
 #include <set>
 #include <utility>
 
-#include "lockstep/compiler/loops.hpp"
 #include "lockstep/compiler/passes.hpp"
+#include "lockstep/compiler/schedule.hpp"
 
 namespace lockstep {
 namespace {

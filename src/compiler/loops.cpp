@@ -1,4 +1,4 @@
-#include "lockstep/compiler/loops.hpp"
+#include "lockstep/compiler/schedule.hpp"
 
 #include "lockstep/core/error.hpp"
 

@@ -1,4 +1,4 @@
-#include "lockstep/data/pack.hpp"
+#include "lockstep/data/dataset.hpp"
 
 #include <algorithm>
 #include <deque>

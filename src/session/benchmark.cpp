@@ -62,7 +62,7 @@ BenchResult::Cpu measure_cpu(const Session& session, const SumCosts& before, int
   return {.peak_gigaflops = double(sum_over_ranks(world, std::llround(own_peak))) / 1e9,
           .sum_seconds = (now.worker_seconds - before.worker_seconds) / double(threads * steps),
           .exchange_seconds =
-              (now.exchange.seconds_under_way - before.exchange.seconds_under_way) / double(steps),
+              (now.exchange.seconds_in_flight - before.exchange.seconds_in_flight) / double(steps),
           .sent_bytes = sent / steps,
           .sent_during_backward = sent > 0 ? double(sent - late) / double(sent) : 0};
 }

@@ -164,8 +164,7 @@ int64_t RankMemory::total(int64_t threads, int64_t grains_in_flight) const {
 
 RankMemory rank_memory(const TrainingPlan& plan, bool has_monitor) {
   const int64_t parameter_bytes = plan.model.spec().parameter_floats * byte_size(DType::f32);
-  const CpuFootprint footprint =
-      cpu_footprint(plan.model.spec(), plan.model.graph(plan.largest_grain(), Mode::train));
+  const CpuFootprint footprint = cpu_footprint(plan.model.graph(plan.largest_grain(), Mode::train));
   // With the data open, this process holds all that a run does beside the parts below.
   return {.process = peak_resident_bytes(),
           .state = state_bytes(plan),

@@ -139,9 +139,9 @@ void Stepper::update(const Pass& pass, StepReport& report) {
 }
 
 // One rule for each range of consecutive parameters that have the same --lr-factor.
-std::vector<RuleRun> Stepper::update_rules(int64_t step, double lr) const {
+std::vector<ParamGroup> Stepper::update_rules(int64_t step, double lr) const {
   const int64_t updates = step - loss_scale_.skipped_steps;
-  std::vector<RuleRun> runs;
+  std::vector<ParamGroup> runs;
   double last_factor = -1;
   for (size_t i = 0; i < lr_factors_.size(); ++i) {
     const double factor = factor_at(lr_factors_[i], step);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -104,5 +105,20 @@ std::vector<std::string> data_paths(const std::string& text);
 // The same value of --data with absolute paths. A relative path that does not exist in the working
 // folder is tried from `base`.
 std::string with_absolute_paths(const std::string& text, const std::string& base = "");
+
+struct PackResult {
+  int64_t samples = 0;
+  int64_t bytes = 0;    // of the file
+  std::string summary;  // of what was read
+  std::string fingerprint;
+};
+
+// Called before the file is created and after each few MiB. If it throws, the file is removed.
+using PackProgress = std::function<void(int64_t done, int64_t samples)>;
+
+// Streams the request's samples, unscaled and in their order, into contiguous /x and /y of an HDF5
+// file, which appears only when it is complete. For prediction there is only /x.
+PackResult pack_dataset(const DataRequest& request, const std::string& path, int threads,
+                        const PackProgress& progress);
 
 }  // namespace lockstep

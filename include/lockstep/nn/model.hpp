@@ -10,8 +10,8 @@
 #include "lockstep/config/recipe.hpp"
 #include "lockstep/core/assets.hpp"
 #include "lockstep/core/grain.hpp"
-#include "lockstep/core/metric.hpp"
 #include "lockstep/graph/model_spec.hpp"
+#include "lockstep/report/events.hpp"
 
 namespace lockstep {
 

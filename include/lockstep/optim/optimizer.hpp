@@ -125,16 +125,16 @@ struct RmsPropTf {
 using UpdateRule = std::variant<PlainSgd, MomentumSgd, Adam, RmsProp, RmsPropTf>;
 
 // The rule for the elements [first, end) of the flat parameters: a whole number of tensors.
-struct RuleRun {
+struct ParamGroup {
   UpdateRule rule;
   int64_t first = 0;
   int64_t end = INT64_MAX;
 };
 
 struct Update {
-  std::vector<RuleRun> runs;  // in order, covering all; they differ only in the lr
-  float gradient_scale = 1;   // applied to the summed gradient first, as for clipping
-  float weight_decay = 0;     // for tensors whose spec says that they decay
+  std::vector<ParamGroup> runs;  // in order, covering all; they differ only in the lr
+  float gradient_scale = 1;      // applied to the summed gradient first, as for clipping
+  float weight_decay = 0;        // for tensors whose spec says that they decay
 };
 
 // The rule for the update that follows `step` finished ones.

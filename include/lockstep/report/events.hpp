@@ -5,9 +5,13 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/core/metric.hpp"
-
 namespace lockstep {
+
+// A figure of a model's own, for a step or a validation. Its name is its key in the logs.
+struct Metric {
+  std::string name;
+  std::vector<double> values;  // one, or a list
+};
 
 // Where one rank's time went.
 struct TimeSplit {

@@ -38,7 +38,7 @@ class Stepper {
   void sum_gradients(Pass& pass, TimeSplit& seconds);
   void report_loss(const Pass& pass, StepReport& report) const;
   void update(const Pass& pass, StepReport& report);
-  std::vector<RuleRun> update_rules(int64_t step, double lr) const;
+  std::vector<ParamGroup> update_rules(int64_t step, double lr) const;
   bool hook_is_due(int64_t step) const;
   void run_post_update_hook(const Pass& pass);
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cpu/gemm.hpp"
-#include "lockstep/compiler/loops.hpp"
+#include "lockstep/compiler/schedule.hpp"
 
 // Strided arrays, seen as matrices: the two innermost of their loops.
 

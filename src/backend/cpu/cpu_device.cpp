@@ -179,7 +179,7 @@ class CpuDevice : public Device {
                          slots_[1].data(), chunk.range);
         });
       };
-      const auto reaches = [&](const RuleRun& run) { return chunk.range.first < run.end; };
+      const auto reaches = [&](const ParamGroup& run) { return chunk.range.first < run.end; };
       std::visit(apply, std::ranges::find_if(update.runs, reaches)->rule);
     });
     for (const RunningMoments& moments : spec_.moments) {

@@ -62,7 +62,7 @@ CpuProgram::CpuProgram(Schedule schedule, std::vector<size_t> bucket_ends, Packe
 
 }  // namespace lockstep::cpu
 
-lockstep::CpuFootprint lockstep::cpu_footprint(const ModelSpec& /*spec*/, Graph graph) {
+lockstep::CpuFootprint lockstep::cpu_footprint(Graph graph) {
   cpu::PackedWeights packed;
   const cpu::CpuProgram program(lower(std::move(graph), cpu::passes), {}, packed, 1);
   CpuFootprint footprint = {packed.bytes(), program.worker_bytes()};

@@ -3,7 +3,7 @@
 // Copies between arrays in device memory, which convert between floats on the way.
 
 #include "backend/cuda/kernel.hpp"
-#include "lockstep/compiler/loops.hpp"
+#include "lockstep/compiler/schedule.hpp"
 
 namespace lockstep::cuda {
 

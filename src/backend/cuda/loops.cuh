@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "backend/cuda/kernel.cuh"
-#include "lockstep/compiler/loops.hpp"
+#include "lockstep/compiler/schedule.hpp"
 
 namespace lockstep::cuda {
 

@@ -119,7 +119,7 @@ void ResidentState::replace(const ModelState& state) {
 }
 
 void ResidentState::update(const Update& update, float* gradient, const uint64_t* totals) {
-  for (const RuleRun& run : update.runs) {
+  for (const ParamGroup& run : update.runs) {
     const int needed = std::visit([](auto rule) { return rule.slots; }, run.rule);
     if (needed > std::ssize(slots_)) {
       fail("the optimizer needs {} slots, but the state has {}", needed, slots_.size());

@@ -1,6 +1,7 @@
 // Element-wise ops: arithmetic, activations, comparisons and casts.
 
 #include <cmath>
+#include <functional>
 
 #include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
@@ -17,14 +18,14 @@ using Binary = Proxy (Tracer::*)(const Proxy&, const Proxy&);
 
 template <Binary function, int first = 0, int second = 1>
 Proxy binary(NodeContext& ctx) {
-  return (ctx.*function)(ctx.input(first), ctx.input(second));
+  return std::invoke(function, ctx, ctx.input(first), ctx.input(second));
 }
 
 template <Binary function>
 Proxy variadic(NodeContext& ctx) {
   Proxy result = ctx.input(0);
   for (size_t i = 1; i < ctx.node->inputs.size(); ++i) {
-    result = (ctx.*function)(result, ctx.input(i));
+    result = std::invoke(function, ctx, result, ctx.input(i));
   }
   return result;
 }

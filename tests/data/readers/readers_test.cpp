@@ -8,7 +8,7 @@
 #include "data/samples.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/random.hpp"
-#include "lockstep/data/pack.hpp"
+#include "lockstep/data/dataset.hpp"
 #include "support/files.hpp"
 #include "support/helpers.hpp"
 

@@ -17,14 +17,14 @@ inline constexpr int64_t cpu_grains_per_worker = 8;
 std::unique_ptr<Device> make_cpu_device(World& world, int threads);
 
 // Both structs hold totals since Device::load().
-struct ExchangeCosts {
-  double seconds_under_way = 0;      // in which some bucket was being reduced, overlapped or not
+struct CommCosts {
+  double seconds_in_flight = 0;      // in which some bucket was being reduced, overlapped or not
   int64_t bytes_after_backward = 0;  // that were still to send when this rank's last grain ended
 };
 
 struct SumCosts {
   double worker_seconds = 0;  // of all workers: adding to the integer sum, converting and clearing
-  ExchangeCosts exchange;
+  CommCosts exchange;
 };
 
 // `device` must come from make_cpu_device().
@@ -38,7 +38,7 @@ struct CpuFootprint {
 };
 
 // It compiles the graph, but touches none of that memory.
-CpuFootprint cpu_footprint(const ModelSpec& spec, Graph graph);
+CpuFootprint cpu_footprint(Graph graph);
 
 // Floating-point operations a second of so many threads, on the vectors that the kernels use.
 double measure_fma_peak(int threads);

@@ -45,7 +45,6 @@ struct ConvInputGrad {
   static constexpr const char* name = "conv_input_grad";
   Conv conv;
   Shape input;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -54,7 +53,6 @@ struct ConvInputGrad {
 struct ConvWeightGrad {
   static constexpr const char* name = "conv_weight_grad";
   Conv conv;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };
@@ -64,7 +62,6 @@ struct ConvWeightGrad {
 struct MaxPool {
   static constexpr const char* name = "max_pool";
   Window window;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -74,7 +71,6 @@ struct MaxPoolGrad {
   static constexpr const char* name = "max_pool_grad";
   Window window;
   Shape input;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };

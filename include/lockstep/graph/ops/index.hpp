@@ -16,7 +16,6 @@ struct Gather {
 struct GatherGrad {
   static constexpr const char* name = "gather_grad";
   Shape table;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };
@@ -40,7 +39,6 @@ struct NearestCode {
   static constexpr const char* name = "nearest_code";
   Distance norm = Distance::two;
   bool skips_own = false;  // row i cannot choose code i
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -50,7 +48,6 @@ struct NearestCode {
 struct NearestCodeGrad {
   static constexpr const char* name = "nearest_code_grad";
   Distance norm = Distance::two;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };

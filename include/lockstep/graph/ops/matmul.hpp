@@ -10,7 +10,6 @@ struct MatMul {
   static constexpr const char* name = "matmul";
   bool transpose_a = false;
   bool transpose_b = false;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -38,7 +37,6 @@ struct Attention {
 struct AttentionGrad {
   static constexpr const char* name = "attention_grad";
   Attention attention;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };

@@ -26,7 +26,6 @@ struct BatchNorm {
 struct BatchNormGrad {
   static constexpr const char* name = "batch_norm_grad";
   BatchNorm norm;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };
@@ -35,7 +34,6 @@ struct BatchNormGrad {
 struct LayerNorm {
   static constexpr const char* name = "layer_norm";
   float epsilon = 1e-5F;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };

@@ -26,7 +26,6 @@ struct Sum {
 struct ActivationStats {
   static constexpr const char* name = "activation_stats";
   float epsilon = 1e-5F;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };
@@ -51,7 +50,6 @@ struct AddTotal {
   static constexpr const char* name = "add_total";
   int64_t total = 0;
   int64_t count = 1;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };
@@ -61,7 +59,6 @@ struct AddMoments {
   static constexpr const char* name = "add_moments";
   int64_t first_total = 0;
   int64_t count = 0;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };

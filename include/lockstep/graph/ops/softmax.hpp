@@ -8,7 +8,6 @@ namespace lockstep {
 struct Softmax {
   static constexpr const char* name = "softmax";
   bool logarithm = false;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -17,7 +16,6 @@ struct Softmax {
 struct SoftmaxGrad {
   static constexpr const char* name = "softmax_grad";
   bool logarithm = false;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };
@@ -30,7 +28,6 @@ struct SoftmaxGrad {
 struct CrossEntropy {
   static constexpr const char* name = "cross_entropy";
   float smoothing = 0;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -39,7 +36,6 @@ struct CrossEntropy {
 struct CrossEntropyGrad {
   static constexpr const char* name = "cross_entropy_grad";
   float smoothing = 0;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };

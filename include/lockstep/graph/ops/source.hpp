@@ -11,7 +11,6 @@ namespace lockstep {
 struct Literal {
   static constexpr const char* name = "literal";
   std::shared_ptr<const Tensor> tensor;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };
@@ -31,7 +30,6 @@ struct DropoutMask {
 struct LossSeed {
   static constexpr const char* name = "loss_seed";
   Shape shape;
-
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };

@@ -9,7 +9,6 @@ struct Reshape {
   static constexpr const char* name = "reshape";
   Shape shape;
   bool stops_gradient = false;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -32,7 +31,6 @@ struct ViewGrad {
   static constexpr const char* name = "view_grad";
   View view;
   Shape input;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -41,7 +39,6 @@ struct ViewGrad {
 struct Concat {
   static constexpr const char* name = "concat";
   int axis = 0;
-
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
