@@ -29,7 +29,8 @@ std::string rewind_log(const std::string& path, const LogPlan& plan) {
       kept += line + "\n";
     }
     if (kept.size() >= chunk_bytes) {
-      new_log.write(std::exchange(kept, {}));
+      new_log.write(kept);
+      kept.clear();
     }
   }
   if (const int error = errno; !old_log.eof() && std::filesystem::exists(path)) {

@@ -8,7 +8,7 @@
 
 #include "backend/cuda/accumulator.hpp"
 #include "backend/cuda/program.hpp"
-#include "backend/cuda/runtime.hpp"
+#include "backend/cuda/select_gpu.hpp"
 #include "backend/cuda/state.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
