@@ -145,8 +145,8 @@ class StrideAssigner {
     Value viewed = {{view.shape, graph_.values[x].dtype, composed->strides, composed->first}};
     viewed.base = graph_.storage(x);
     set_format(y, format);
-    // Autocast may want the result wider. And loops over a view and a broadcast input together may
-    // need more axes than over the view alone.
+    // Copy if autocast gave the result another dtype, or if the view has so many axes that a loop
+    // over it and a broadcast input might exceed StridedLoops::max_axes.
     if (viewed.dtype != graph_.values[y].dtype || view.shape.size() > StridedLoops::max_axes) {
       graph_.nodes.push_back({Elementwise{Copy{}}, {graph_.add_value(viewed)}, {y}, node.layer});
     } else {
@@ -155,7 +155,7 @@ class StrideAssigner {
     }
   }
 
-  // Spares a row-major op the copies around it, by showing it the maps as they lie in memory.
+  // Runs a row-major op on channels-last maps without copies, by relabelling them {N, H, W, C}.
   bool assign_as_nhwc(Node& node) {
     const auto is_channels_last = [&](ValueId id) { return format_of(id) == channels_last; };
     const std::optional<Op> op =
@@ -239,7 +239,7 @@ class StrideAssigner {
 
   Graph& graph_;
   std::vector<bool> feeds_channels_last_;
-  std::set<ValueId> channels_last_;  // with the views that would be, once copied
+  std::set<ValueId> channels_last_;  // also views whose copy would be channels-last
   std::set<ValueId> views_;
   std::map<std::pair<ValueId, MemoryFormat>, ValueId> copies_;
 };

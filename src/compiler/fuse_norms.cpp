@@ -114,7 +114,7 @@ class NormFuser {
     return pool != nullptr && halves(pool->window.rows) && halves(pool->window.columns);
   }
 
-  // The ReLU or ReLU6 that alone uses the value, if its mask is what computes the norm's dy.
+  // The ReLU or ReLU6 that alone uses the value, if its gradient op (`mask`) gives the norm's dy.
   Node* relu_of(ValueId value) const {
     Node* relu = rewrite_.only_user(value, dy_producer_);
     const Node* mask = dy_producer_;

@@ -17,7 +17,7 @@ Node* exclusive_producer(const Rewrite& rewrite, ValueId id, const Node& user) {
              : producer;
 }
 
-// The addition becomes a reshape that changes nothing.
+// Moves the bias into the MatMul, and turns the Add into a Reshape that changes nothing.
 void fuse_bias(const Graph& graph, const Rewrite& rewrite, Node& add, int product_input) {
   const ValueId full = add.inputs[product_input];
   const ValueId bias = add.inputs[1 - product_input];
@@ -73,7 +73,7 @@ std::vector<int> outputs_read(const Graph& graph, const Node& producer, const No
   return outputs;
 }
 
-// The short outputs, which a kernel finishes in one place anyway.
+// Only for sums and per-channel outputs, each element of which a kernel finishes in one place.
 bool takes_epilogue(const Op& producer, const Epilogue& epilogue) {
   if (is_one_of<AddMoments>(epilogue.op)) {
     return is_one_of<BatchNorm>(producer) && epilogue.outputs == std::vector{1, 2};

@@ -88,8 +88,8 @@ struct Scan {
   std::string fingerprint;  // of the count, the shape, and the covered values as float32
 };
 
-// Refuses a bad target, and a covered input that cannot be decoded, is not finite, or does not fit
-// the request's input_dtype.
+// Refuses a bad target, and a covered input that cannot be decoded, is not finite, or is no int32
+// where the model takes integers without --mean or --std. Dataset::read() checks uint8's range.
 Scan scan(const Source& source, const DataRequest& request);
 
 // axes.cpp infers which axis of a stored array is which. Both results are permutations for Rows:

@@ -67,9 +67,9 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
   return report;
 }
 
-// Each target's loss is weighted by 1 / slots, so the sum over all grains is the batch's mean. In
-// fp16 the weight is the loss scale instead, and the quantum grows in proportion, so that the
-// integers do not depend on the scale.
+// `slots` counts the batch's targets, padding included. Each loss is weighted by 1 / slots, so the
+// sum over all grains is the batch's mean. In fp16 the weight is the loss scale instead, and the
+// quantum grows in proportion, so that the integers do not depend on the scale.
 Stepper::Pass Stepper::plan_pass(int64_t step, StatsScope stats) const {
   const auto slots =
       static_cast<double>(plan_.batches.samples_in(step) * plan_.data->info().targets_per_sample);

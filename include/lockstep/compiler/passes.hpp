@@ -28,10 +28,10 @@ void autocast(Graph& graph);
 void fuse_matmul_bias(Graph& graph);
 
 // GatherGrad + AddGradient, so that a table's gradient is never stored. The AddGradient then takes
-// (dy, indices), and has `rows`.
+// (dy, indices), and its `rows` is the table's.
 void fuse_embedding_gradient(Graph& graph);
 
-// MatMul + AddGradient. The AddGradient then takes (a {K, M}, b {K, N}), and adds a' b.
+// MatMul + AddGradient. The AddGradient then takes (a {K, M}, b {K, N}), and adds a^T b.
 void fuse_matmul_gradient(Graph& graph);
 
 // Gives every value its strides, and adds a Copy wherever an op Needs others. Reshape and View

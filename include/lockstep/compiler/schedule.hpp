@@ -11,7 +11,7 @@ namespace lockstep {
 // is always set: operands with the same base share their storage.
 using Operand = Value;
 
-// A node with its operands placed. They lie as the op's Needs say, and its outputs are dense and
+// A node with its operands placed, with the strides that the op Needs. Its outputs are dense and
 // overlap neither its inputs nor each other.
 struct Instruction {
   Op op;

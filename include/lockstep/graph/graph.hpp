@@ -18,14 +18,14 @@ struct Value : TensorType {
   // The rest is set by the compiler's passes.
   ValueId base = no_value;        // for a view, the value whose storage it shares
   DType rounded_to = DType::f32;  // for half precision that is emulated in f32
-  bool is_weight_copy =
-      false;  // the device keeps these weights in this dtype and memory format too
+  // A copy of weights in another dtype or memory format, which the device keeps up to date.
+  bool is_weight_copy = false;
 };
 
 // An AddGradient or AddMoments that another node's kernel does as it writes its own outputs.
 struct Epilogue {
   Op op;
-  std::vector<int> outputs;  // of that node: the op's inputs
+  std::vector<int> outputs;  // which of that node's outputs are the op's inputs
 };
 
 struct Node {

@@ -13,7 +13,7 @@ namespace lockstep {
 // choice of path can depend on where its worker's memory happens to lie.
 inline constexpr int64_t alignment_bytes = 256;
 
-// The totals that every model has. `not_finite` counts the values that no total could take.
+// Every model's totals (backend/sums.hpp). not_finite_total counts NaN, Inf and overflowing terms.
 enum CommonTotal : int64_t {
   loss_total,
   correct_total,
@@ -32,7 +32,7 @@ struct TensorSpec {
   int64_t size() const { return element_count(shape); }
 };
 
-// A batch norm's running mean and variance, and the totals that move them once a step.
+// A batch norm's running mean and variance, and the totals that update them once a step.
 struct RunningMoments {
   int64_t mean_offset = 0;  // in the buffers
   int64_t variance_offset = 0;
@@ -45,17 +45,17 @@ LOCKSTEP_PORTABLE constexpr int64_t moment_totals(int64_t channels) {
   return 1 + 2 * channels;
 }
 
-// What all graphs of one model share. Parameters stand in the order of their first use, so the
+// What all graphs of one model share. Parameters are in the order of their first use, so the
 // backward pass finishes them roughly last to first.
 struct ModelSpec {
   std::vector<TensorSpec> parameters;
   std::vector<TensorSpec> buffers;
   std::vector<RunningMoments> moments;
-  std::vector<std::string> step_counters;  // num_batches_tracked: files hold the step there
+  std::vector<std::string> step_counters;  // num_batches_tracked names; saved as the step
   int64_t parameter_floats = 0;            // with the padding, which stays zero
   int64_t buffer_floats = 0;
   int64_t totals = common_totals;
-  int64_t reported_totals = common_totals;  // the first so many, which a step reads back
+  int64_t reported_totals = common_totals;  // how many, from the first, a step reads back
 
   // Each places a tensor after the last.
   const TensorSpec& add_parameter(std::string name, Shape shape);

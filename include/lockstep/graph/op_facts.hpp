@@ -11,7 +11,7 @@
 // An op is a struct in graph/ops/ that holds its attributes and has three members:
 //   name   for messages and profiles;
 //   facts  checks the inputs, and returns all that the compiler needs to know;
-//   vjp    appends the nodes that compute the gradient of input i, and returns that gradient.
+//   vjp    (vector-Jacobian product) appends nodes for input i's gradient; returns it or no_value.
 // Only an op's first output is differentiated; the others are statistics and indices.
 
 namespace lockstep {

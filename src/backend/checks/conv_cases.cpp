@@ -101,7 +101,7 @@ void add_fused_norms(Cases& cases) {
   }
 }
 
-// Row-major ops between convolutions, which lower() runs on the maps as they lie.
+// Row-major ops between convolutions, which assign_strides runs on channels-last maps uncopied.
 void add_ops_between_convs(Cases& cases) {
   OpCaseBuilder builder("a bias, a concat, a slice and an average between convolutions");
   const auto conv = [&](ValueId x, int64_t channels, int64_t filters) {

@@ -112,7 +112,7 @@ void add_statistics(Cases& cases) {
     const std::vector<ValueId> observed[] = {
         {x}, {y}, {y, weight, bias, norm[1], norm[2]}, {builder.input({9, 2, 70})}};
     for (const std::vector<ValueId>& operands : observed) {
-      // The count would hide an error in the other three, so it is checked apart.
+      // The large count widens the tolerance, so the other three are also checked alone.
       const ValueId summary = builder.checked(ActivationStats{}, operands);
       builder.checked(View{{3}, {1}}, {summary});
     }

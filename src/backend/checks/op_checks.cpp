@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// Of the largest expected magnitude.
+// Relative to the largest expected magnitude.
 constexpr double float_tolerance = 2e-5;
 
 std::string mismatch(const std::string& what, const std::vector<double>& got,
@@ -31,7 +31,7 @@ std::string mismatch(const std::string& what, const std::vector<double>& got,
   return "";
 }
 
-// The sums that the graph's last nodes should have made.
+// Compares the device's sums with what the AddGradient and AddTotal nodes should have added.
 std::string check_sums(const OpCase& op_case, const ReferenceValues& values, const StepSums& sums) {
   std::vector<double> largest(op_case.spec.parameters.size());
   std::vector<double> totals(common_totals);

@@ -6,7 +6,7 @@
 namespace lockstep {
 namespace {
 
-// As in training, the parameters' gradients are no outputs, so lower() need not store them. They
+// As in training, the parameters' gradients are not outputs, so lower() need not store them. They
 // are still checked through their norm and their largest magnitudes.
 OpCase with_hidden_gradients(OpCase op_case) {
   for (const auto& [leaf, gradient] : op_case.gradients) {
@@ -37,7 +37,7 @@ void add_softmaxes(Cases& cases) {
   }
 }
 
-// An empty `bias` is none. Every third element of one is -Inf, but never the first of a row.
+// An empty shape means no bias. Every third element of a bias is -Inf, but never a row's first.
 void add_attention(Cases& cases, const std::string& name, const Attention& op, const Shape& queries,
                    int64_t keys, const Shape& bias) {
   OpCaseBuilder builder("attention, " + name);
@@ -113,7 +113,7 @@ void add_embedding(Cases& cases) {
       builder.finish(builder.checked(Gather{}, {builder.parameter({41, 19}), indices}))));
 }
 
-// Broadcasts and sums that go in several pieces.
+// Broadcasts, and their gradients' sums, that are long enough for kernels to split them.
 void add_long_rows(Cases& cases) {
   const std::pair<Shape, Shape> shapes[] = {
       {{2, 1100}, {2, 1}}, {{2, 1030}, {1030}}, {{2, 70, 17}, {2, 1, 17}}, {{400, 3}, {400, 1}}};

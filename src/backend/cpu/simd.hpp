@@ -91,7 +91,7 @@ template <class Body>
   body.template operator()<Floats4>();
 }
 
-// The width that with_simd() uses: the largest that the processor and LOCKSTEP_MAX_LANES allow.
+// For with_simd() and vectorised(): the widest that the processor and LOCKSTEP_MAX_LANES allow.
 int64_t choose_simd_lanes();
 inline int64_t simd_lanes() {
   static const int64_t lanes = choose_simd_lanes();

@@ -1,6 +1,6 @@
 // A step on one GPU. The main stream clears the sums, the workers' streams run the grains, and the
 // main stream reduces each bucket as soon as every worker has completed it. Events keep that order;
-// the host only enqueues work, and waits once, at the end of finish().
+// the host waits at the end of finish(), and in run() only for outputs or when staging is full.
 
 #include <algorithm>
 #include <cstring>

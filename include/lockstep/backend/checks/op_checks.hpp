@@ -39,7 +39,7 @@ class OpCaseBuilder : public Builder {
   ValueId parameter(const Shape& shape);
   ValueId integers(const Shape& shape, DType dtype, int64_t low, int64_t high);  // in [low, high)
   ValueId labels(int64_t count, int64_t classes);  // every fifth is padding
-  // Every output of the node is checked; the first is returned.
+  // Adds a node whose outputs are all compared with the reference, and returns the first.
   ValueId checked(Op op, std::vector<ValueId> operands);
   // Adds the gradients of `result` for every float leaf, and sums the parameters' as a step would.
   OpCase finish(ValueId result);
@@ -54,11 +54,11 @@ class OpCaseBuilder : public Builder {
 
 std::vector<OpCase> op_cases();
 
-// Runs the case on a device of a world of one. Returns what differs from the float64 reference or
+// Runs the case on a single-rank device. Returns what differs from the float64 reference or
 // between two runs; empty if all is well.
 std::string check_op(Device& device, const OpCase& op_case);
 
-// The rest is for the paths that only a GPU has.
+// The next three are for the paths that only a GPU has.
 
 // Sizes at which a GPU splits an op among more threads, blocks or calls. They are too large to
 // check by finite differences.
@@ -68,7 +68,7 @@ std::vector<OpCase> large_op_cases();
 // so that every op meets 16-bit and mixed operands. With an odd seed the products stay in fp32.
 OpCase in_half_precision(OpCase op_case, DType dtype, uint64_t seed);
 
-// Runs the case on both devices, each of a world of one. Returns what differs by more than a few
+// Runs the case on two single-rank devices. Returns what differs by more than a few
 // roundings to the case's precision, or between two runs of `device`; empty if all is well.
 std::string check_against_peer(Device& device, Device& peer, OpCase op_case);
 
@@ -81,7 +81,7 @@ void add_conv_cases(Cases& cases);
 // Every element-wise function, and the ops that take integers and Booleans.
 void add_elementwise_cases(Cases& cases);
 
-// Layer norm, softmax, attention and the search for codes.
+// Linear layers, embeddings, long broadcasts, layer norm, softmax, attention and NearestCode.
 void add_row_cases(Cases& cases);
 
 }  // namespace lockstep

@@ -15,7 +15,7 @@ std::vector<double> widened(const Tensor& tensor);
 // The graph's inputs, parameters and buffers; computed values are left empty.
 ReferenceValues reference_leaves(const Graph& graph, const ModelState& state, const Grain& grain);
 
-// Computes the other values in float64, by the plainest loops. It adds to no sum.
+// Computes the other values in float64, before any pass. It skips the ops that add to the sums.
 void run_reference(const Graph& graph, const StepConstants& constants, const GrainSpan& span,
                    ReferenceValues& values);
 

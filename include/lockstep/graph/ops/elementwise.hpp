@@ -11,7 +11,7 @@ namespace lockstep {
 using ElementwiseFunction = boost::mp11::mp_append<Arithmetic, Activations, MathFunctions>;
 
 // (up to two inputs) -> the function of each element. The inputs and `shape` are broadcast
-// together, as in NumPy. If the first input is no float, the function computes in int64_t.
+// together, as in NumPy. If the first input is not a float, the function computes in int64_t.
 struct Elementwise {
   static constexpr const char* name = "elementwise";
   ElementwiseFunction function;

@@ -5,11 +5,11 @@
 // An element-wise function is a struct, written once for the CPU, CUDA and the float64 reference:
 //   info        see FunctionInfo;
 //   operator()  the value, from `arity` arguments of one type: float, double or int64_t;
-//   derivative  of a function of one float, as a number. Any other function has a vjp instead,
+//   derivative  f'(x), for a function of one float. A function without it has a vjp instead,
 //               which composes the gradient of input i from ops.
-// Listing it at the end of its file puts it on both back ends and into the op checks. These draw
-// its inputs within 1 of 0, or of `checked_near` if it has that member. Its fields may take 8
-// bytes.
+// Listing it at the end of its file puts it on both back ends and into the op checks. The checks
+// draw its inputs around 0, or within 1 of `checked_near` if it has that member. Its fields must
+// fit in 8 bytes, the room that the CUDA kernel has for them.
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 #include "lockstep/graph/ops/function_info.hpp"
 #include "lockstep/graph/ops/math.hpp"
 
-// Roots, powers and other functions of analysis; see function_info.hpp.
+// Roots, powers, logarithms and other mathematical functions; see function_info.hpp.
 
 namespace lockstep {
 

@@ -5,7 +5,7 @@
 namespace lockstep {
 
 // (table {V, row...}, indices i32 {places...}) -> {places..., row...}. An index outside [0, V) has
-// no gradient, and gives what NaN is cast to: NaN in floats, and else the type's largest value.
+// no gradient, and gives NaN, or in an integer table what cast_to() makes of NaN.
 struct Gather {
   static constexpr const char* name = "gather";
   OpFacts facts(Inputs& in) const;

@@ -20,7 +20,7 @@ struct Sum {
 
 // (x) -> {4}: the mean, minimum, maximum and count of its elements, or of the centre pixels of
 // feature maps; see StatsScope. A NaN makes the mean NaN. With four more inputs (weight, bias,
-// mean, variance) it reads x as a batch norm would give it, so that the norm can still be fused.
+// mean, variance) it batch-normalises x itself, so that the real norm can still be fused.
 // Training graphs always hold these nodes, so monitoring cannot change a kernel; back ends skip
 // them while the scope is off.
 struct ActivationStats {

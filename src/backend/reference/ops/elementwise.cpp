@@ -1,4 +1,4 @@
-// The ops that compute each element by itself, those without inputs among them.
+// The reference for Elementwise, and for the ops without inputs (graph/ops/source.hpp).
 
 #include "backend/reference/node.hpp"
 #include "lockstep/backend/op_math.hpp"

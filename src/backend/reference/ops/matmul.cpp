@@ -7,12 +7,12 @@
 namespace lockstep {
 namespace {
 
-// One query of one head. The node's inputs from `first` on are the attention's.
+// One query of one head. Input `first` of the node is q, or the packed q, k and v.
 struct Query {
   int64_t depth;
-  int64_t place;              // of its result, in y
-  int64_t at;                 // of its own values
-  std::vector<int64_t> keys;  // of those that it sees
+  int64_t place;              // offset of its result in y
+  int64_t at;                 // offset of the query in q
+  std::vector<int64_t> keys;  // offsets of the keys that it sees
   int64_t value_shift;        // from a key to its value
   Numbers weights;
   double largest = 0;

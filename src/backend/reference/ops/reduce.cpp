@@ -35,7 +35,7 @@ void ReferenceNode::compute(const ActivationStats& op) const {
             std::ranges::max(seen), count};
 }
 
-// check_op() works the sums out itself.
+// These have no outputs. check_op() computes the sums of the first two itself.
 template <>
 void ReferenceNode::compute(const AddGradient& /*op*/) const {}
 template <>
