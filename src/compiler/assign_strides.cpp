@@ -145,9 +145,7 @@ class StrideAssigner {
     Value viewed = {{view.shape, graph_.values[x].dtype, composed->strides, composed->first}};
     viewed.base = graph_.storage(x);
     set_format(y, format);
-    // Copy if autocast gave the result another dtype, or if the view has so many axes that a loop
-    // over it and a broadcast input might exceed StridedLoops::max_axes.
-    if (viewed.dtype != graph_.values[y].dtype || view.shape.size() > StridedLoops::max_axes) {
+    if (viewed.dtype != graph_.values[y].dtype) {  // autocast has widened the result
       graph_.nodes.push_back({Elementwise{Copy{}}, {graph_.add_value(viewed)}, {y}, node.layer});
     } else {
       graph_.values[y] = viewed;
@@ -182,6 +180,12 @@ class StrideAssigner {
   void assign_as_needed(Node& node) {
     const Needs needs = graph_.facts(node).needs;
     if (needs == Needs::any_strides) {
+      // The axes of a view may not merge, and a loop has room for only so many.
+      if (graph_.shape(node.outputs[0]).size() > StridedLoops::max_axes) {
+        for (ValueId& id : node.inputs) {
+          id = dense(id, format_of(id), node.layer);
+        }
+      }
       return set_format(node.outputs[0], preferred_format(node));
     }
     for (size_t i = 0; i < node.inputs.size(); ++i) {

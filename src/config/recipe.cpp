@@ -95,11 +95,25 @@ std::vector<Setting> batch_settings(Recipe& recipe) {
   };
 }
 
+struct OptimizerDefaults {
+  const char* name;
+  double beta2;  // these two stay unset, at -1, where the rule has none
+  double epsilon;
+};
+
+// In the order of OptimizerKind.
+constexpr OptimizerDefaults optimizers[] = {{"sgd", -1, -1},
+                                            {"adam", 0.999, 1e-8},
+                                            {"adamw", 0.999, 1e-8},
+                                            {"rmsprop", 0.99, 1e-8},
+                                            {"rmsprop-tf", 0.9, 1e-10}};
+
 std::vector<Setting> optimizer_settings(Recipe& recipe) {
+  std::vector<std::string> names(std::size(optimizers));
+  std::ranges::transform(optimizers, names.begin(), &OptimizerDefaults::name);
   OptimizerRecipe& optimizer = recipe.optimizer;
   return {
-      choice_setting("optimizer", optimizer.kind, {"sgd", "adam", "adamw", "rmsprop", "rmsprop-tf"},
-                     "the update rule"),
+      choice_setting("optimizer", optimizer.kind, names, "the update rule"),
       number_setting("momentum", optimizer.momentum, below_one, "for sgd and both rmsprops"),
       flag_setting("nesterov", optimizer.nesterov, "Nesterov momentum, for sgd"),
       number_setting("beta1", optimizer.beta1, below_one, "decay of Adam's mean gradient"),
@@ -165,15 +179,9 @@ void resolve_optimizer(OptimizerRecipe& optimizer) {
   if (optimizer.nesterov && (kind != OptimizerKind::sgd || optimizer.momentum == 0)) {
     refuse("--nesterov needs --optimizer sgd and a --momentum above 0");
   }
-  if (kind == OptimizerKind::sgd) {
-    return;
-  }
-  if (optimizer.beta2 < 0) {
-    optimizer.beta2 = is_adam ? 0.999 : (kind == OptimizerKind::rmsprop ? 0.99 : 0.9);
-  }
-  if (optimizer.epsilon < 0) {
-    optimizer.epsilon = kind == OptimizerKind::rmsprop_tf ? 1e-10 : 1e-8;
-  }
+  const OptimizerDefaults& defaults = optimizers[static_cast<int>(kind)];
+  optimizer.beta2 = optimizer.beta2 < 0 ? defaults.beta2 : optimizer.beta2;
+  optimizer.epsilon = optimizer.epsilon < 0 ? defaults.epsilon : optimizer.epsilon;
 }
 
 void check_piecewise(const LrRecipe& lr) {

@@ -119,6 +119,10 @@ BOOST_AUTO_TEST_CASE(integers_convert_and_divide_as_stated) {
   BOOST_CHECK(cast_to<bool>(0.25F) && cast_to<bool>(NAN) && !cast_to<bool>(-0.0F));
   BOOST_CHECK_EQUAL(Divide{}(int64_t{-7}, int64_t{2}), -3);
   BOOST_CHECK_EQUAL(Divide{}(int64_t{7}, int64_t{0}), 0);
+  BOOST_CHECK_EQUAL(evaluate(Add{}, INT64_MAX, int64_t{1}), INT64_MIN);
+  BOOST_CHECK_EQUAL(evaluate(Multiply{}, INT64_MAX, int64_t{2}), -2);
+  BOOST_CHECK_EQUAL(evaluate(Divide{}, INT64_MIN, int64_t{-1}), INT64_MIN);
+  BOOST_CHECK_EQUAL(evaluate(Abs{}, INT64_MIN, int64_t{0}), INT64_MIN);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

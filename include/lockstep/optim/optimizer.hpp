@@ -14,7 +14,7 @@
 // its two state values; `decay` is the weight decay of the weight's tensor.
 //
 // To add an optimizer:
-// 1. Add it to OptimizerKind, and its name (in the same order) and defaults to config/recipe.cpp.
+// 1. Add it to OptimizerKind, and its name and defaults to `optimizers` in config/recipe.cpp.
 // 2. Write its rule here, with `slots`, slot_specs() and operator(), and list it in UpdateRule.
 // 3. Give it a case in update_rule().
 // After step 1, the build fails until steps 2 and 3 are complete. Both back ends and the

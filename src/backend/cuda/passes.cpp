@@ -63,14 +63,14 @@ void share_channels_last_filters(Graph& graph) {
 }
 
 // A filter's gradient that is only accumulated stays as cuDNN writes it: channels-last, and in the
-// precision of its operands.
+// precision of its operands. An AddGradient that fuses a GatherGrad reads only row-major.
 void accumulate_filter_gradients_directly(Graph& graph) {
   const Rewrite rewrite(graph);
   for (const Node& node : graph.nodes) {
     const auto* op = std::get_if<ConvWeightGrad>(&node.op);
     Node* add =
         op == nullptr || op->conv.is_pointwise() ? nullptr : rewrite.only_user(node.outputs[0]);
-    if (add == nullptr || !is_one_of<AddGradient>(add->op)) {
+    if (add == nullptr || !is_one_of<AddGradient>(add->op) || add->inputs.size() > 1) {
       continue;
     }
     Value& gradient = graph.values[node.outputs[0]];

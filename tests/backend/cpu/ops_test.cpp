@@ -67,4 +67,12 @@ BOOST_AUTO_TEST_CASE(random_chains_of_views_match_the_reference) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_view_of_six_axes_broadcasts_into_seven) {
+  OpCaseBuilder builder("seven axes");
+  const ValueId view = builder.transpose(builder.input({2, 3, 2, 3, 2, 3}), {5, 4, 3, 2, 1, 0});
+  const ValueId y =
+      builder.checked(Elementwise{Add{}}, {view, builder.input({2, 1, 1, 1, 1, 1, 1})});
+  BOOST_CHECK_EQUAL(check_op(*device, builder.finish(y)), "");
+}
+
 BOOST_AUTO_TEST_SUITE_END()

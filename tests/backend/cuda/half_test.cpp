@@ -144,4 +144,12 @@ BOOST_AUTO_TEST_CASE(a_scatter_to_a_missing_row_gives_nan_on_both_back_ends) {
   BOOST_CHECK_EQUAL(check_against_peer(*gpu, *cpu, op_case), "");
 }
 
+BOOST_AUTO_TEST_CASE(filters_gathered_from_a_parameter_get_the_cpus_gradient) {
+  OpCaseBuilder builder("gathered filters");
+  const ValueId filters = builder.apply(
+      Gather{}, {builder.parameter({4, 3, 2, 2}), builder.integers({5}, DType::i32, 0, 4)});
+  const ValueId y = builder.checked(Conv{{{2}, {2}}}, {builder.input({2, 3, 4, 4}), filters});
+  BOOST_CHECK_EQUAL(check_against_peer(*gpu, *cpu, builder.finish(y)), "");
+}
+
 BOOST_AUTO_TEST_SUITE_END()

@@ -36,7 +36,7 @@ struct Scale {
   double factor = -1;
   template <class T>
   LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a * static_cast<T>(factor);
+    return wrapping(a) * static_cast<T>(factor);
   }
 
   ValueId vjp(auto& b, int /*i*/) const { return b.scale(b.dy, factor); }
@@ -47,7 +47,7 @@ struct Shift {
   double amount = 1;
   template <class T>
   LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a + static_cast<T>(amount);
+    return wrapping(a) + static_cast<T>(amount);
   }
 
   ValueId vjp(auto& b, int /*i*/) const { return b.dy; }
@@ -55,19 +55,19 @@ struct Shift {
 
 struct Add {
   static constexpr FunctionInfo info = {"add", 2, Signature::numbers, Autocast::promote};
-  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return a + b; }
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return wrapping(a) + b; }
   ValueId vjp(auto& b, int /*i*/) const { return b.dy; }
 };
 
 struct Subtract {
   static constexpr FunctionInfo info = {"subtract", 2, Signature::numbers, Autocast::promote};
-  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return a - b; }
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return wrapping(a) - b; }
   ValueId vjp(auto& b, int i) const { return i == 0 ? b.dy : b.scale(b.dy, -1); }
 };
 
 struct Multiply {
   static constexpr FunctionInfo info = {"multiply", 2, Signature::numbers, Autocast::promote};
-  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return a * b; }
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return wrapping(a) * b; }
   ValueId vjp(auto& b, int i) const { return b.multiply(b.dy, b.in(1 - i)); }
 };
 
@@ -78,7 +78,7 @@ struct Divide {
   template <class T>
   LOCKSTEP_PORTABLE T operator()(T a, T b) const {
     if constexpr (std::is_integral_v<T>) {
-      return b == 0 ? 0 : (b == -1 ? -a : a / b);
+      return b == 0 ? 0 : (b == -1 ? T(0 - wrapping(a)) : a / b);
     } else {
       return a / b;
     }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "lockstep/graph/op_facts.hpp"
 
 // An element-wise function is a struct, written once for the CPU, CUDA and the float64 reference:
@@ -32,6 +34,12 @@ struct FunctionInfo {
   // `promote`; or `fp32_before_product` if results leave fp16's range or need more than 8 bits.
   Autocast::Rule autocast;
 };
+
+// Signed overflow is undefined, so integer arithmetic is done unsigned, where it wraps around.
+template <class T>
+LOCKSTEP_PORTABLE std::conditional_t<std::is_integral_v<T>, uint64_t, T> wrapping(T a) {
+  return a;
+}
 
 // Kernels pass two arguments to every function; this drops those past its arity.
 template <class Function, class T>

@@ -12,7 +12,8 @@ namespace lockstep {
 
 struct Abs {
   static constexpr FunctionInfo info = {"abs", 1, Signature::numbers, Autocast::promote};
-  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::abs(a); }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::fabs(a); }
+  LOCKSTEP_PORTABLE int64_t operator()(int64_t a) const { return a < 0 ? 0 - wrapping(a) : a; }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
     return T(a > 0) - T(a < 0);
