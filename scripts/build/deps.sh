@@ -26,6 +26,8 @@ build     liblzf-dev                   header  lzf.h                           L
 build     libzip-dev                   header  zip.h                           libzip
 build     libjpeg-dev                  header  jpeglib.h                       libjpeg-turbo
 build     libpng-dev                   header  png.h                           libpng
+build     libtiff-dev                  header  tiffio.h                        LibTIFF
+build     libpcre2-dev                 header  pcre2.h                         PCRE2
 build     libonnx-dev                  header  ${ONNX_PROTO:-onnx/onnx.proto}  ONNX
 build     libprotobuf-dev              header  google/protobuf/message.h       protobuf
 build     protobuf-compiler            command ${PROTOC:-protoc}               protobuf

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "checkpoint/migrate.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/version.hpp"
 #include "lockstep/formats/archive.hpp"
@@ -126,6 +127,7 @@ Checkpoint read_checkpoint(const std::string& path) {
   if (checkpoint.state_hash != field(fields.labels, "state_hash", path)) {
     refuse("{} is damaged: its tensors do not give its state hash", path);
   }
+  migrate(checkpoint, field(fields.texts, "run", path));
   return checkpoint;
 }
 

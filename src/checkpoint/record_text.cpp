@@ -6,6 +6,7 @@
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/ini.hpp"
+#include "lockstep/formats/schema_json.hpp"
 
 namespace lockstep {
 
@@ -13,13 +14,14 @@ namespace lockstep {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Departure, step, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleShapes, input, output)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScale, scale, clean_updates, skipped_steps, failed_forwards)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ParameterState, name, updates, magnitude)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRange, seen, first, lows, highs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AlertMemory, loss, gradient_norm, spreads, raised_step,
                                    outside_step, has_named_layer)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunRecord, step, total_steps, shapes, class_names, feature_names,
-                                   data_samples, data_fingerprint, machine_fingerprint, departures,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunRecord, step, total_steps, shapes, data_samples,
+                                   data_fingerprint, machine_fingerprint, departures,
                                    validation_data, validation_fingerprint, validated_step,
-                                   best_step, best_loss, loss_scale, alerts)
+                                   best_step, best_loss, loss_scale, parameters, alerts)
 
 namespace {
 
@@ -54,7 +56,9 @@ std::string recipe_text(const Recipe& recipe) {
 }
 
 std::string record_json(const RunRecord& record) {
-  return nlohmann::json(record).dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
+  nlohmann::json keys = record;
+  keys["schema"] = nlohmann::json::parse(schema_json(record.schema));
+  return keys.dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 RunRecord parse_record(const std::string& json, const std::string& recipe,
@@ -65,6 +69,7 @@ RunRecord parse_record(const std::string& json, const std::string& recipe,
     nlohmann::json keys = record;
     keys.merge_patch(nlohmann::json::parse(json));
     keys.get_to(record);
+    record.schema = parse_schema(keys.value("schema", nlohmann::json::array()).dump(), origin);
   } catch (const nlohmann::json::exception& error) {
     refuse("{} is no lockstep checkpoint: its /run is unreadable ({})", origin, error.what());
   }

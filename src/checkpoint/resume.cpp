@@ -79,6 +79,8 @@ std::vector<std::string> changes_to_accept(const RunRecord& stored, const RunRec
                          counted(record.data_samples, "sample"), record.data_fingerprint);
     };
     lines.push_back(RecipeChange{"data", described(stored), described(next)}.text());
+  } else {
+    std::ranges::copy(scaling_changes(stored.schema, next.schema), std::back_inserter(lines));
   }
   return lines;
 }
@@ -89,8 +91,7 @@ RunRecord new_record(const TrainingPlan& plan, const std::string& data_fingerpri
   return {.total_steps = plan.batches.total_steps(),
           .recipe = plan.recipe,
           .shapes = plan.model.shapes(),
-          .class_names = plan.data->info().class_names,
-          .feature_names = plan.data->info().feature_names,
+          .schema = plan.data->info().schema,
           .data_samples = plan.data->info().samples,
           .data_fingerprint = data_fingerprint,
           .assets = plan.model.assets()};
@@ -106,6 +107,7 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
   next.validated_step = stored.validated_step;
   next.best_step = stored.best_step;
   next.best_loss = stored.best_loss;
+  next.parameters = stored.parameters;
 
   const std::vector<RecipeChange> changes = changes_between(stored, next);
   refuse_impossible(stored, next, changes);

@@ -348,7 +348,8 @@ FirstWeights first_weights(const Model& model, const Recipe& recipe) {
   return first;
 }
 
-Assets first_tokenizer(World& world, const ModelRecipe& recipe) {
+Inheritance inherit_from_weights(World& world, const Recipe& whole) {
+  const ModelRecipe& recipe = whole.model;
   Assets found;
   world.on_root([&] { found = assets_of_first_weights(recipe); });
   // A run on raw token ids has no real tokenizer, so the new recipe may name one.
@@ -363,7 +364,7 @@ Assets first_tokenizer(World& world, const ModelRecipe& recipe) {
       tokenizer[name] = found[name];
     }
   }
-  return tokenizer;
+  return {tokenizer};
 }
 
 }  // namespace lockstep

@@ -79,8 +79,4 @@ Setting json_setting(bool& json);
 // Opens a RUN operand, and warns of each damaged checkpoint that it skips.
 Checkpoint open_run_and_warn(const std::string& path, std::vector<std::string>* damaged = nullptr);
 
-// Refuses an output that is not named, whose folder is missing, or that would overwrite an input or
-// a checkpoint.
-void check_output(const std::string& out, const std::vector<std::string>& inputs);
-
 }  // namespace lockstep

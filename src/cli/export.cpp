@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cli/command_line.hpp"
+#include "cli/output_file.hpp"
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/safetensors.hpp"
@@ -47,7 +48,8 @@ ExitCode run_export(const Invocation& invocation) {
   const bool writes_onnx = lower_case(out).ends_with(".onnx");
   // A resume checks the run's ONNX file, so the export must not overwrite that file.
   check_output(out,
-               is_imported ? std::vector{record.recipe.model.name} : std::vector<std::string>());
+               is_imported ? std::vector{record.recipe.model.name} : std::vector<std::string>(),
+               &record);
   for (const std::string ending : {".onnx", ".h5", ".pt", ".pth"}) {
     if (lower_case(out).ends_with(ending) && !(writes_onnx && is_imported)) {
       refuse("export writes safetensors, not {}{}; give --out a name that ends in .safetensors",

@@ -67,7 +67,7 @@ Json checkpoint_json(const Checkpoint& checkpoint, const std::vector<std::string
                {"damaged", damaged},
                {"data_fingerprint", record.data_fingerprint},
                {"machine_fingerprint", record.machine_fingerprint},
-               {"class_names", record.class_names},
+               {"class_names", class_names(record.schema)},
                {"departures", departures},
                {"best", record.best_step < 0 ? Json() : best},
                {"recipe", recipe},

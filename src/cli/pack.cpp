@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "cli/command_line.hpp"
+#include "cli/output_file.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/report/console.hpp"
 #include "lockstep/report/json.hpp"
@@ -70,7 +71,8 @@ ExitCode run_pack(const Invocation& invocation) {
                      flag_setting("targets", has_targets, "false packs samples alone, for predict"),
                      integer_setting("threads", threads, {1, 1024}, "threads that read and decode"),
                      json_setting(json)}}});
-  request.use = has_targets ? DataUse::training : DataUse::prediction;
+  request.use = DataUse::packing;
+  request.reads_targets = has_targets;
   check_output(out, data_paths(request.recipe.path));
 
   const PackResult result = pack_with_progress(request, out, threads);

@@ -285,7 +285,7 @@ ExitCode run_plan(const Invocation& invocation) {
   std::optional<TrainingPlan> plan;
   if (samples == 0) {
     World alone;
-    plan = open_plan(recipe, first_tokenizer(alone, recipe.model));
+    plan = open_plan(recipe, inherit_from_weights(alone, recipe));
   }
   const Batches batches = plan ? plan->batches : Batches(recipe, samples);
   const LearningRate lr(recipe.lr, batches);

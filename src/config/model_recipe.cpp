@@ -92,7 +92,9 @@ std::vector<Setting> architecture_settings(ModelRecipe& recipe) {
   std::vector<Setting> all = {
       integer_list_setting("hidden", recipe.hidden, {0, 1 << 24},
                            "widths of the hidden linear layers, or 0 for none (mlp: 512,256; cnn: "
-                           "128; bruno: 512,512)")};
+                           "128; bruno: 512,512)"),
+      integer_setting("class-axis", recipe.class_axis, {1, 7},
+                      "ONNX: the axis of the classes in scores for each position; the batch is 0")};
   for (const std::vector<Setting>& family :
        {vision_settings(recipe.vision), text_settings(recipe.text), flow_settings(recipe.flow)}) {
     all.insert(all.end(), family.begin(), family.end());

@@ -1,7 +1,8 @@
-#include "data/source.hpp"
+#include "data/axes.hpp"
 
 #include <algorithm>
 
+#include "data/rows.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -107,7 +108,10 @@ std::vector<int> input_axes(const FileContents& contents, const DataRequest& req
   return axes;
 }
 
-std::vector<int> target_axes(const FileContents& contents, int64_t samples, bool samples_are_last) {
+std::vector<int> target_axes(const FileContents& contents, const std::vector<int>& inputs,
+                             const DataRequest& /*request*/) {
+  const int64_t samples = contents.inputs->logical_shape()[inputs[0]];
+  const bool samples_are_last = inputs[0] != 0;
   const Shape shape = contents.targets->logical_shape();
   if (shape.front() == samples && !(samples_are_last && shape.back() == samples)) {
     return axes_in_order(shape.size());
@@ -123,6 +127,18 @@ std::vector<int> target_axes(const FileContents& contents, int64_t samples, bool
          counted(targets, "target"), shape_text(shape), contents.inputs->header.place,
          counted(samples, "sample"),
          fits_last ? "; if its last axis counts the samples, say so with --data-layout" : "");
+}
+
+std::string axis_letters(const std::vector<int>& axes) {
+  constexpr std::string_view by_rank[] = {"n", "nf", "nhw", "nchw", "ncdhw", "ncdhwf"};
+  if (std::ranges::is_sorted(axes) || axes.size() > std::size(by_rank)) {
+    return "";
+  }
+  std::string letters(axes.size(), ' ');
+  for (size_t i = 0; i < axes.size(); ++i) {
+    letters[axes[i]] = by_rank[axes.size() - 1][i];
+  }
+  return letters;
 }
 
 bool equal_when_squeezed(Shape first, Shape second) {

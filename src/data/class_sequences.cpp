@@ -7,7 +7,7 @@
 
 #include "data/dataset_kinds.hpp"
 #include "data/order.hpp"
-#include "data/source.hpp"
+#include "data/scan.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
@@ -16,32 +16,40 @@
 namespace lockstep::data {
 namespace {
 
+// The model takes the bytes themselves, and the classes only group them, so any classes will do.
+DataRequest as_stored(DataRequest request) {
+  request.recipe.reading.divisor = 1;
+  std::erase_if(request.schema, [](const Field& field) { return field.role == Role::target; });
+  return request;
+}
+
 class ClassSequences final : public DatasetBase {
  public:
   explicit ClassSequences(const DataRequest& request)
       : DatasetBase(request),
-        source_(request),
+        source_(as_stored(request)),
         length_(request.sequence_length),
         trains_(request.use == DataUse::training),
         order_key_(random_key(request.seed, "sequences.order")),
         noise_key_(random_key(request.seed, "sequences.noise")) {
-    info_.input_shape = source_.info().shape;
+    const Shape& image = source_.info().fields[0].shape;
     if (request.recipe.transforms()) {
       refuse(
           "this model is a density of the images' own bytes, so it takes no --mean, --std, "
           "--augment or --crop-size");
     }
-    if (!request.input_shape.empty() && request.input_shape != info_.input_shape) {
+    if (!request.input_shape.empty() && request.input_shape != image) {
       refuse("{} has images of shape {}, but the model takes {}", request.recipe.path,
-             shape_text(info_.input_shape), shape_text(request.input_shape));
+             shape_text(image), shape_text(request.input_shape));
     }
-    const Scan found = scan(source_, request);
+    const Scan found = scan(source_, as_stored(request));
     fingerprint_ = found.fingerprint;
     sort_into_classes(request.recipe.path);
     if (shuffles_) {
       source_.prepare_for_shuffling();
     }
-    info_.class_names = source_.info().class_names;
+    info_.schema = {found.schema[0]};  // one image; a sample stacks several
+    info_.fingerprint_covers_all = found.covers_all;
     info_.targets_per_sample = length_;
     info_.summary = fmt::format("{}; a sample is one of {} of {} images", found.summary,
                                 counted(info_.samples, "sequence"), length_);
@@ -49,9 +57,9 @@ class ClassSequences final : public DatasetBase {
   }
 
   Grain read(const GrainSpan& span) const override {
-    const int64_t width = source_.info().sample_values();
+    const int64_t width = source_.info().values(0);
     Tensor images =
-        Tensor::zeros(DType::f32, batched(span.samples, batched(length_, info_.input_shape)));
+        Tensor::zeros(DType::f32, batched(span.samples, batched(length_, info_.schema[0].shape)));
     float* next = images.as<float>().data();
     for (int64_t sample = 0; sample < span.samples; ++sample) {
       // Evaluation keys the noise by the sequence, so that every validation gets the same values.
@@ -72,10 +80,12 @@ class ClassSequences final : public DatasetBase {
     std::vector<std::string> found;
     for (int64_t sample = 0; sample < span.samples; ++sample) {
       found.push_back("the sequence that starts with " +
-                      source_.input_place(rows_of(span.epoch, span.first + sample)[0]));
+                      source_.place(0, rows_of(span.epoch, span.first + sample)[0]));
     }
     return found;
   }
+
+  std::vector<std::string> files() const override { return source_.files(); }
 
  private:
   struct Class {
@@ -87,7 +97,7 @@ class ClassSequences final : public DatasetBase {
   void sort_into_classes(const std::string& path) {
     const SourceInfo& stored = source_.info();
     std::vector<int32_t> labels(stored.samples);
-    if (stored.has_targets) {
+    if (stored.has_targets()) {
       source_.read_labels(0, labels);
     } else if (stored.samples % length_ != 0) {
       refuse("{} has {}, which do not make whole sequences of {}; add or remove some", path,
@@ -125,10 +135,10 @@ class ClassSequences final : public DatasetBase {
   // Reads one image as pixel values: whole numbers from 0 to 255.
   void read_levels(int64_t row, std::span<float> levels) const {
     const SourceInfo& stored = source_.info();
-    std::vector<std::byte> bytes(stored.sample_bytes());
-    source_.read_inputs(row, 1, bytes.data());
-    decode(stored.dtype, bytes.data(), levels);
-    if (stored.dtype == DType::u8) {
+    std::vector<std::byte> bytes(stored.bytes(0));
+    source_.read_stored(0, row, 1, bytes.data());
+    decode(stored.fields[0].stored_dtype.value(), bytes.data(), levels);
+    if (stored.fields[0].stored_dtype == DType::u8) {
       return;
     }
     for (float& level : levels) {
@@ -139,7 +149,7 @@ class ClassSequences final : public DatasetBase {
         refuse(
             "{} holds {}, but this model takes whole numbers from 0 to 255; store the images as "
             "bytes",
-            source_.input_place(row), level);
+            source_.place(0, row), level);
       }
     }
   }

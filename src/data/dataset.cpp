@@ -1,13 +1,16 @@
 #include "lockstep/data/dataset.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
+#include "data/axes.hpp"
 #include "data/dataset_kinds.hpp"
 #include "data/order.hpp"
-#include "data/source.hpp"
+#include "data/scan.hpp"
 #include "data/transform.hpp"
 #include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
 
 namespace lockstep {
 namespace data {
@@ -27,28 +30,57 @@ Shape input_shape(const Shape& found, const DataRequest& request) {
   return request.input_shape;
 }
 
+// --mean and --std apply to the samples alone.
+Scaler scaler_for(const Field& field, const DataRecipe& recipe) {
+  if (field.name != samples_field) {
+    return {field.stored_dtype.value(), field.divisor};
+  }
+  const auto check = [&](const char* option, const std::vector<double>& list) {
+    if (list.size() > 1 && std::ssize(list) != field.shape[0]) {
+      refuse(
+          "--{} has {} numbers, but samples of shape {} take one, or one for each of {}; a decimal "
+          "needs a point, not a comma",
+          option, list.size(), shape_text(field.shape), counted(field.shape[0], "channel"));
+    }
+  };
+  check("mean", recipe.mean);
+  check("std", recipe.deviation);
+  return {field.stored_dtype.value(), field.divisor, recipe.mean, recipe.deviation};
+}
+
 // Samples from arrays, tables and image folders.
 class ArrayDataset final : public DatasetBase {
  public:
   explicit ArrayDataset(const DataRequest& request)
       : DatasetBase(request),
         source_(request),
-        transform_(source_.info(), request),
-        input_dtype_(request.input_dtype),
-        changes_samples_(request.recipe.normalizes() || request.recipe.augmentation.any() ||
-                         !request.recipe.crop_size.empty()) {
-    const SourceInfo& stored = source_.info();
-    info_.samples = stored.samples;
-    info_.input_shape = input_shape(transform_.output_shape(), request);
-    info_.target_shape = stored.target_shape;
-    info_.class_names = stored.has_targets ? stored.class_names : request.class_names;
-    info_.feature_names = stored.feature_names;
+        geometry_(source_.info().fields[0].shape, request),
+        takes_bytes_(request.input_dtype == DType::u8),
+        normalizes_(request.recipe.normalizes()),
+        cross_entropy_(request.cross_entropy) {
+    const Shape model_shape = input_shape(geometry_.output_shape(), request);
     if (shuffles_) {
       source_.prepare_for_shuffling();
     }
-    const Scan found = scan(source_, request);
+    Scan found = scan(source_, request);
+    for (Field& field : found.schema) {
+      field.shape =
+          transforms_.emplace_back(field, scaler_for(field, request.recipe), geometry_, request)
+              .output_shape();
+    }
+    found.schema[0].shape = model_shape;
+    const Field& last = found.schema.back();
+    if (last.role == Role::target && is_integer(last.dtype) && transforms_.back().follows_crop() &&
+        geometry_.pads() && !cross_entropy_ && !last.void_label) {
+      refuse(
+          "--augment pad-crop adds pixels that have no label; give --void-label the label that "
+          "the model's loss ignores, such as -100");
+    }
+    info_.samples = source_.info().samples;
+    info_.schema = std::move(found.schema);
     info_.classes = found.classes;
     info_.summary = found.summary;
+    info_.fingerprint_covers_all = found.covers_all;
     fingerprint_ = found.fingerprint;
   }
 
@@ -58,19 +90,24 @@ class ArrayDataset final : public DatasetBase {
     for (size_t i = 0; shuffles_ && i < rows.size(); ++i) {
       source_.prefetch(rows[i]);
     }
+    std::vector<Crop> crops(rows.size());
+    for (int64_t i = 0; i < span.samples && geometry_.moves_pixels(); ++i) {
+      crops[i] = geometry_.choose(span.step, span.position + i);
+    }
     Grain grain = {span, {}};
-    grain.inputs.push_back(is_integer(input_dtype_) ? read_integers(rows, span)
-                                                    : read_floats(rows, span));
-    if (source_.info().has_targets) {
-      grain.inputs.push_back(read_targets(rows));
+    for (size_t field = 0; field < info_.schema.size(); ++field) {
+      grain.inputs.push_back(read_field(field, rows, crops));
     }
     return grain;
   }
 
+  std::string file_name(int64_t sample) const override { return source_.file_name(sample); }
+  std::vector<std::string> files() const override { return source_.files(); }
+
   std::vector<std::string> places(const GrainSpan& span) const override {
     std::vector<std::string> found;
     for (const int64_t row : rows_of(span)) {
-      found.push_back(source_.input_place(row));
+      found.push_back(source_.place(0, row));
     }
     return found;
   }
@@ -81,7 +118,7 @@ class ArrayDataset final : public DatasetBase {
       fail("{} samples from place {} were asked of an epoch of {}", span.samples, span.first,
            info_.samples);
     }
-    const EpochOrder order(info_.samples, source_.info().sample_values(), seed_, span.epoch);
+    const EpochOrder order(info_.samples, source_.info().values(0), seed_, span.epoch);
     std::vector<int64_t> rows(span.samples);
     for (int64_t i = 0; i < span.samples; ++i) {
       rows[i] = shuffles_ ? order.row(span.first + i) : span.first + i;
@@ -89,59 +126,81 @@ class ArrayDataset final : public DatasetBase {
     return rows;
   }
 
-  Tensor read_floats(const std::vector<int64_t>& rows, const GrainSpan& span) const {
-    Tensor inputs = {DType::f32, batched(span.samples, info_.input_shape)};
-    inputs.bytes.reserve(element_count(inputs.shape) * sizeof(float));
-    std::vector<std::byte> stored(source_.info().sample_bytes());
-    for (int64_t i = 0; i < span.samples; ++i) {
-      source_.read_inputs(rows[i], 1, stored.data());
-      transform_.append(stored.data(), span.step, span.position + i, inputs.bytes);
+  Tensor read_field(size_t index, const std::vector<int64_t>& rows,
+                    const std::vector<Crop>& crops) const {
+    const Field& field = info_.schema[index];
+    Tensor tensor = {field.dtype, batched(std::ssize(rows), field.shape)};
+    const int64_t bytes = element_count(tensor.shape) * byte_size(field.dtype);
+    if (is_label(field)) {
+      tensor.bytes.resize(bytes);
+      for (size_t i = 0; i < rows.size(); ++i) {
+        source_.read_labels(rows[i], tensor.as<int32_t>().subspan(i, 1));
+      }
+      return tensor;
     }
-    return inputs;
+    tensor.bytes.reserve(bytes);
+    const bool is_normalized = index == 0 && normalizes_;
+    if (is_integer(field.dtype) && !is_normalized) {
+      for (size_t i = 0; i < rows.size(); ++i) {
+        append_integers(index, rows[i], crops[i], tensor.bytes);
+      }
+    } else {
+      std::vector<std::byte> stored(source_.info().bytes(index));
+      for (size_t i = 0; i < rows.size(); ++i) {
+        source_.read_stored(index, rows[i], 1, stored.data());
+        transforms_[index].append(stored.data(), crops[i], tensor.bytes);
+      }
+    }
+    if (is_integer(field.dtype) && index == 0) {
+      check_integer_samples(tensor, rows);
+    }
+    return tensor;
   }
 
-  // The transform computes in float32, so samples that it leaves alone go round it and stay exact.
-  Tensor read_integers(const std::vector<int64_t>& rows, const GrainSpan& span) const {
-    Tensor inputs = Tensor::zeros(DType::i32, batched(span.samples, info_.input_shape));
-    const std::span<int32_t> integers = inputs.as<int32_t>();
-    const size_t width = element_count(info_.input_shape);
-    const Tensor floats = changes_samples_ ? read_floats(rows, span) : Tensor();
-    for (size_t i = 0; i < rows.size() && !changes_samples_; ++i) {
-      std::ranges::copy(source_.read_integers(rows[i], 1), &integers[i * width]);
+  // For cross-entropy the result is class indices, with -1 where there is no class.
+  void append_integers(size_t index, int64_t row, const Crop& crop,
+                       std::vector<std::byte>& out) const {
+    const Field& field = info_.schema[index];
+    std::vector<int32_t> values = source_.read_integers(index, row, 1);
+    auto padding = static_cast<int32_t>(field.void_label.value_or(0));
+    if (field.role == Role::target && cross_entropy_) {
+      padding = -1;
+      for (int32_t& label : values) {
+        const int64_t class_index = std::clamp<int64_t>(label - field.label_offset, -1, INT32_MAX);
+        label = field.void_label == label ? -1 : static_cast<int32_t>(class_index);
+      }
     }
-    for (size_t at = 0; at < floats.as<float>().size(); ++at) {
-      const float value = floats.as<float>()[at];
+    transforms_[index].append_integers(values, crop, padding, out);
+  }
+
+  // --mean and --std compute in float32, so their results are converted back here.
+  void check_integer_samples(Tensor& samples, const std::vector<int64_t>& rows) const {
+    const std::span<int32_t> integers = samples.as<int32_t>();
+    const size_t width = element_count(info_.schema[0].shape);
+    for (size_t at = 0; at < integers.size() && normalizes_; ++at) {
+      const auto value = std::bit_cast<float>(integers[at]);
       if (value != std::trunc(value) || std::abs(value) >= 0x1p24F) {
         refuse(
-            "{}: --mean, --std, --augment or --crop-size gives {}, but with them the model takes "
-            "only whole numbers below 2^24; leave them out, or export the model with a float input",
-            source_.input_place(rows[at / width]), value);
+            "{}: --mean or --std gives {}, but with them the model takes only whole numbers below "
+            "2^24; leave them out, or export the model with a float input",
+            source_.place(0, rows[at / width]), value);
       }
       integers[at] = static_cast<int32_t>(value);
     }
-    for (size_t at = 0; at < integers.size() && input_dtype_ == DType::u8; ++at) {
+    for (size_t at = 0; at < integers.size() && takes_bytes_; ++at) {
       if (integers[at] < 0 || integers[at] > 255) {
         refuse("{} holds {}, but the model's input is uint8; export it with an int64 input",
-               source_.input_place(rows[at / width]), integers[at]);
+               source_.place(0, rows[at / width]), integers[at]);
       }
     }
-    return inputs;
-  }
-
-  Tensor read_targets(const std::vector<int64_t>& rows) const {
-    Tensor targets =
-        Tensor::zeros(source_.info().target_dtype(), batched(std::ssize(rows), info_.target_shape));
-    const size_t row_bytes = element_count(info_.target_shape) * byte_size(targets.dtype);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      source_.read_targets(rows[i], 1, &targets.bytes[i * row_bytes]);
-    }
-    return targets;
   }
 
   Source source_;
-  Transform transform_;
-  DType input_dtype_;
-  bool changes_samples_;
+  Geometry geometry_;
+  std::vector<Transform> transforms_;  // by field
+  bool takes_bytes_;
+  bool normalizes_;
+  bool cross_entropy_;
 };
 
 }  // namespace

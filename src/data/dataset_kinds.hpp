@@ -20,6 +20,17 @@ class DatasetBase : public Dataset {
   std::string fingerprint_;
 };
 
+// A field of token numbers, for the schema of a text.
+inline Field token_field(const std::string& name, Role role, const Shape& shape,
+                         const std::string& tokenizer) {
+  return {.name = name,
+          .role = role,
+          .dtype = DType::i32,
+          .shape = shape,
+          .stored_dtype = DType::i32,
+          .tokenizer = tokenizer};
+}
+
 std::unique_ptr<Dataset> open_class_sequences(const DataRequest& request);
 std::unique_ptr<Dataset> open_token_windows(const DataRequest& request);
 std::unique_ptr<Dataset> open_parallel_text(const DataRequest& request);

@@ -5,9 +5,11 @@
 #include <filesystem>
 #include <future>
 
-#include "data/source.hpp"
+#include "data/scan.hpp"
 #include "lockstep/formats/atomic_file.hpp"
+#include "lockstep/formats/decode.hpp"
 #include "lockstep/formats/hdf5.hpp"
+#include "lockstep/formats/schema_json.hpp"
 
 namespace lockstep {
 namespace data {
@@ -30,44 +32,80 @@ Handle stored_type(DType dtype) {
   return type;
 }
 
+// Labels become class indices, and float targets float32. All else keeps its type.
+DType packed_dtype(const Field& field) {
+  const DType stored = field.stored_dtype.value();
+  if (is_label(field)) {
+    return DType::i32;
+  }
+  return field.role == Role::target && is_float(stored) ? DType::f32 : stored;
+}
+
 struct Chunk {
   int64_t first;
   int64_t count;
-  std::vector<std::byte> inputs;
-  Tensor targets;
+  std::vector<Tensor> fields;
 };
 
 Chunk read_chunk(const Source& source, int64_t first, int64_t count) {
-  const SourceInfo& info = source.info();
-  Chunk chunk = {first, count, std::vector<std::byte>(count * info.sample_bytes())};
-  source.read_inputs(first, count, chunk.inputs.data());
-  if (info.has_targets) {
-    chunk.targets = Tensor::zeros(info.target_dtype(), batched(count, info.target_shape));
-    source.read_targets(first, count, chunk.targets.bytes.data());
+  Chunk chunk = {first, count};
+  for (const Field& field : source.info().fields) {
+    const size_t index = chunk.fields.size();
+    Tensor& packed =
+        chunk.fields.emplace_back(Tensor::zeros(packed_dtype(field), batched(count, field.shape)));
+    if (is_label(field)) {
+      source.read_labels(first, packed.as<int32_t>());
+    } else if (packed.dtype == field.stored_dtype) {
+      source.read_stored(index, first, count, packed.bytes.data());
+    } else {
+      std::vector<std::byte> stored(count * source.info().bytes(index));
+      source.read_stored(index, first, count, stored.data());
+      decode(field.stored_dtype.value(), stored.data(), packed.as<float>());
+    }
   }
   return chunk;
 }
 
+// One name for each feature, as "age", "port=Cobh" and "age is missing"; none without a header.
+Names feature_names(const std::vector<Column>& columns) {
+  Names names;
+  for (const Column& column : columns) {
+    if (column.name.empty()) {
+      return {};
+    }
+    if (column.categories.empty()) {
+      names.push_back(column.name);
+    }
+    for (const std::string& category : column.categories) {
+      names.push_back(column.name + "=" + category);
+    }
+    if (column.has_gaps) {
+      names.push_back(column.name + " is missing");
+    }
+  }
+  return names;
+}
+
 struct PackedFile {
   Handle root;
-  Handle x;
-  Handle y;
+  std::vector<Handle> fields;
 };
 
-PackedFile create_packed_file(const std::string& path, const SourceInfo& info) {
+PackedFile create_packed_file(const std::string& path, const SourceInfo& info,
+                              const Schema& schema) {
   // Aligning /x keeps a sample whose size is a multiple of the page size from straddling pages.
   const Handle access(H5Pcreate(H5P_FILE_ACCESS));
   check(H5Pset_alignment(access, 1 << 20, 4096));
   PackedFile file = {hdf5::create_file(path, access)};
-  hdf5::write_attribute(file.root, "lockstep_packed", 1);
+  hdf5::write_attribute(file.root, "lockstep_packed", 2);
   hdf5::write_attribute(file.root, "label_offset_applied", info.is_offset_applied ? 1 : 0);
-  hdf5::write_text_list(file.root, "class_names", info.class_names);
-  hdf5::write_text_list(file.root, "feature_names", info.feature_names);
-  file.x = hdf5::create_dataset(file.root, "x", stored_type(info.dtype),
-                                batched(info.samples, info.shape));
-  if (info.has_targets) {
-    file.y = hdf5::create_dataset(file.root, "y", hdf5::native_type(info.target_dtype()),
-                                  batched(info.samples, info.target_shape));
+  hdf5::write_text(file.root, "schema", schema_json(schema));
+  hdf5::write_text_list(file.root, "class_names", class_names(schema));
+  hdf5::write_text_list(file.root, "feature_names", feature_names(schema[0].columns));
+  for (const Field& field : schema) {
+    file.fields.push_back(hdf5::create_dataset(file.root, field.name,
+                                               stored_type(packed_dtype(field)),
+                                               batched(info.samples, field.shape)));
   }
   return file;
 }
@@ -81,12 +119,15 @@ PackResult pack_dataset(const DataRequest& request, const std::string& path, int
   const Source source(request);
   const SourceInfo& info = source.info();
   const Scan found = scan(source, request);
-  const int64_t chunk_rows = ceil_div(chunk_bytes, info.sample_bytes() + 8 * info.one_hot_width +
-                                                       4 * element_count(info.target_shape));
+  int64_t sample_bytes = 8 * info.one_hot_width;
+  for (size_t field = 0; field < info.fields.size(); ++field) {
+    sample_bytes += info.bytes(field);
+  }
+  const int64_t chunk_rows = ceil_div(chunk_bytes, sample_bytes);
   progress(0, info.samples);
   AtomicFile file(path);
-  PackedFile packed =
-      hdf5::writing(path, [&] { return create_packed_file(file.partial_path(), info); });
+  PackedFile packed = hdf5::writing(
+      path, [&] { return create_packed_file(file.partial_path(), info, found.schema); });
   // Decoding images is slow, so several chunks are read in parallel. They are written in order.
   std::deque<std::future<Chunk>> ahead;
   int64_t requested = 0;
@@ -100,18 +141,16 @@ PackResult pack_dataset(const DataRequest& request, const std::string& path, int
     const Chunk chunk = ahead.front().get();
     ahead.pop_front();
     hdf5::writing(path, [&] {
-      hdf5::write_rows(packed.x, stored_type(info.dtype), chunk.first, chunk.count,
-                       chunk.inputs.data());
-      if (info.has_targets) {
-        hdf5::write_rows(packed.y, hdf5::native_type(info.target_dtype()), chunk.first, chunk.count,
-                         chunk.targets.bytes.data());
+      for (size_t field = 0; field < chunk.fields.size(); ++field) {
+        const Tensor& rows = chunk.fields[field];
+        hdf5::write_rows(packed.fields[field], stored_type(rows.dtype), chunk.first, chunk.count,
+                         rows.bytes.data());
       }
     });
     progress(chunk.first + chunk.count, info.samples);
   }
   hdf5::writing(path, [&] {
-    packed.x.close();
-    packed.y.close();
+    std::ranges::for_each(packed.fields, &Handle::close);
     packed.root.close();
   });
   file.commit();

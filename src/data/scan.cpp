@@ -1,4 +1,4 @@
-#include "data/source.hpp"
+#include "data/scan.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -7,6 +7,7 @@
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
 namespace {
@@ -42,90 +43,168 @@ void for_each_chunk(int64_t first, int64_t end, int64_t row_values, const Visit&
   }
 }
 
-void check_finite(const Source& source, int64_t first, std::span<const float> values) {
+void check_finite(const Source& source, size_t field, int64_t first,
+                  std::span<const float> values) {
   const auto is_bad = [](float value) { return !std::isfinite(value); };
   // Counting vectorises, and finding does not.
-  if (std::ranges::count_if(values, is_bad) > 0) {
-    const int64_t at = std::ranges::find_if(values, is_bad) - values.begin();
-    const int64_t width = source.info().sample_values();
-    refuse("{}: value {} is {} as float32; inputs must be finite, so replace it or drop the sample",
-           source.input_place(first + at / width), at % width, values[at]);
+  if (std::ranges::count_if(values, is_bad) == 0) {
+    return;
   }
+  const int64_t at = std::ranges::find_if(values, is_bad) - values.begin();
+  const int64_t width = source.info().values(field);
+  const std::string place = source.place(field, first + at / width);
+  if (source.info().fields[field].role == Role::target) {
+    refuse("{}: the target is {}, but must be a finite number", place, values[at]);
+  }
+  refuse("{}: value {} is {} as float32; inputs must be finite, so replace it or drop the sample",
+         place, at % width, values[at]);
 }
 
-std::string scan_inputs(const Source& source, DType input_dtype, Hasher& hasher) {
-  const SourceInfo& info = source.info();
-  const int64_t width = info.sample_values();
-  const int64_t covered_rows = std::min(info.samples, ceil_div(covered_values, width));
-  const int64_t runs = covered_rows == info.samples ? 1 : std::min(covered_runs, covered_rows);
-  const int64_t run_rows = covered_rows / runs;
-  const Scaler scaler(info.dtype);
-  Extremes<float> floats;
-  Extremes<uint8_t> bytes;
-  std::vector<std::byte> stored;
-  std::vector<float> values;
-  for (int64_t run = 0; run < runs; ++run) {
-    const int64_t start = (info.samples - run_rows) * run / std::max<int64_t>(runs - 1, 1);
-    for_each_chunk(start, start + run_rows, width, [&](int64_t first, int64_t count) {
-      stored.resize(count * info.sample_bytes());
-      values.resize(count * width);
-      source.read_inputs(first, count, stored.data());
-      scaler.convert(0, stored.data(), values);
-      if (info.dtype == DType::u8) {
-        bytes.add({reinterpret_cast<const uint8_t*>(stored.data()), stored.size()});
-      } else {
-        check_finite(source, first, values);
-        floats.add(values);
-        if (is_integer(input_dtype)) {
-          source.read_integers(first, count);  // for its checks
-        }
-      }
-      hasher.add_bytes(std::as_bytes(std::span(values)));
-    });
+// Reads the rows [first, end) of one field, checks them, and adds them to the range and the hash.
+class FieldScanner {
+ public:
+  FieldScanner(const Source& source, size_t field, const DataRequest& request, Hasher& hasher)
+      : source_(source),
+        field_(field),
+        dtype_(source.info().fields[field].stored_dtype.value()),
+        // The hash takes input bytes as fractions, so that it equals that of a float32 copy.
+        scaler_(dtype_, field == 0 && dtype_ == DType::u8 ? 255 : 1),
+        takes_integers_(is_integer(source.info().fields[field].dtype) &&
+                        !(field == 0 && request.recipe.normalizes())),
+        is_target_(source.info().fields[field].role == Role::target),
+        hasher_(hasher) {}
+
+  void scan(int64_t first, int64_t end) {
+    for_each_chunk(first, end, source_.info().values(field_),
+                   [&](int64_t row, int64_t count) { scan_chunk(row, count); });
   }
-  std::string text = info.dtype == DType::u8
-                         ? fmt::format("values {} to {}", bytes.low, bytes.high)
-                         : fmt::format("values {:.4g} to {:.4g}", floats.low, floats.high);
-  if (covered_rows < info.samples) {
+
+  StoredRange range() const {
+    if (takes_integers_ && is_target_) {
+      return {labels_.low * 1.0, labels_.high * 1.0,
+              (labels_.low < labels_.high ? second_highest_ : labels_.high) * 1.0};
+    }
+    return dtype_ == DType::u8 ? StoredRange{bytes_.low * 1.0, bytes_.high * 1.0}
+                               : StoredRange{floats_.low, floats_.high};
+  }
+
+ private:
+  void scan_chunk(int64_t first, int64_t count) {
+    stored_.resize(count * source_.info().bytes(field_));
+    values_.resize(count * source_.info().values(field_));
+    source_.read_stored(field_, first, count, stored_.data());
+    scaler_.convert(0, stored_.data(), values_);
+    hasher_.add_bytes(std::as_bytes(std::span(values_)));
+    if (dtype_ == DType::u8) {
+      bytes_.add({reinterpret_cast<const uint8_t*>(stored_.data()), stored_.size()});
+    } else {
+      check_finite(source_, field_, first, values_);
+      floats_.add(values_);
+    }
+    if (takes_integers_ && is_target_) {
+      add_labels(source_.read_integers(field_, first, count));
+    } else if (takes_integers_ && dtype_ != DType::u8) {
+      source_.read_integers(field_, first, count);  // for its checks
+    }
+  }
+
+  void add_labels(std::span<const int32_t> labels) {
+    const int32_t before = labels_.high;
+    labels_.add(labels);
+    second_highest_ = before < labels_.high ? before : second_highest_;
+    for (const int32_t label : labels) {
+      second_highest_ = std::max(second_highest_, label < labels_.high ? label : INT32_MIN);
+    }
+  }
+
+  const Source& source_;
+  size_t field_;
+  DType dtype_;
+  Scaler scaler_;
+  bool takes_integers_;
+  bool is_target_;
+  Hasher& hasher_;
+  std::vector<std::byte> stored_;
+  std::vector<float> values_;
+  Extremes<uint8_t> bytes_;
+  Extremes<float> floats_;
+  Extremes<int32_t> labels_;
+  int32_t second_highest_ = INT32_MIN;
+};
+
+std::string range_text(const Field& field, const StoredRange& range) {
+  return fmt::format("{:.4g} to {:.4g}{}", range.low, range.high,
+                     field.divisor > 0 && field.divisor != 1
+                         ? fmt::format(" (divided by {})", field.divisor)
+                         : "");
+}
+
+// Each of the three functions below scans one field into `result`, and describes it.
+
+std::string scan_input(const Source& source, size_t index, const DataRequest& request,
+                       Hasher& hasher, Scan& result) {
+  const int64_t samples = source.info().samples;
+  const int64_t covered_rows =
+      std::min(samples, ceil_div(covered_values, source.info().values(index)));
+  const int64_t runs = covered_rows == samples ? 1 : std::min(covered_runs, covered_rows);
+  const int64_t run_rows = covered_rows / runs;
+  FieldScanner scanner(source, index, request, hasher);
+  for (int64_t run = 0; run < runs; ++run) {
+    const int64_t start = (samples - run_rows) * run / std::max<int64_t>(runs - 1, 1);
+    scanner.scan(start, start + run_rows);
+  }
+  Field& field = result.schema[index];
+  choose_divisor(field, scanner.range(), result.schema[0], request, request.recipe.path);
+  std::string text =
+      index == 0 ? "values "
+                 : fmt::format("{} of shape {}, ", excerpt(field.name), shape_text(field.shape));
+  text += range_text(field, scanner.range());
+  if (covered_rows < samples) {
+    result.covers_all = false;
     text += fmt::format(" in the {} checked", count_text(runs * run_rows));
   }
   return text;
 }
 
-std::string scan_values(const Source& source, const DataRequest& request, Hasher& hasher) {
-  const SourceInfo& info = source.info();
-  const int64_t width = element_count(info.target_shape);
-  Extremes<float> extremes;
-  for_each_chunk(0, info.samples, width, [&](int64_t first, int64_t count) {
-    std::vector<float> values(count * width);
-    source.read_targets(first, count, values.data());
-    for (int64_t at = 0; at < std::ssize(values); ++at) {
-      if (!std::isfinite(values[at])) {
-        refuse("{}: the target is {}, but must be a finite number",
-               source.target_place(first + at / width), values[at]);
-      }
-      if (request.integer_targets &&
-          (values[at] != std::trunc(values[at]) || std::abs(values[at]) > 0x1p24F)) {
-        refuse(
-            "{}: the target is {}, but the model takes labels that are whole numbers, up to 2^24; "
-            "for other values, export it with float targets or give --loss mse",
-            source.target_place(first + at / width), values[at]);
-      }
-      if (request.binary_targets && (values[at] < 0 || values[at] > 1)) {
+[[noreturn]] void refuse_non_probability(const Source& source, const Field& field) {
+  const size_t index = source.info().fields.size() - 1;
+  const Scaler scaler(field.stored_dtype.value(), std::max(field.divisor, 1.0));
+  std::vector<std::byte> stored(source.info().bytes(index));
+  std::vector<float> values(source.info().values(index));
+  for (int64_t row = 0;; ++row) {
+    source.read_stored(index, row, 1, stored.data());
+    scaler.convert(0, stored.data(), values);
+    for (const float value : values) {
+      if (value < 0 || value > 1) {
         refuse(
             "{}: the target is {}, but binary cross-entropy needs one from 0 to 1; rescale the "
             "targets, or for several classes use --loss cross-entropy",
-            source.target_place(first + at / width), values[at]);
+            source.place(index, row), value);
       }
     }
-    extremes.add(values);
-    hasher.add_bytes(std::as_bytes(std::span(values)));
-  });
-  return fmt::format("targets of shape {}, {:.4g} to {:.4g}", shape_text(info.target_shape),
-                     extremes.low, extremes.high);
+  }
 }
 
-Extremes<int32_t> scan_labels(const Source& source, Hasher& hasher) {
+std::string scan_target_values(const Source& source, const DataRequest& request, Hasher& hasher,
+                               Scan& result) {
+  Field& field = result.schema.back();
+  FieldScanner scanner(source, result.schema.size() - 1, request, hasher);
+  scanner.scan(0, source.info().samples);
+  const std::string place = "the targets of " + request.recipe.path;
+  if (request.cross_entropy) {
+    choose_void_label(field, scanner.range(), request, place);
+  } else {
+    choose_divisor(field, scanner.range(), result.schema[0], request, place);
+  }
+  if (request.binary_targets && (field.low < 0 || field.high > 1)) {
+    refuse_non_probability(source, field);
+  }
+  return fmt::format("targets of shape {}, {}{}", shape_text(field.shape),
+                     range_text(field, scanner.range()),
+                     field.void_label ? fmt::format(" ({} is void)", *field.void_label) : "");
+}
+
+std::string scan_labels(const Source& source, Hasher& hasher, Scan& result) {
   const SourceInfo& info = source.info();
   Extremes<int32_t> extremes;
   for_each_chunk(0, info.samples, info.one_hot_width, [&](int64_t first, int64_t count) {
@@ -134,43 +213,49 @@ Extremes<int32_t> scan_labels(const Source& source, Hasher& hasher) {
     extremes.add(labels);
     hasher.add_bytes(std::as_bytes(std::span(labels)));
   });
-  return extremes;
+  Field& field = result.schema.back();
+  field.divisor = 1;
+  field.low = extremes.low;
+  field.high = extremes.high;
+  if (result.classes == 0) {
+    result.classes =
+        std::max<int64_t>({extremes.high + 1, info.one_hot_width, std::ssize(field.classes)});
+  }
+  const std::string range =
+      fmt::format("labels {} to {}{}", std::max(extremes.low, 0), extremes.high,
+                  extremes.low == 1 ? "; class 0 is unused, see --label-offset" : "");
+  return fmt::format("{} ({})", counted(result.classes, "class"),
+                     field.classes.empty() ? range : name_list(field.classes));
 }
 
 }  // namespace
 
 Scan scan(const Source& source, const DataRequest& request) {
   const SourceInfo& info = source.info();
-  Scan result = {.classes = request.classes};
+  const Field& samples = info.fields[0];
+  Scan result = {.schema = info.fields, .classes = request.classes};
   Hasher hasher;
   hasher.add_number(info.samples);
-  hasher.add_text(shape_text(info.shape));
+  hasher.add_text(shape_text(samples.shape));
   std::vector<std::string> findings = {fmt::format("{} of {} {}", counted(info.samples, "sample"),
-                                                   shape_text(info.shape), dtype_name(info.dtype))};
-
+                                                   shape_text(samples.shape),
+                                                   dtype_name(samples.stored_dtype.value()))};
   if (!info.synthetic_key.empty()) {
     hasher.add_text(info.synthetic_key);
+    for (Field& field : result.schema) {
+      field.divisor = request.use == DataUse::packing ? 0 : 1;
+    }
     if (request.targets == TargetKind::classes) {
       result.classes = synthetic_classes(request);
       findings.push_back(counted(result.classes, "class"));
     }
   } else {
-    findings.push_back(scan_inputs(
-        source, request.recipe.normalizes() ? DType::f32 : request.input_dtype, hasher));
-    if (info.has_targets && request.targets == TargetKind::values) {
-      findings.push_back(scan_values(source, request, hasher));
-    } else if (info.has_targets) {
-      const Extremes<int32_t> labels = scan_labels(source, hasher);
-      if (result.classes == 0) {
-        result.classes =
-            std::max<int64_t>({labels.high + 1, info.one_hot_width, std::ssize(info.class_names)});
-      }
-      const std::string range =
-          fmt::format("labels {} to {}{}", labels.low, labels.high,
-                      labels.low == 1 ? "; class 0 is unused, see --label-offset" : "");
-      findings.push_back(
-          fmt::format("{} ({})", counted(result.classes, "class"),
-                      info.class_names.empty() ? range : name_list(info.class_names)));
+    for (size_t index = 0; index < info.fields.size(); ++index) {
+      const Field& field = info.fields[index];
+      findings.push_back(field.role == Role::input
+                             ? scan_input(source, index, request, hasher, result)
+                         : is_label(field) ? scan_labels(source, hasher, result)
+                                           : scan_target_values(source, request, hasher, result));
     }
   }
   findings.insert(findings.end(), info.notes.begin(), info.notes.end());

@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "data/axes.hpp"
 #include "data/order.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -42,85 +43,162 @@ std::vector<Number> read_decoded(const Rows& rows, int64_t first, int64_t count)
   return numbers;
 }
 
+[[noreturn]] void refuse_non_integer(const Field& field, const std::string& place, int64_t index,
+                                     double value) {
+  if (field.role == Role::target) {
+    refuse(
+        "{}: the target is {}, but the model takes labels that are whole numbers and fit int32; "
+        "for other values, export it with float targets or give --loss mse",
+        place, value);
+  }
+  refuse(
+      "{}: value {} is {}, but the model takes whole numbers that fit int32; correct it, or export "
+      "the model with a float input",
+      place, index, value);
+}
+
 }  // namespace
 
-Source::Source(const DataRequest& request)
-    : label_offset_(request.recipe.reading.label_offset), classes_(request.classes) {
-  info_.has_targets = request.wants_targets();
-  info_.feature_names = request.feature_names;
-  for (FileContents& contents : open_files(request)) {
+Source::Source(const DataRequest& request) : classes_(request.classes) {
+  caches_.resize(request.extra_inputs.size() + 2);
+  std::ranges::generate(caches_, [] { return std::make_shared<SlabCache>(); });
+  std::vector<FileContents> files = open_files(request);
+  shards_.reserve(files.size());
+  for (FileContents& contents : files) {
     add(std::move(contents), request);
   }
   const FileContents& first = shards_.front().contents;
   info_.format = shards_.size() == 1 ? first.format
                                      : fmt::format("{} files, {}", shards_.size(), first.format);
   info_.synthetic_key = first.synthetic_key;
-  info_.is_offset_applied = label_offset_ != 0 || first.is_offset_applied;
-  if (info_.has_targets && request.targets == TargetKind::classes) {
+  if (info_.has_targets() && is_label(info_.fields.back())) {
+    info_.is_offset_applied = info_.fields.back().label_offset != 0 || first.is_offset_applied;
     resolve_class_names(request);
   }
 }
 
 void Source::add(FileContents contents, const DataRequest& request) {
   const std::vector<int> axes = input_axes(contents, request);
-  Rows inputs(contents.inputs, axes, input_cache_);
-  const Shape shape = sample_shape(inputs, contents, request.recipe.reading.sample_shape);
-  const DType dtype = contents.is_widened ? DType::f32 : inputs.dtype();
-  if (shards_.empty()) {
-    info_.dtype = dtype;
-    info_.shape = shape;
-    info_.notes = contents.notes;
-    if (!std::ranges::is_sorted(axes)) {
-      info_.notes.push_back("stored as " + shape_text(contents.inputs->logical_shape()));
-    }
-  } else if (dtype != info_.dtype || shape != info_.shape) {
-    refuse("the files of one set must agree, but {} has {} {} samples and {} has {} {}",
-           shards_[0].inputs.place(), shape_text(info_.shape), dtype_name(info_.dtype),
-           inputs.place(), shape_text(shape), dtype_name(dtype));
+  Shard shard = {std::move(contents), info_.samples};
+  add_samples(shard, axes, request);
+  for (const Field& wanted : request.extra_inputs) {
+    add_extra_input(shard, wanted);
   }
-  if (info_.feature_names.empty()) {
-    info_.feature_names = contents.feature_names;
-  } else if (!contents.feature_names.empty() && contents.feature_names != info_.feature_names) {
-    refuse(
-        "{} has the features {}, but the training data has {}; give the tables the same columns "
-        "and pack them again",
-        inputs.place(), name_list(contents.feature_names), name_list(info_.feature_names));
+  if (request.wants_targets()) {
+    add_targets(shard, axes, request);
   }
-  std::unique_ptr<Rows> targets;
-  if (info_.has_targets) {
-    if (!contents.targets) {
-      refuse("{}", contents.missing_targets);
-    }
-    targets = std::make_unique<Rows>(
-        contents.targets, target_axes(contents, inputs.count(), axes[0] != 0), target_cache_);
-    resolve_target_shape(*targets, contents, request.targets);
-  }
-  const int64_t first = std::exchange(info_.samples, info_.samples + inputs.count());
-  shards_.push_back({std::move(contents), first, std::move(inputs), std::move(targets)});
+  info_.samples += shard.rows[0].count();
+  shards_.push_back(std::move(shard));
 }
 
-void Source::resolve_target_shape(const Rows& targets, const FileContents& contents,
-                                  TargetKind kind) {
-  const Shape& stored = targets.shape();
-  if (kind == TargetKind::classes) {
+// The first file defines the fields, and the others must agree with it.
+void Source::add_field(Shard& shard, Field field, Rows rows) {
+  const size_t index = shard.rows.size();
+  field.stored_dtype = rows.dtype();
+  shard.rows.push_back(std::move(rows));
+  if (shards_.empty()) {
+    info_.fields.push_back(std::move(field));
+    return;
+  }
+  Field& first = info_.fields[index];
+  // Bytes may be pixels, so they mix with no other type. Any other two are widened.
+  const bool can_mix = is_label(field) || is_integer(field.dtype) ||
+                       (first.stored_dtype != DType::u8 && field.stored_dtype != DType::u8);
+  if (field.shape != first.shape || field.divisor != first.divisor ||
+      (field.stored_dtype != first.stored_dtype && !can_mix)) {
+    const Rows& known = shards_[0].rows[index];
+    refuse("the files of one set must agree, but {} has {} {} {} and {} has {} {}", known.place(),
+           shape_text(first.shape), dtype_name(known.dtype()),
+           field.role == Role::input ? "samples" : "targets", shard.rows[index].place(),
+           shape_text(field.shape), dtype_name(*field.stored_dtype));
+  }
+  if (field.stored_dtype != first.stored_dtype) {
+    first.stored_dtype = DType::f64;
+  }
+  first.label_offset = first.label_offset != 0 ? first.label_offset : field.label_offset;
+}
+
+void Source::add_samples(Shard& shard, const std::vector<int>& axes, const DataRequest& request) {
+  const FileContents& contents = shard.contents;
+  Rows rows(contents.inputs, axes, caches_[0]);
+  Field field = {.name = samples_field,
+                 .dtype = is_integer(request.input_dtype) ? DType::i32 : DType::f32,
+                 .shape = sample_shape(rows, contents, request.recipe.reading.sample_shape),
+                 .array = contents.input_name,
+                 .axes = axis_letters(axes),
+                 .divisor = contents.divisor};
+  if (shards_.empty()) {
+    field.columns = contents.columns;
+    info_.notes = contents.notes;
+    if (!field.axes.empty()) {
+      info_.notes.push_back("stored as " + shape_text(contents.inputs->logical_shape()));
+    }
+  }
+  add_field(shard, std::move(field), std::move(rows));
+}
+
+void Source::add_extra_input(Shard& shard, const Field& wanted) {
+  const auto found = shard.contents.extra_inputs.find(wanted.name);
+  if (found == shard.contents.extra_inputs.end()) {
+    refuse(
+        "the model has the input {}, but the file of {} has no array of that name; save one beside "
+        "the samples, or give --loss output if that input is the targets",
+        excerpt(wanted.name), shard.rows[0].place());
+  }
+  Rows rows(found->second, axes_in_order(found->second->header.shape.size()),
+            caches_[shard.rows.size()]);
+  if (rows.count() != shard.rows[0].count() || !equal_when_squeezed(rows.shape(), wanted.shape)) {
+    refuse("{} has the shape {}, but the model's input needs {}", rows.place(),
+           shape_text(found->second->logical_shape()),
+           shape_text(batched(shard.rows[0].count(), wanted.shape)));
+  }
+  Field field = wanted;
+  field.array = wanted.name;
+  field.divisor = 0;
+  add_field(shard, std::move(field), std::move(rows));
+}
+
+void Source::add_targets(Shard& shard, const std::vector<int>& sample_axes,
+                         const DataRequest& request) {
+  const FileContents& contents = shard.contents;
+  if (!contents.targets) {
+    refuse("{}", contents.missing_targets);
+  }
+  const ReadingOptions& options = request.recipe.reading;
+  const std::vector<int> axes = target_axes(contents, sample_axes, request);
+  Rows rows(contents.targets, axes, caches_.back());
+  const Shape& stored = rows.shape();
+  const bool are_labels = request.targets == TargetKind::classes;
+  Field field = {.name = targets_field,
+                 .role = Role::target,
+                 .dtype = are_labels || request.integer_targets ? DType::i32 : DType::f32,
+                 .array = contents.target_name,
+                 .axes = axis_letters(axes),
+                 .columns = contents.target_columns,
+                 .divisor = contents.target_divisor};
+  if (are_labels || request.cross_entropy) {
+    field.label_offset = options.label_offset != 0 ? options.label_offset : contents.label_offset;
+  }
+  if (options.void_label != no_void_label) {
+    if (!request.cross_entropy && !(request.integer_targets && !are_labels)) {
+      refuse("--void-label is for cross-entropy, or for a mask of labels; leave it out");
+    }
+    field.void_label = options.void_label;
+  }
+  if (are_labels) {
     if (!equal_when_squeezed(stored, {element_count(stored)})) {
       refuse(
           "{} has targets of shape {}, neither labels nor one-hot; for regression use --loss mse",
-          targets.place(), shape_text(stored));
+          rows.place(), shape_text(stored));
     }
     info_.one_hot_width = std::max(info_.one_hot_width, element_count(stored));
-    return;
-  }
-  if (!contents.class_names.empty()) {
-    refuse("--loss mse needs numbers as targets, but {} has the class names {}", targets.place(),
+  } else if (!contents.class_names.empty()) {
+    refuse("--loss mse needs numbers as targets, but {} has the class names {}", rows.place(),
            name_list(contents.class_names));
+  } else {
+    field.shape = stored.empty() ? Shape{1} : stored;
   }
-  const Shape shape = stored.empty() ? Shape{1} : stored;
-  if (!shards_.empty() && shape != info_.target_shape) {
-    refuse("the files of one set must agree, but {} has targets of shape {} after others of {}",
-           targets.place(), shape_text(shape), shape_text(info_.target_shape));
-  }
-  info_.target_shape = shape;
+  add_field(shard, std::move(field), std::move(rows));
 }
 
 // Each file numbers its class names in its own way. The classes are numbered by the model's list if
@@ -130,18 +208,19 @@ void Source::resolve_class_names(const DataRequest& request) {
   for (const Shard& shard : shards_) {
     if (shard.contents.class_names.empty() != shards_[0].contents.class_names.empty()) {
       refuse("of {} and {}, one names its classes and the other numbers them",
-             shards_[0].inputs.place(), shard.inputs.place());
+             shards_[0].rows[0].place(), shard.rows[0].place());
     }
     found.insert(shard.contents.class_names.begin(), shard.contents.class_names.end());
   }
-  std::vector<std::string>& names = info_.class_names;
-  names = request.class_names;
+  std::vector<std::string>& names = info_.fields.back().classes;
+  names = class_names(request.schema);
+  const bool model_has_names = !names.empty();
   if (names.empty()) {
     names.assign(found.begin(), found.end());
     sort_class_names(names);
   }
   // If the model has no names, a set that lacks a class would be numbered differently from it.
-  const bool must_be_complete = request.use != DataUse::training && request.class_names.empty();
+  const bool must_be_complete = request.use == DataUse::evaluation && !model_has_names;
   if (classes_ > 0 && !found.empty() &&
       (must_be_complete ? std::ssize(names) != classes_ : std::ssize(names) > classes_)) {
     refuse("{} has {} ({}), but the model has {}", request.recipe.path,
@@ -154,8 +233,11 @@ void Source::resolve_class_names(const DataRequest& request) {
   for (Shard& shard : shards_) {
     for (const std::string& name : shard.contents.class_names) {
       if (!index.contains(name)) {
-        refuse("{} has the class {}, which the model was not trained on; its classes are {}",
-               shard.inputs.place(), excerpt(name), name_list(names));
+        refuse("{} has the class {}, which the model was not trained on; its classes are {}{}",
+               shard.rows[0].place(), excerpt(name), name_list(names),
+               request.use == DataUse::training
+                   ? ". For other classes, start a new run with --init-from and --replace-head"
+                   : "");
       }
       shard.class_of_label.push_back(index[name]);
     }
@@ -177,38 +259,42 @@ void Source::for_each_run(int64_t first, int64_t count, const Visit& visit) cons
   for (int64_t done = 0; done < count;) {
     const Shard& shard = shard_of(first + done);
     const int64_t within = first + done - shard.first;
-    const int64_t taken = std::min(count - done, shard.inputs.count() - within);
+    const int64_t taken = std::min(count - done, shard.rows[0].count() - within);
     visit(shard, within, taken, done);
     done += taken;
   }
 }
 
-void Source::read_inputs(int64_t first, int64_t count, std::byte* out) const {
+void Source::read_stored(size_t field, int64_t first, int64_t count, std::byte* out) const {
   for_each_run(first, count, [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
-    std::byte* start = out + done * info_.sample_bytes();
-    if (shard.contents.is_widened) {
-      const std::vector<float> values = read_decoded<float>(shard.inputs, row, rows);
-      std::ranges::copy(std::as_bytes(std::span(values)), start);
+    std::byte* start = done == 0 ? out : out + done * info_.bytes(field);
+    if (shard.rows[field].dtype() == info_.fields[field].stored_dtype) {
+      shard.rows[field].read(row, rows, start);
     } else {
-      shard.inputs.read(row, rows, start);
+      const std::vector<double> values = read_decoded<double>(shard.rows[field], row, rows);
+      std::ranges::copy(std::as_bytes(std::span(values)), start);
     }
   });
 }
 
-std::vector<int32_t> Source::read_integers(int64_t first, int64_t count) const {
-  const int64_t width = info_.sample_values();
+std::vector<int32_t> Source::read_integers(size_t field, int64_t first, int64_t count) const {
+  const int64_t width = info_.values(field);
   std::vector<int32_t> integers(count * width);
   for_each_run(first, count, [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
-    const std::vector<double> values = read_decoded<double>(shard.inputs, row, rows);
+    const Rows& stored = shard.rows[field];
+    if (stored.dtype() == DType::i32 ||
+        (byte_size(stored.dtype()) < 4 && !is_float(stored.dtype()))) {
+      std::ranges::copy(read_decoded<int32_t>(stored, row, rows), &integers[done * width]);
+      return;
+    }
+    const std::vector<double> values = read_decoded<double>(stored, row, rows);
     for (int64_t at = 0; at < std::ssize(values); ++at) {
       // Small values are judged in float32, which forgives a float64's rounding errors.
       const double value =
           std::abs(values[at]) < 0x1p24 ? static_cast<float>(values[at]) : values[at];
       if (value != std::trunc(value) || value < INT32_MIN || value > INT32_MAX) {
-        refuse(
-            "{}: value {} is {}, but the model takes whole numbers that fit int32; correct it, or "
-            "export the model with a float input",
-            input_place(first + done + at / width), at % width, values[at]);
+        refuse_non_integer(info_.fields[field], place(field, first + done + at / width), at % width,
+                           values[at]);
       }
       integers[done * width + at] = static_cast<int32_t>(value);
     }
@@ -219,7 +305,7 @@ std::vector<int32_t> Source::read_integers(int64_t first, int64_t count) const {
 void Source::read_labels(int64_t first, std::span<int32_t> out) const {
   for_each_run(
       first, std::ssize(out), [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
-        const std::vector<double> stored = read_decoded<double>(*shard.targets, row, rows);
+        const std::vector<double> stored = read_decoded<double>(shard.rows.back(), row, rows);
         const size_t width = stored.size() / rows;
         for (int64_t i = 0; i < rows; ++i) {
           out[done + i] = label_of(shard, row + i, std::span(stored).subspan(i * width, width));
@@ -227,20 +313,10 @@ void Source::read_labels(int64_t first, std::span<int32_t> out) const {
       });
 }
 
-void Source::read_targets(int64_t first, int64_t count, void* out) const {
-  if (info_.target_shape.empty()) {
-    return read_labels(first, std::span(static_cast<int32_t*>(out), count));
-  }
-  const int64_t width = element_count(info_.target_shape);
-  for_each_run(first, count, [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
-    const std::vector<float> values = read_decoded<float>(*shard.targets, row, rows);
-    std::ranges::copy(values, static_cast<float*>(out) + done * width);
-  });
-}
-
 // `stored` is a row's target: one-hot, an index into the file's class names, or a plain label.
 int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double> stored) const {
-  const auto place = [&] { return place_of(shard.contents, *shard.targets, row); };
+  const auto place = [&] { return place_of(shard.contents, shard.rows.back(), row); };
+  const Field& field = info_.fields.back();
   const bool is_one_hot = stored.size() > 1;
   const bool is_named = !is_one_hot && !shard.class_of_label.empty();
   const auto one = std::ranges::find(stored, 1);
@@ -252,8 +328,13 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
         place(), stored.size());
   }
   const double value = is_one_hot ? static_cast<double>(one - stored.begin()) : stored[0];
-  const int64_t offset =
-      is_one_hot || is_named || shard.contents.is_offset_applied ? 0 : label_offset_;
+  const bool is_plain = !is_one_hot && !is_named && !shard.contents.is_offset_applied;
+  if (field.void_label && !is_one_hot && !is_named &&
+      value == static_cast<double>(is_plain ? *field.void_label
+                                            : *field.void_label - field.label_offset)) {
+    return -1;
+  }
+  const int64_t offset = is_plain ? field.label_offset : 0;
   const int64_t model_classes = classes_ > 0 ? classes_ : max_classes;
   const int64_t classes = is_named ? std::ssize(shard.class_of_label) : model_classes;
   if (!std::isfinite(value) || value != std::trunc(value)) {
@@ -262,8 +343,10 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
   }
   const double label = value - static_cast<double>(offset);
   if (label < 0) {
-    refuse("{}: the label is {}, but labels start at {}; give the lowest label as --label-offset",
-           place(), value, offset);
+    refuse(
+        "{}: the label is {}, but labels start at {}; give the lowest label as --label-offset, "
+        "or as --void-label if it marks samples without a class",
+        place(), value, offset);
   }
   if (label >= static_cast<double>(classes)) {
     refuse("{}: the label is {}, but {} have the labels {} to {}; {}", place(), value,
@@ -277,31 +360,40 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
 
 void Source::prefetch(int64_t row) const {
   const Shard& shard = shard_of(row);
-  shard.inputs.prefetch(row - shard.first);
-  if (shard.targets) {
-    shard.targets->prefetch(row - shard.first);
+  for (const Rows& rows : shard.rows) {
+    rows.prefetch(row - shard.first);
   }
 }
 
 void Source::prepare_for_shuffling() {
-  const int64_t rows =
-      std::min(block_rows(info_.sample_values()), ceil_div(info_.samples, window_blocks));
+  const int64_t block =
+      std::min(block_rows(info_.values(0)), ceil_div(info_.samples, window_blocks));
   for (Shard& shard : shards_) {
-    shard.inputs.prepare_for_shuffling(rows);
-    if (shard.targets) {
-      shard.targets->prepare_for_shuffling(rows);
+    for (Rows& rows : shard.rows) {
+      rows.prepare_for_shuffling(block);
     }
   }
 }
 
-std::string Source::input_place(int64_t row) const {
+std::string Source::place(size_t field, int64_t row) const {
   const Shard& shard = shard_of(row);
-  return place_of(shard.contents, shard.inputs, row - shard.first);
+  return place_of(shard.contents, shard.rows[field], row - shard.first);
 }
 
-std::string Source::target_place(int64_t row) const {
+std::string Source::file_name(int64_t row) const {
   const Shard& shard = shard_of(row);
-  return place_of(shard.contents, *shard.targets, row - shard.first);
+  return shard.contents.file_name ? shard.contents.file_name(row - shard.first) : "";
+}
+
+std::vector<std::string> Source::files() const {
+  std::vector<std::string> paths;
+  for (const Shard& shard : shards_) {
+    paths.insert(paths.end(), shard.contents.files.begin(), shard.contents.files.end());
+    for (int64_t row = 0; shard.contents.file_name && row < shard.rows[0].count(); ++row) {
+      paths.push_back(shard.contents.file_name(row));
+    }
+  }
+  return paths;
 }
 
 }  // namespace lockstep::data

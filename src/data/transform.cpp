@@ -2,30 +2,41 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
+#include <utility>
 
 #include "lockstep/core/error.hpp"
-#include "lockstep/core/text.hpp"
 #include "lockstep/formats/decode.hpp"
 
 namespace lockstep::data {
 namespace {
 
-using Crop = Augmentation::Crop;
-
-Scaler scaler_for(const SourceInfo& source, const DataRequest& request) {
-  const DataRecipe& recipe = request.recipe;
-  const auto check = [&](const char* option, const std::vector<double>& list) {
-    if (list.size() > 1 && std::ssize(list) != source.shape[0]) {
-      refuse(
-          "--{} has {} numbers, but samples of shape {} take one, or one for each of {}; a decimal "
-          "needs a point, not a comma",
-          option, list.size(), shape_text(source.shape), counted(source.shape[0], "channel"));
-    }
-  };
-  check("mean", recipe.mean);
-  check("std", recipe.deviation);
-  return Scaler(source.dtype, recipe.mean, recipe.deviation, request.input_dtype == DType::f32);
+// How many of the field's pixels lie along one of the samples' pixels, as 2 for the target of a
+// super-resolution; 0 for a field that stays as it is.
+int64_t zoom_of(const Field& field, const Geometry& geometry, const DataRequest& request) {
+  const Shape& image = geometry.shape();
+  const Shape& shape = field.shape;
+  if (!geometry.moves_pixels() || shape.empty() ||
+      (field.role == Role::target && request.recipe.fixed_targets)) {
+    return 0;
+  }
+  const int64_t pixels = image[1] * image[2];
+  if (shape.size() == 1) {
+    return pixels > 1 && (shape[0] == pixels || shape[0] == image[0] * pixels) ? 1 : 0;
+  }
+  const int64_t height = shape.end()[-2];
+  const int64_t zoom = height / image[1];
+  if (height == zoom * image[1] && shape.back() == zoom * image[2]) {
+    return zoom;
+  }
+  if (geometry.augments() && height > 1 && shape.back() > 1) {
+    refuse(
+        "--augment moves the pixels of the {} images in {}, but cannot move its {} of shape {} "
+        "with them; save them at the images' size or a multiple, with the channels first{}",
+        shape_text(image), request.recipe.path, field.role == Role::target ? "targets" : field.name,
+        shape_text(shape),
+        field.role == Role::target ? ", or give --fixed-targets if they are not images" : "");
+  }
+  return 0;
 }
 
 // Bit for bit byte / 255.0F, without the slow division: the first product is exact, and the second
@@ -41,10 +52,10 @@ void append_bytes(std::span<const std::byte> bytes, std::vector<std::byte>& out)
 
 }  // namespace
 
-Scaler::Scaler(DType dtype, const std::vector<double>& mean, const std::vector<double>& deviation,
-               bool scales_bytes)
+Scaler::Scaler(DType dtype, double divisor, const std::vector<double>& mean,
+               const std::vector<double>& deviation)
     : dtype_(dtype),
-      divides_by_255_(scales_bytes && dtype == DType::u8),
+      divisor_(static_cast<float>(divisor)),
       channels_(std::max({mean.size(), deviation.size(), size_t{1}})) {
   const auto entry = [](const std::vector<double>& list, size_t channel, double absent) {
     return static_cast<float>(list.empty() ? absent : list[list.size() == 1 ? 0 : channel]);
@@ -61,97 +72,95 @@ Scaler::Scaler(DType dtype, const std::vector<double>& mean, const std::vector<d
 #endif
 void Scaler::convert(int64_t channel, const std::byte* stored, std::span<float> out) const {
   const Channel scale = of(channel);
-  if (divides_by_255_) {
+  if (dtype_ == DType::u8 && divisor_ == 255) {
     std::transform(stored, stored + out.size(), out.begin(),
                    [scale](std::byte byte) { return scale.normalized(over_255(byte)); });
     return;
   }
   decode(dtype_, stored, out);
+  if (const float divisor = divisor_; divisor != 1) {
+    std::ranges::transform(out, out.begin(), [divisor](float value) { return value / divisor; });
+  }
   if (scale.mean != 0 || scale.deviation != 1) {
     std::ranges::transform(out, out.begin(),
                            [scale](float value) { return scale.normalized(value); });
   }
 }
 
-Transform::Transform(const SourceInfo& source, const DataRequest& request)
-    : shape_(source.shape),
+Transform::Transform(const Field& field, Scaler scaler, const Geometry& geometry,
+                     const DataRequest& request)
+    : shape_(field.shape),
       output_shape_(shape_),
-      item_bytes_(byte_size(source.dtype)),
-      scaler_(scaler_for(source, request)),
-      augmentation_(request.use == DataUse::training ? request.recipe.augmentation
-                                                     : Augmentation()),
-      key_(random_key(request.seed, "augment")) {
-  const Shape& size = request.recipe.crop_size;
-  const bool augments = augmentation_.any();
-  if ((augments || !size.empty()) && shape_.size() != 3) {
-    refuse("--{} needs images, but the samples of {} have the shape {}; see --sample-shape",
-           augments ? "augment" : "crop-size", request.recipe.path, shape_text(shape_));
+      item_bytes_(byte_size(field.stored_dtype.value())),
+      scaler_(std::move(scaler)),
+      zoom_(zoom_of(field, geometry, request)) {
+  if (zoom_ == 0) {
+    return;
   }
-  if (!size.empty()) {
-    if (size[0] > shape_[1] || size[1] > shape_[2]) {
-      refuse("--crop-size {} is larger than the {} images of {}", shape_text(size),
-             shape_text(shape_), request.recipe.path);
-    }
-    output_shape_ = batched(shape_[0], size);
-  }
-  if (augmentation_.crop == Crop::random && augmentation_.padding == 0 && output_shape_ == shape_) {
-    refuse(
-        "--augment crop would keep the whole {} image; add a smaller --crop-size, or use pad-crop",
-        shape_text(shape_));
+  const Shape& image = geometry.shape();
+  const int64_t pixels = image[1] * zoom_ * image[2] * zoom_;
+  shape_ = {element_count(field.shape) / pixels, image[1] * zoom_, image[2] * zoom_};
+  height_ = geometry.output_shape()[1] * zoom_;
+  width_ = geometry.output_shape()[2] * zoom_;
+  if (output_shape_.size() == 1) {
+    output_shape_ = {shape_[0] * height_ * width_};
+  } else {
+    output_shape_.end()[-2] = height_;
+    output_shape_.end()[-1] = width_;
   }
 }
 
+Box Transform::zoomed(const Box& box) const {
+  return {box.top * zoom_, box.left * zoom_, box.height * zoom_, box.width * zoom_};
+}
+
 // Row by row, so that a grain's memory is written once, and never zeroed or read back.
-void Transform::append(const std::byte* stored, int64_t step, int64_t position,
+void Transform::append(const std::byte* stored, const Crop& crop,
                        std::vector<std::byte>& out) const {
-  RandomSequence random(key_, step, static_cast<uint32_t>(position));
-  const bool flips = augmentation_.flip && random.below(2) == 1;
+  const bool flips = follows_crop() && crop.flips;
   const RowWriter write = [&out, flips](std::span<float> row) {
     if (flips) {
       std::ranges::reverse(row);
     }
     append_bytes(std::as_bytes(row), out);
   };
-  if (augmentation_.crop == Crop::resized) {
-    scale_box(stored, choose_resized_box(random), write);
-  } else if (augmentation_.crop == Crop::random || flips || output_shape_ != shape_) {
-    copy_box(stored, choose_box(random), write);
+  const Box box = zoomed(crop.box);
+  if (follows_crop() && crop.resizes) {
+    scale_box(stored, box, write);
+  } else if (follows_crop() && (flips || box.top != 0 || box.left != 0 || height_ != shape_[1] ||
+                                width_ != shape_[2])) {
+    copy_box(stored, box, write);
   } else {
     convert_whole(stored, write);
   }
 }
 
-Transform::Box Transform::choose_box(RandomSequence& random) const {
-  const auto start = [&](int axis) {
-    const int64_t slack = shape_[axis] - output_shape_[axis];
-    const int64_t padding = augmentation_.padding;
-    return augmentation_.crop == Crop::random ? random.below(slack + 2 * padding + 1) - padding
-                                              : slack / 2;
+void Transform::append_integers(std::span<const int32_t> stored, const Crop& crop, int32_t padding,
+                                std::vector<std::byte>& out) const {
+  if (!follows_crop()) {
+    append_bytes(std::as_bytes(stored), out);
+    return;
+  }
+  const Box box = zoomed(crop.box);
+  // The pixel that holds an output pixel's centre, as PyTorch's nearest-exact.
+  const auto nearest = [](int64_t index, int64_t inputs, int64_t outputs) {
+    return (2 * index + 1) * inputs / (2 * outputs);
   };
-  const int64_t top = start(1);
-  const int64_t left = start(2);
-  return {top, left, output_shape_[1], output_shape_[2]};
-}
-
-// As torchvision's RandomResizedCrop: a uniform share of the area, and a log-uniform aspect ratio
-// from 3/4 to 4/3.
-Transform::Box Transform::choose_resized_box(RandomSequence& random) const {
-  constexpr double widest = 4.0 / 3;
-  const auto min_area = static_cast<float>(augmentation_.min_area);
-  for (int attempt = 0; attempt < 10; ++attempt) {
-    const double area = static_cast<double>(shape_[1] * shape_[2]) * random.uniform(min_area, 1);
-    const double aspect = std::pow(widest, random.uniform(-1, 1));
-    const int64_t height = std::llround(std::sqrt(area / aspect));
-    const int64_t width = std::llround(std::sqrt(area * aspect));
-    if (height > 0 && height <= shape_[1] && width > 0 && width <= shape_[2]) {
-      const int64_t top = random.below(shape_[1] - height + 1);
-      const int64_t left = random.below(shape_[2] - width + 1);
-      return {top, left, height, width};
+  std::vector<int64_t> columns(width_);
+  for (int64_t x = 0; x < width_; ++x) {
+    columns[crop.flips ? width_ - 1 - x : x] = box.left + nearest(x, box.width, width_);
+  }
+  std::vector<int32_t> row(width_);
+  for (int64_t channel = 0; channel < shape_[0]; ++channel) {
+    for (int64_t i = 0; i < height_; ++i) {
+      const int64_t y = box.top + nearest(i, box.height, height_);
+      std::ranges::transform(columns, row.begin(), [&](int64_t x) {
+        const bool is_inside = y >= 0 && y < shape_[1] && x >= 0 && x < shape_[2];
+        return is_inside ? stored[(channel * shape_[1] + y) * shape_[2] + x] : padding;
+      });
+      append_bytes(std::as_bytes(std::span(row)), out);
     }
   }
-  const int64_t height = std::min(shape_[1], shape_[2] * 4 / 3);
-  const int64_t width = std::min(shape_[2], shape_[1] * 4 / 3);
-  return {(shape_[1] - height) / 2, (shape_[2] - width) / 2, height, width};
 }
 
 const std::byte* Transform::pixel(const std::byte* stored, int64_t channel, int64_t y,
@@ -195,8 +204,8 @@ void Transform::copy_box(const std::byte* stored, const Box& box, const RowWrite
 
 // Pixels outside the box have no weight, as if it had been cut out first.
 void Transform::scale_box(const std::byte* stored, const Box& box, const RowWriter& write) const {
-  const AxisFilter rows(box.height, 0, static_cast<double>(box.height), output_shape_[1]);
-  const AxisFilter columns(box.width, 0, static_cast<double>(box.width), output_shape_[2]);
+  const AxisFilter rows(box.height, 0, static_cast<double>(box.height), height_);
+  const AxisFilter columns(box.width, 0, static_cast<double>(box.width), width_);
   for (int64_t channel = 0; channel < shape_[0]; ++channel) {
     const auto read_row = [&](int64_t y, int64_t x, std::span<float> row) {
       scaler_.convert(channel, pixel(stored, channel, box.top + y, box.left + x), row);

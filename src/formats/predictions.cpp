@@ -24,10 +24,11 @@ class CsvWriter final : public PredictionWriter {
       if (is_named(i)) {
         header += "," + csv_text_cell("logit_" + layout.class_names[i]);
       } else {
-        header += fmt::format(",{}_{}", layout.classifies ? "logit" : "output", i);
+        header += fmt::format(",{}_{}", layout.classifies ? "logit" : "output",
+                              layout.classifies ? i + layout.label_offset : i);
       }
     }
-    file_.write(header + "\n");
+    file_.write(header + (layout.file_name ? ",file\n" : "\n"));
   }
 
  private:
@@ -41,10 +42,14 @@ class CsvWriter final : public PredictionWriter {
       if (layout_.classifies) {
         const int64_t best = best_class(values);
         lines += ',';
-        lines += is_named(best) ? csv_text_cell(layout_.class_names[best]) : std::to_string(best);
+        lines += is_named(best) ? csv_text_cell(layout_.class_names[best])
+                                : std::to_string(best + layout_.label_offset);
       }
       for (const float value : values) {
         lines += fmt::format(",{}", value);
+      }
+      if (layout_.file_name) {
+        lines += ',' + csv_text_cell(layout_.file_name(written_ + row));
       }
       lines += '\n';
     }
@@ -64,6 +69,11 @@ class Hdf5Writer final : public PredictionWriter {
         classes_ = hdf5::create_dataset(root_, "class", H5T_NATIVE_INT64, {layout.samples});
       }
       hdf5::write_text_list(root_, "class_names", layout.class_names);
+      std::vector<std::string> files;
+      for (int64_t row = 0; layout.file_name && row < layout.samples; ++row) {
+        files.push_back(layout.file_name(row));
+      }
+      hdf5::write_text_list(root_, "file", files);
     });
   }
 
@@ -74,7 +84,7 @@ class Hdf5Writer final : public PredictionWriter {
       if (layout_.classifies) {
         std::vector<int64_t> best(count);
         for (int64_t row = 0; row < count; ++row) {
-          best[row] = best_class(outputs.subspan(row * width_, width_));
+          best[row] = best_class(outputs.subspan(row * width_, width_)) + layout_.label_offset;
         }
         hdf5::write_rows(classes_, H5T_NATIVE_INT64, written_, count, best.data());
       }

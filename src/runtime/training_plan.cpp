@@ -16,6 +16,8 @@ DataRequest request_for(const Recipe& recipe, const Assets& assets, DataUse use)
           .seed = static_cast<uint64_t>(recipe.seed),
           .classes = needs.classes,
           .input_shape = needs.input_shape,
+          .extra_inputs = needs.extra_inputs,
+          .input_name = needs.input_name,
           .assets = assets,
           .samples = needs.samples,
           .text = recipe.model.text,
@@ -23,7 +25,31 @@ DataRequest request_for(const Recipe& recipe, const Assets& assets, DataUse use)
           .sequence_length = recipe.model.flow.sequence_length,
           .binary_targets = recipe.model.loss == Loss::binary_cross_entropy,
           .integer_targets = needs.integer_targets,
+          .cross_entropy = recipe.model.loss == Loss::cross_entropy,
           .input_dtype = needs.input_dtype};
+}
+
+// Only the model knows how many classes it scores at each position.
+void check_position_labels(const Model& model, const Schema& schema, const std::string& path) {
+  const int64_t classes = model.traits().position_classes;
+  const Field* labels = find_field(schema, targets_field);
+  if (classes == 0 || labels == nullptr) {
+    return;
+  }
+  if (labels->high >= static_cast<double>(classes)) {
+    refuse(
+        "{} has the label {}, but the model scores only the labels {} to {}; give --void-label if "
+        "it marks positions without a class, or --label-offset if the labels start at 1",
+        path, labels->high + static_cast<double>(labels->label_offset), labels->label_offset,
+        labels->label_offset + classes - 1);
+  }
+  const bool is_inferred = model.recipe().data.reading.void_label == no_void_label;
+  if (is_inferred && labels->void_label && *labels->void_label - labels->label_offset < classes) {
+    refuse(
+        "{0} has the label {1}, which could be one of the model's {2} classes or void; give "
+        "--void-label {1}, or --void-label -1 to make it a class",
+        path, *labels->void_label, classes);
+  }
 }
 
 }  // namespace
@@ -31,7 +57,12 @@ DataRequest request_for(const Recipe& recipe, const Assets& assets, DataUse use)
 TrainingPlan make_plan(Recipe recipe, std::unique_ptr<Dataset> data, Assets assets) {
   const DataInfo& info = data->info();
   const DataNeeds needs = data_needs(recipe.model, assets);
-  SampleShapes shapes = {info.input_shape, info.target_shape};
+  const Field* targets = find_field(info.schema, targets_field);
+  SampleShapes shapes = {info.schema[0].shape, targets != nullptr ? targets->shape : Shape()};
+  // A packed file remembers its offset, which later files in the original numbering need.
+  if (targets != nullptr && targets->label_offset != 0) {
+    recipe.data.reading.label_offset = targets->label_offset;
+  }
   if (needs.samples != SampleKind::arrays) {
     shapes.output = {info.classes > 0 ? info.classes : info.targets_per_sample};
   } else if (needs.targets == TargetKind::classes) {
@@ -44,35 +75,39 @@ TrainingPlan make_plan(Recipe recipe, std::unique_ptr<Dataset> data, Assets asse
   }
   assets.insert(info.assets.begin(), info.assets.end());
   Model model = make_model(recipe, shapes, std::move(assets));
+  check_position_labels(model, info.schema, recipe.data.path);
   const Batches batches(recipe, info.samples);
   LearningRate lr(recipe.lr, batches);
   return {std::move(recipe), std::move(data), std::move(model), batches, std::move(lr)};
 }
 
-TrainingPlan open_plan(const Recipe& recipe, Assets assets) {
+TrainingPlan open_plan(const Recipe& recipe, Inheritance inherited,
+                       const std::string& cache_folder) {
   if (recipe.data.path.empty()) {
     refuse("no data is named; give --data PATH, or --data synthetic to try things out");
   }
-  add_model_assets(recipe.model, assets);
-  std::unique_ptr<Dataset> data = open_dataset(request_for(recipe, assets, DataUse::training));
-  return make_plan(recipe, std::move(data), std::move(assets));
+  add_model_assets(recipe.model, inherited.assets);
+  DataRequest request = request_for(recipe, inherited.assets, DataUse::training);
+  request.schema = std::move(inherited.schema);
+  request.cache_folder = cache_folder;
+  return make_plan(recipe, open_dataset(request), std::move(inherited.assets));
 }
 
 std::unique_ptr<Dataset> open_matching_data(const Recipe& recipe, const Model& model,
-                                            const std::vector<std::string>& class_names,
-                                            const std::vector<std::string>& feature_names,
-                                            DataUse use) {
+                                            const Schema& schema, DataUse use,
+                                            const std::string& cache_folder) {
   const SampleShapes& shapes = model.shapes();
   DataRequest request = request_for(recipe, model.assets(), use);
-  request.class_names = class_names;
-  request.feature_names = feature_names;
+  request.schema = schema;
+  request.cache_folder = cache_folder;
   request.input_shape = shapes.input;
   std::unique_ptr<Dataset> data = open_dataset(request);
   const bool has_values = request.targets == TargetKind::values && use != DataUse::prediction;
-  if (has_values && data->info().target_shape != shapes.output) {
+  if (has_values && data->info().schema.back().shape != shapes.output) {
     refuse("the targets of {} are {}, but the model's output is {}", recipe.data.path,
-           shape_text(data->info().target_shape), shape_text(shapes.output));
+           shape_text(data->info().schema.back().shape), shape_text(shapes.output));
   }
+  check_position_labels(model, data->info().schema, recipe.data.path);
   return data;
 }
 

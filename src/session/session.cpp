@@ -57,7 +57,7 @@ void Session::reload() {
 std::unique_ptr<Dataset> Session::open_data(const DataRecipe& source, DataUse use) const {
   Recipe recipe = record().recipe;
   recipe.data = source;
-  return open_matching_data(recipe, model(), record().class_names, record().feature_names, use);
+  return open_matching_data(recipe, model(), record().schema, use);
 }
 
 Evaluation Session::evaluate(const Dataset& data) {

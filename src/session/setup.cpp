@@ -158,13 +158,14 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
     run_root_io(world_, [&] { newest = run_.folder.newest_checkpoint(); });
   }
   const std::optional<RunRecord> stored = stored_record(world_, newest.checkpoint);
-  const Assets assets = stored ? stored->assets : first_tokenizer(world_, recipe.model);
+  const Inheritance inherited =
+      stored ? Inheritance{stored->assets, stored->schema} : inherit_from_weights(world_, recipe);
   world_.together([&] {
     if (stored) {
       inherit(*stored, recipe);
     }
     grains_in_flight_ = complete_recipe(recipe, layout());
-    plan_ = open_plan(recipe, assets);
+    plan_ = open_plan(recipe, inherited, has_folder ? run_.folder.cache_path() : "");
     check_memory(*plan_, world_, options_.hardware.device);
     check_thresholds(options_.loop.monitor, model());
     if (has_folder) {
@@ -249,8 +250,9 @@ void Session::open_validation_data() {
   }
   Recipe recipe = plan_->recipe;
   recipe.data.path = path.empty() ? recipe.data.path : path;
-  validation_ = open_matching_data(recipe, model(), info.class_names, info.feature_names,
-                                   path.empty() ? DataUse::held_out : DataUse::evaluation);
+  validation_ = open_matching_data(recipe, model(), info.schema,
+                                   path.empty() ? DataUse::held_out : DataUse::evaluation,
+                                   run_.folder.cache_path());
 }
 
 // Refuses a change of the recipe or the data, and ranks whose inputs differ.
@@ -292,6 +294,10 @@ void Session::take_folder(const std::vector<int64_t>& steps_found) {
     refuse("another run wrote to {} while this one started; run the command again", folder.path());
   }
   folder.prepare(record.step, record.recipe);
+  plan_->data->write_cache();
+  if (validation_) {
+    validation_->write_cache();
+  }
   // The previous job may have been killed after its save, but before it marked the best.
   folder.mark_best(record);
   const LogPlan log_plan = {.start_step = record.step,

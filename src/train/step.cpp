@@ -19,12 +19,13 @@
 namespace lockstep {
 
 Stepper::Stepper(const RankContext& context, const TrainingPlan& plan, Observer& observer,
-                 const LossScale& loss_scale)
+                 const LossScale& loss_scale, const std::vector<ParameterState>& parameters)
     : context_(context),
       plan_(plan),
       observer_(observer),
       runner_(context, plan.model, Mode::train, *plan.data, plan.batches),
-      loss_scale_(loss_scale) {
+      loss_scale_(loss_scale),
+      parameters_(parameters) {
   if (plan.recipe.precision == Precision::fp16 && loss_scale.scale == 0) {
     loss_scale_.scale = plan.recipe.loss_scale;
   }

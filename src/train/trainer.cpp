@@ -37,7 +37,7 @@ Trainer::Trainer(const RankContext& context, const TrainingPlan& plan, const Dat
       record_(run.record),
       observer_(observer),
       first_step_(run.record.step),
-      stepper_(context, plan, observer, run.record.loss_scale),
+      stepper_(context, plan, observer, run.record.loss_scale, run.record.parameters),
       saver_(std::make_unique<Saver>(context, plan.model.spec(), options.keep, run)) {
   if (validation != nullptr) {
     validator_.emplace(context, plan.model, *validation, plan.recipe.grain);
@@ -103,6 +103,7 @@ StepReport Trainer::run_step(StatsScope stats) {
   }
   record_.step = report.step;
   record_.loss_scale = stepper_.loss_scale();
+  record_.parameters = stepper_.parameters();
   // A decaying maximum: the first steps also compile, which says nothing about later ones.
   step_seconds_ = std::max(report.seconds.total(), step_seconds_ / 2);
   if (world_.is_root()) {

@@ -49,7 +49,7 @@ std::map<std::vector<int>, int> images_seen(const DataRequest& request) {
   std::vector<int> image;
   for (const float value : values) {
     image.push_back(static_cast<int>(std::lround(value * 255)));
-    if (std::ssize(image) == element_count(dataset->info().input_shape)) {
+    if (std::ssize(image) == element_count(dataset->info().schema[0].shape)) {
       ++seen[std::exchange(image, {})];
     }
   }
@@ -228,7 +228,7 @@ BOOST_AUTO_TEST_CASE(every_byte_becomes_exactly_its_quotient) {
   for (int value = 0; value < 256; ++value) {
     const auto byte = static_cast<std::byte>(value);
     float converted = -1;
-    Scaler(DType::u8).convert(0, &byte, {&converted, 1});
+    Scaler(DType::u8, 255).convert(0, &byte, {&converted, 1});
     BOOST_CHECK_EQUAL(converted, static_cast<float>(value) / 255);
   }
 }

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "lockstep/data/dataset.hpp"
+#include "support/files.hpp"
+#include "support/helpers.hpp"
 
 namespace lockstep::test {
 
@@ -39,5 +41,42 @@ inline std::string idx_bytes(const Shape& shape, const std::string& values) {
   }
   return bytes + values;
 }
+
+inline std::string npy_bytes(const std::string& type, const std::string& shape,
+                             const std::string& values) {
+  const std::string header =
+      "{'descr': " + type + ", 'fortran_order': False, 'shape': " + shape + ", }\n";
+  return std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(header.size()) + '\0' + header +
+         values;
+}
+
+// An array of shape {1, values}.
+template <class Value>
+std::string npy_row(const std::string& type, const std::vector<Value>& values) {
+  return npy_bytes("'" + type + "'", fmt::format("(1, {})", values.size()),
+                   {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Value)});
+}
+
+// A fixture that opens bytes as a data file.
+struct Files {
+  using OptionList = std::vector<std::pair<std::string, std::string>>;
+
+  DataRequest request(const std::string& bytes, OptionList options = {},
+                      DataUse use = DataUse::training) const {
+    options.emplace_back("data", write_file(scratch.path("t"), bytes));
+    options.emplace_back("shuffle", "false");
+    return request_for(options, use);
+  }
+
+  std::string error(const std::string& bytes, const OptionList& options = {}) const {
+    return error_of([&] { open_dataset(request(bytes, options)); });
+  }
+
+  std::vector<float> inputs(const std::string& bytes, const OptionList& options = {}) const {
+    return values_of<float>(read_all(*open_dataset(request(bytes, options))).inputs[0]);
+  }
+
+  Scratch scratch;
+};
 
 }  // namespace lockstep::test

@@ -19,9 +19,9 @@ void lockstep::test::fuzz_csv(std::string_view input) {
   }
   if ((choice & 128) != 0) {
     request.input_shape = {2};
-    request.feature_names = {"b", "a"};
     request.classes = 2;
-    request.class_names = {"cat", "1"};
+    request.schema = {{.name = samples_field, .columns = {{"b"}, {"a"}}},
+                      {.name = targets_field, .role = Role::target, .classes = {"cat", "1"}}};
   }
   open_and_read(request, choice);
 }

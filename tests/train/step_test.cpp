@@ -21,7 +21,9 @@ class Column : public Dataset {
   Column(std::vector<float> values, std::vector<int32_t> labels)
       : values_(std::move(values)),
         labels_(std::move(labels)),
-        info_{.samples = std::ssize(values_), .input_shape = {1}, .classes = 2} {}
+        info_{.samples = std::ssize(values_),
+              .schema = {{.name = samples_field, .shape = {1}}},
+              .classes = 2} {}
 
   const DataInfo& info() const override { return info_; }
   std::vector<std::string> places(const GrainSpan& span) const override {

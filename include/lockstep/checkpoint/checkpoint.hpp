@@ -11,12 +11,13 @@
 #include "lockstep/nn/model.hpp"
 #include "lockstep/optim/loss_scale.hpp"
 #include "lockstep/optim/optimizer.hpp"
+#include "lockstep/optim/parameter_state.hpp"
 
 // docs/checkpoints.md describes the file. It holds nothing about the layout.
 
 namespace lockstep {
 
-inline constexpr int64_t checkpoint_format = 2;
+inline constexpr int64_t checkpoint_format = 3;
 
 // A reason why, from `step` on, the run may differ from an uninterrupted run of its recipe.
 struct Departure {
@@ -30,8 +31,7 @@ struct RunRecord {
   int64_t total_steps = 0;
   Recipe recipe;
   SampleShapes shapes;
-  std::vector<std::string> class_names;
-  std::vector<std::string> feature_names;
+  Schema schema;
   int64_t data_samples = 0;
   std::string data_fingerprint;
   std::string machine_fingerprint;
@@ -42,6 +42,7 @@ struct RunRecord {
   int64_t best_step = -1;
   double best_loss = 0;
   LossScale loss_scale;
+  std::vector<ParameterState> parameters;
   Assets assets;
   AlertMemory alerts;
 };

@@ -24,6 +24,7 @@ class RunFolder {
   std::string recipe_path() const { return path_ + "/recipe.ini"; }
   std::string metrics_path() const { return path_ + "/metrics.jsonl"; }
   std::string tensorboard_path() const { return path_ + "/tensorboard"; }
+  std::string cache_path() const { return path_ + "/cache"; }
   std::string best_path() const { return path_ + "/best.h5"; }
   std::string checkpoint_path(int64_t step) const;
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "lockstep/checkpoint/checkpoint.hpp"
+#include "lockstep/runtime/training_plan.hpp"
 
 namespace lockstep {
 
@@ -34,9 +35,9 @@ struct FirstWeights {
 // From the seed, or from the recipe's --init-from file.
 FirstWeights first_weights(const Model& model, const Recipe& recipe);
 
-// The tokenizer of the run or export that --init-from names, or nothing. With another tokenizer,
-// the embedding's rows would stand for other text. Collective.
-Assets first_tokenizer(World& world, const ModelRecipe& recipe);
+// The tokenizer and the schema of the run or export that --init-from names, or nothing. With other
+// ones, the rows of its weights would stand for other tokens, columns or classes. Collective.
+Inheritance inherit_from_weights(World& world, const Recipe& recipe);
 
 using WeightNotes = std::map<std::string, std::string>;
 

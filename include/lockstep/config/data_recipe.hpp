@@ -6,6 +6,7 @@
 
 #include "lockstep/config/settings.hpp"
 #include "lockstep/core/dtype.hpp"
+#include "lockstep/core/schema.hpp"
 #include "lockstep/core/shape.hpp"
 
 namespace lockstep {
@@ -24,16 +25,32 @@ struct Augmentation {
 
 enum class DecimalMark { automatic, point, comma };
 
+inline constexpr int64_t no_void_label = INT64_MIN;
+
 // How files are read, where their content does not say.
 struct ReadingOptions {
   std::string x_name;  // of an array in an HDF5 or .npz file
   std::string y_name;
+  std::vector<std::string> ignored_arrays;
   std::string axes;  // one letter each, such as "nhwc"
   Shape sample_shape;
+  double divisor = 0;  // these two are 0 where the data decides
+  double target_divisor = 0;
   int64_t label_offset = 0;
-  std::vector<std::string> label_columns;  // names, numbers from 1, "first" or "last"
+  int64_t void_label = no_void_label;
+
+  std::string encoding;     // of text and tables, as iconv names it; empty for UTF-8
+  std::string token_dtype;  // of a file of bare token numbers: "uint16" or "uint32"
+
+  std::string header;  // "true" or "false"; empty where the table decides
+  // Each is a name, a number from 1, "first" or "last".
+  std::vector<std::string> label_columns;
   std::vector<std::string> ignored_columns;
+  std::vector<std::string> kept_columns;
+  std::vector<std::string> category_columns;
+  std::vector<std::string> missing_values;
   DecimalMark decimal_mark = DecimalMark::automatic;
+
   Shape image_size;  // {height, width}
   int64_t channels = 0;
 };
@@ -46,6 +63,7 @@ struct DataRecipe {
   bool shuffle = true;
   Augmentation augmentation;
   Shape crop_size;  // {height, width}; empty for the whole image
+  bool fixed_targets = false;
   ReadingOptions reading;
   int64_t synthetic_samples = 4096;
   Shape synthetic_shape = {1, 28, 28};
@@ -70,8 +88,10 @@ struct DataNeeds {
   TargetKind targets = TargetKind::classes;
   Shape input_shape;
   int64_t classes = 0;
-  bool integer_targets = false;  // see DataRequest for these two
+  bool integer_targets = false;  // see DataRequest for the rest
   DType input_dtype = DType::f32;
+  Schema extra_inputs;
+  std::string input_name;
 };
 
 std::vector<Setting> data_settings(DataRecipe& recipe);

@@ -56,6 +56,7 @@ struct ModelRecipe {
   double dropout = 0;
   Loss loss = Loss::cross_entropy;
   double label_smoothing = 0;
+  int64_t class_axis = 0;  // of an ONNX model's scores for each position; 0 if unset
   std::string init_from;
   std::string init_hash;  // the hash that the weights in init_from must have
   bool replace_head = false;

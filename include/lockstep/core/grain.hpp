@@ -26,9 +26,7 @@ struct GrainShape {
 
 struct Grain {
   GrainSpan span;
-  // The samples as f32 {samples, ...}; then, where there are targets, either class labels as
-  // i32 {samples} or values as f32 {samples, ...}. A negative label is padding. Text has its own
-  // inputs, all i32.
+  // One tensor {samples, ...} for each field of the data's schema. A negative label is padding.
   std::vector<Tensor> inputs;
   std::vector<int64_t> lengths;  // of its padded sequences, where they differ from grain to grain
 

@@ -10,17 +10,20 @@
 #include "lockstep/config/model_recipe.hpp"
 #include "lockstep/core/assets.hpp"
 #include "lockstep/core/grain.hpp"
+#include "lockstep/core/schema.hpp"
 
 // How a sample of array or table data gets from its file into a Grain (paths are below src/data/):
 //
 //   readers/         Opening picks a reader by the file's content. The reader returns the file's
 //                    inputs and targets as Arrays. readers/readers.hpp says how to add a format.
-//   source.cpp       A Source joins the files into one sequence of rows, with the axes in the
-//                    model's order and the labels checked. Values keep their stored dtype.
-//   scan.cpp         One pass at start-up validates the values and computes the fingerprint.
+//   source.cpp       A Source joins the files into one sequence of rows for each field, with the
+//                    axes in the model's order and the labels checked. Values keep their dtype.
+//   scan.cpp         One pass at start-up validates the values and computes the fingerprint. From
+//                    their range, or from the run's schema, scaling.cpp decides what they mean.
 //   dataset.cpp      Dataset::read() maps the indices of a GrainSpan to rows (order.cpp) and reads
-//                    each row from the Source.
-//   transform.cpp    The row is cropped, flipped and normalized, and appended to Grain::inputs[0].
+//                    each field of each row from the Source.
+//   transform.cpp    The row is cropped and flipped as geometry.cpp chose for its sample, scaled,
+//                    and appended to its field's tensor in Grain::inputs.
 //   loader.cpp       A Loader calls Dataset::read() ahead of the step, on background threads.
 //
 // Text (text/) and class sequences have their own Datasets, which the same Loader reads.
@@ -32,6 +35,7 @@ enum class DataUse {
   evaluation,  // in the file's order
   prediction,  // in the file's order; targets are neither needed nor read
   held_out,    // as evaluation, but only the part of the training data that training leaves out
+  packing,     // as training, but no value is scaled
 };
 
 struct DataRequest {
@@ -41,10 +45,15 @@ struct DataRequest {
   uint64_t seed = 0;
   // What the model requires. Data that does not fit is refused; 0 or empty accepts any.
   int64_t classes = 0;
-  std::vector<std::string> class_names;
   Shape input_shape;
-  std::vector<std::string> feature_names;  // a table's columns are then matched by name
-  Assets assets;                           // such as the vocabulary of a run that has begun
+  Schema extra_inputs;     // further inputs, each read from the array of its name
+  std::string input_name;  // the model's name for the samples, if it has further inputs
+  // What the model was trained on, by this run or by that of --init-from; empty for a new model.
+  // Its columns, categories, classes and scaling then hold for this data too.
+  Schema schema;
+  Assets assets;  // such as the vocabulary of a run that has begun
+  // Where an earlier job of the run may have left work that is slow to repeat; empty for nowhere.
+  std::string cache_folder;
 
   SampleKind samples = SampleKind::arrays;
   TextRecipe text;
@@ -52,27 +61,30 @@ struct DataRequest {
   int64_t sequence_length = 0;
   bool binary_targets = false;   // the targets are values from 0 to 1
   bool integer_targets = false;  // the targets are values, but must be whole numbers
-  // What the model takes for SampleKind::arrays: f32, i32 or u8. Integers must fit that type, come
-  // as i32 in Grain::inputs[0], and are not divided by 255. The fingerprint is the same for all
-  // three.
+  bool cross_entropy = false;    // they are labels, for samples or for positions, and may be void
+  bool reads_targets = true;     // false packs the samples alone
+  // What the model takes for SampleKind::arrays: f32, i32 or u8. Integers must fit that type, and
+  // come as i32. The fingerprint is the same for all three.
   DType input_dtype = DType::f32;
 
   bool shuffles() const { return use == DataUse::training && recipe.shuffle; }
-  bool wants_targets() const { return use != DataUse::prediction; }
+  bool wants_targets() const { return reads_targets && use != DataUse::prediction; }
+  // Whether this is data to learn from, so that options that do not fit it are mistakes.
+  bool is_for_training() const {
+    return use == DataUse::training || (use == DataUse::packing && reads_targets);
+  }
 };
 
 struct DataInfo {
   int64_t samples = 0;
-  Shape input_shape;   // of one sample as the model gets it; images are {channels, height, width}
-  Shape target_shape;  // of one sample's values; empty for class labels
+  Schema schema;  // of the grains that read() returns
   int64_t classes = 0;
-  std::vector<std::string> class_names;    // empty where the labels are numbers
-  std::vector<std::string> feature_names;  // empty but for a table with a header
   std::string summary;             // one line: format, count, shape, type, value range, classes
   Assets assets;                   // to be stored with the model, such as the tokenizer
   std::string unit = "sample";     // what `samples`, the batch and the grain count
   int64_t targets_per_sample = 1;  // at most; the loss is a mean over the targets
   bool has_held_out_part = false;  // opened for DataUse::held_out, the same path gives that part
+  bool fingerprint_covers_all = true;
 };
 
 // Samples ready for the model. All methods may be called from several threads at once.
@@ -90,6 +102,16 @@ class Dataset {
 
   // For error messages: the file and row of each row of a grain, as "a.h5:/x, row 3".
   virtual std::vector<std::string> places(const GrainSpan& span) const = 0;
+
+  // The file that holds this sample alone, as in a folder of images; empty if it has none.
+  virtual std::string file_name(int64_t /*sample*/) const { return ""; }
+
+  // Every file whose bytes reach the samples, in the order of the samples.
+  virtual std::vector<std::string> files() const { return {}; }
+
+  // Saves in DataRequest::cache_folder what a later job can use again. The caller holds the run's
+  // lock.
+  virtual void write_cache() const {}
 
   // Equal for the same samples, wherever and however they are stored. It covers their count and
   // shape, every target, and up to 2^26 input values spread over the set.
@@ -116,8 +138,8 @@ struct PackResult {
 // Called before the file is created and after each few MiB. If it throws, the file is removed.
 using PackProgress = std::function<void(int64_t done, int64_t samples)>;
 
-// Streams the request's samples, unscaled and in their order, into contiguous /x and /y of an HDF5
-// file, which appears only when it is complete. For prediction there is only /x.
+// Streams the samples of a request for DataUse::packing, unscaled and in their order, into
+// contiguous /x and /y of an HDF5 file, which appears only when it is complete.
 PackResult pack_dataset(const DataRequest& request, const std::string& path, int threads,
                         const PackProgress& progress);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -16,6 +17,8 @@ struct PredictionLayout {
   Shape output_shape;  // of one sample
   bool classifies = false;
   std::vector<std::string> class_names;  // may be empty
+  int64_t label_offset = 0;              // the label of class 0, where the classes are numbers
+  std::function<std::string(int64_t)> file_name;  // of a sample; unset unless each has its own
 };
 
 // Streams a model's outputs, in order, to a file that appears only on commit().

@@ -60,6 +60,7 @@ struct ModelTraits {
   std::map<std::string, std::string> aliases;  // tied tensors: from an alias to the spec's name
   std::string head;         // the name prefix of the last layer's tensors; empty if there is none
   bool classifies = false;  // whether the graph counts correct predictions
+  int64_t position_classes = 0;  // where the targets are a label for each position; or else 0
   std::vector<std::string> warnings;
 };
 

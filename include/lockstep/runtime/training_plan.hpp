@@ -21,13 +21,20 @@ struct TrainingPlan {
 
 // Takes the number of classes from the data where the recipe names none.
 TrainingPlan make_plan(Recipe recipe, std::unique_ptr<Dataset> data, Assets assets = {});
-// Opens the recipe's data first. `assets` are those of the run being resumed, if any.
-TrainingPlan open_plan(const Recipe& recipe, Assets assets = {});
 
-// Opens `recipe.data` for an existing model, and refuses samples or targets that do not match it.
+// What a run takes over from its own checkpoint, or from the weights of --init-from.
+struct Inheritance {
+  Assets assets;
+  Schema schema;
+};
+
+// Opens the recipe's data first. For `cache_folder`, see DataRequest.
+TrainingPlan open_plan(const Recipe& recipe, Inheritance inherited = {},
+                       const std::string& cache_folder = "");
+
+// Opens `recipe.data` for a model that was trained on `schema`, and refuses what does not match.
 std::unique_ptr<Dataset> open_matching_data(const Recipe& recipe, const Model& model,
-                                            const std::vector<std::string>& class_names,
-                                            const std::vector<std::string>& feature_names,
-                                            DataUse use);
+                                            const Schema& schema, DataUse use,
+                                            const std::string& cache_folder = "");
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "lockstep/optim/loss_scale.hpp"
+#include "lockstep/optim/parameter_state.hpp"
 #include "lockstep/report/events.hpp"
 #include "lockstep/runtime/grain_runner.hpp"
 #include "lockstep/runtime/training_plan.hpp"
@@ -12,9 +13,9 @@ namespace lockstep {
 // Runs training steps on a device that holds the plan's model.
 class Stepper {
  public:
-  // `loss_scale` is that of the checkpoint, for a resumed run.
+  // `loss_scale` and `parameters` are those of the checkpoint, for a resumed run.
   Stepper(const RankContext& context, const TrainingPlan& plan, Observer& observer,
-          const LossScale& loss_scale = {});
+          const LossScale& loss_scale = {}, const std::vector<ParameterState>& parameters = {});
 
   // The step that follows `step` finished ones. Collective, and `stats` is the same on every rank.
   // If the model diverges it throws on every rank, and no state has changed.
@@ -22,6 +23,7 @@ class Stepper {
 
   // The only state, beside the device's, that one step leaves to the next.
   const LossScale& loss_scale() const { return loss_scale_; }
+  const std::vector<ParameterState>& parameters() const { return parameters_; }
   GrainRunner& runner() { return runner_; }
 
  private:
@@ -53,6 +55,7 @@ class Stepper {
   Observer& observer_;
   GrainRunner runner_;
   LossScale loss_scale_;
+  std::vector<ParameterState> parameters_;            // in the order of the spec
   std::vector<std::vector<GroupFactor>> lr_factors_;  // by parameter
   int64_t prefetched_step_ = -1;  // the step whose grains the loader yields next
   int64_t steps_redone_ = 0;

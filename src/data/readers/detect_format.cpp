@@ -6,6 +6,7 @@
 #include "data/image/image.hpp"
 #include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
+#include "data/tables/tables.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -42,10 +43,10 @@ ArrayPointer single_array(const StoragePointer& storage, const std::string& path
 }
 
 FileContents array_pair(const StoragePointer& storage, const std::string& path,
-                        std::string targets_path, DataUse use) {
+                        std::string targets_path, bool wants_targets) {
   FileContents contents = {.format = is_npy(*storage) ? "NumPy" : "IDX",
                            .inputs = single_array(storage, path)};
-  if (targets_path.empty() && use != DataUse::prediction) {
+  if (targets_path.empty() && wants_targets) {
     targets_path = targets_beside(path);
   }
   if (targets_path.empty()) {
@@ -59,6 +60,7 @@ FileContents array_pair(const StoragePointer& storage, const std::string& path,
   if (!contents.targets) {
     refuse("{} should hold the targets for {}, but is neither IDX nor .npy", targets_path, path);
   }
+  contents.files.push_back(targets_path);
   contents.notes.push_back("targets from " + fs::path(targets_path).filename().string());
   return contents;
 }
@@ -70,9 +72,15 @@ FileContents read_named_arrays(const Storage& storage, const Location& location,
     refuse("{} is an HDF5 or zip file within gzip; unpack it with gunzip", location.path);
   }
   const ReadingOptions& options = request.recipe.reading;
-  const ArrayChoice choice = {location.array.empty() ? options.x_name : location.array,
-                              options.y_name, request.wants_targets()};
-  return is_zip(storage) ? read_npz(location.path, choice) : read_hdf5(location.path, choice);
+  ArrayChoice choice = {location.array.empty() ? options.x_name : location.array,
+                        options.y_name,
+                        request.wants_targets(),
+                        {}};
+  for (const Field& field : request.extra_inputs) {
+    choice.extra_inputs.push_back(field.name);
+  }
+  return is_zip(storage) ? read_npz(location.path, choice)
+                         : read_hdf5(location.path, choice, request);
 }
 
 [[noreturn]] void refuse_unknown(const Storage& storage, const std::string& path) {
@@ -125,7 +133,7 @@ FileContents open_file(const Location& location, const DataRequest& request) {
     return read_cifar(storage, path);
   }
   if (has_one_array) {
-    return array_pair(storage, path, location.targets_path, request.use);
+    return array_pair(storage, path, location.targets_path, request.wants_targets());
   }
   if (is_image(storage->text(0, 8))) {
     return read_image_folder(path, request);
@@ -138,17 +146,18 @@ FileContents open_file(const Location& location, const DataRequest& request) {
 
 }  // namespace
 
-std::vector<FileContents> open_files(DataRequest request) {
+std::vector<FileContents> open_files(const DataRequest& request) {
   if (request.recipe.is_synthetic()) {
     return {synthetic_contents(request)};
   }
   std::vector<FileContents> files;
   for (const Location& location : locate(request.recipe.path)) {
-    files.push_back(open_file(location, request));
-    if (request.feature_names.empty()) {
-      request.feature_names = files.back().feature_names;
+    FileContents& contents = files.emplace_back(open_file(location, request));
+    if (!contents.file_name) {
+      contents.files.insert(contents.files.begin(), location.path);
     }
   }
+  encode_tables(files, request);
   return files;
 }
 

@@ -6,10 +6,12 @@
 #include <map>
 
 #include "data/readers/readers.hpp"
+#include "data/tables/tables.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
 #include "lockstep/formats/hdf5.hpp"
+#include "lockstep/formats/schema_json.hpp"
 
 namespace lockstep::data {
 namespace {
@@ -153,9 +155,13 @@ ArrayPointer open_array(hid_t file, const std::string& name, const std::string& 
                    static_cast<int64_t>(H5Dget_offset(dataset)));
 }
 
-FileContents read_contents(const std::string& path, const ArrayChoice& choice) {
+FileContents read_contents(const std::string& path, const ArrayChoice& choice,
+                           const DataRequest& request) {
   [[maybe_unused]] static const int64_t registered = check(H5Zregister(&lzf_filter));
   const Handle file = hdf5::open_file(path);
+  if (std::optional<FileContents> frame = read_pandas_frame(file, path, choice.x_name, request)) {
+    return std::move(*frame);
+  }
   const bool is_matlab = InputFile(path).text(0, 6) == "MATLAB";
   // A packed file has fixed names and axes, whatever options the original needed.
   const bool is_packed = check(H5Aexists(file, "lockstep_packed")) > 0;
@@ -176,7 +182,24 @@ FileContents read_contents(const std::string& path, const ArrayChoice& choice) {
       return exists ? hdf5::read_text_list(Handle(H5Dopen2(file, name, H5P_DEFAULT))) : Names();
     };
     contents.class_names = texts("class_names");
-    contents.feature_names = texts("feature_names");
+    contents.input_name = contents.target_name = "";
+    if (std::ranges::count(names, "schema") == 0) {
+      for (const std::string& name : texts("feature_names")) {
+        contents.columns.push_back({.name = name});
+      }
+      return contents;
+    }
+    const Schema schema =
+        parse_schema(hdf5::read_text(Handle(H5Dopen2(file, "schema", H5P_DEFAULT))), path);
+    if (const Field* samples = find_field(schema, samples_field)) {
+      contents.columns = samples->columns;
+      contents.divisor = samples->divisor;
+    }
+    if (const Field* targets = find_field(schema, targets_field)) {
+      contents.target_columns = targets->columns;
+      contents.target_divisor = targets->shape.empty() ? 0 : targets->divisor;
+      contents.label_offset = targets->label_offset;
+    }
   }
   return contents;
 }
@@ -193,10 +216,11 @@ bool is_hdf5(const Storage& storage) {
   return false;
 }
 
-FileContents read_hdf5(const std::string& path, const ArrayChoice& choice) {
+FileContents read_hdf5(const std::string& path, const ArrayChoice& choice,
+                       const DataRequest& request) {
   const hdf5::Lock lock;
   try {
-    return read_contents(path, choice);
+    return read_contents(path, choice, request);
   } catch (const hdf5::Failure& failure) {
     if (std::string_view(failure.what()).starts_with("truncated")) {
       refuse("{} is truncated: it is shorter than its HDF5 header says; copy it again", path);

@@ -133,6 +133,8 @@ class ImageArray final : public Array {
     }
   }
 
+  const std::string& path(int64_t row) const { return images_[row]; }
+
  private:
   Paths images_;
   ImageFormat format_;
@@ -207,7 +209,10 @@ FileContents read_image_folder(const std::string& path, const DataRequest& reque
                                          excerpt(name_of(all.others[0]))));
   }
   ImageFormat format = choose_format(all.images, request);
-  contents.inputs = std::make_shared<ImageArray>(path, std::move(all.images), std::move(format));
+  const auto images = std::make_shared<ImageArray>(path, std::move(all.images), std::move(format));
+  contents.inputs = images;
+  contents.divisor = 255;
+  contents.file_name = [images](int64_t row) { return images->path(row); };
   return contents;
 }
 

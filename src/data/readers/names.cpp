@@ -87,7 +87,12 @@ FileContents choose_arrays(const std::string& path, const Names& names, const Ar
   const std::string x_name = choice.x_name.empty()
                                  ? input_name(path, names)
                                  : named_by_option(path, names, choice.x_name, "for the samples");
-  FileContents contents = {.inputs = open(x_name)};
+  FileContents contents = {.inputs = open(x_name), .input_name = x_name};
+  for (const std::string& name : choice.extra_inputs) {
+    if (std::ranges::count(names, name) > 0) {
+      contents.extra_inputs[name] = open(name);
+    }
+  }
   if (!choice.wants_targets) {
     return contents;
   }
@@ -104,6 +109,7 @@ FileContents choose_arrays(const std::string& path, const Names& names, const Ar
     return contents;
   }
   contents.targets = open(found[0]);
+  contents.target_name = found[0];
   if (x_name != "x" || found[0] != "y") {
     contents.notes.push_back(fmt::format("arrays {} and {}", excerpt(x_name), excerpt(found[0])));
   }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -33,6 +35,8 @@ enum class Axes {
   samples_first_or_last,  // MATLAB's users store samples either way
 };
 
+struct ParsedTable;
+
 // What one file, or one folder of images, holds.
 struct FileContents {
   std::string format;  // for the summary
@@ -40,13 +44,27 @@ struct FileContents {
   ArrayPointer targets;         // null if there are none
   std::string missing_targets;  // the error to report if they are needed, with the fix
   Axes axes = Axes::samples_first;
-  bool is_widened = false;                       // float32 inputs, held as float64 for ids
-  bool is_offset_applied = false;                // --label-offset has already been subtracted
-  Names class_names;                             // by label, if the file names its classes
-  Names feature_names;                           // of a table with a header
-  Names notes;                                   // for the summary: what was skipped or assumed
-  std::function<std::string(int64_t)> row_name;  // replaces "row N" in messages
-  std::string synthetic_key;                     // synthetic data: all that it depends on
+  std::map<std::string, ArrayPointer> extra_inputs;  // those that the request names, if present
+
+  // What the file says about them, for the schema.
+  std::string input_name;  // these two in a file of named arrays
+  std::string target_name;
+  double divisor = 0;  // the full scale of pixels; 0 where the format does not say
+  double target_divisor = 0;
+  std::vector<Column> columns;  // how a table's columns make up `inputs`
+  std::vector<Column> target_columns;
+  Names class_names;               // by label, if the file names its classes
+  bool is_offset_applied = false;  // --label-offset has already been subtracted
+  int64_t label_offset = 0;        // the amount, if the file records it
+
+  // A table's cells, which encode_tables() turns into the members above.
+  std::shared_ptr<const ParsedTable> table;
+
+  Names files;  // every file whose bytes reach the arrays, except those that file_name() gives
+  std::function<std::string(int64_t)> file_name;  // of a row, where each has a file of its own
+  std::function<std::string(int64_t)> row_name;   // replaces "row N" in messages
+  Names notes;                                    // for the summary: what was skipped or assumed
+  std::string synthetic_key;                      // synthetic data: all that it depends on
 };
 
 // Which arrays of an HDF5 or .npz file to read. An empty name selects a conventional one.
@@ -54,19 +72,21 @@ struct ArrayChoice {
   std::string x_name;
   std::string y_name;
   bool wants_targets = true;
+  Names extra_inputs;
 };
 
 // Opens each file that the request's path names, with the reader that its content selects.
-std::vector<FileContents> open_files(DataRequest request);
+std::vector<FileContents> open_files(const DataRequest& request);
 
 inline std::string synthetic_split(const DataRequest& request) {
-  return request.use == DataUse::training ? "training" : "held-out";
+  return request.is_for_training() ? "training" : "held-out";
 }
 int64_t synthetic_classes(const DataRequest& request);
 FileContents synthetic_contents(const DataRequest& request);
 
 bool is_hdf5(const Storage& storage);
-FileContents read_hdf5(const std::string& path, const ArrayChoice& choice);
+FileContents read_hdf5(const std::string& path, const ArrayChoice& choice,
+                       const DataRequest& request);
 
 bool is_idx(const Storage& storage);
 ArrayPointer read_idx(const StoragePointer& storage, const std::string& place);
@@ -78,9 +98,6 @@ FileContents read_npz(const std::string& path, const ArrayChoice& choice);
 
 bool is_cifar(const Storage& storage);
 FileContents read_cifar(const StoragePointer& storage, const std::string& path);
-
-bool is_text(const Storage& storage);
-FileContents read_csv(StoragePointer storage, const std::string& path, const DataRequest& request);
 
 // A folder of class folders; or, without targets, a folder of images or one image.
 FileContents read_image_folder(const std::string& path, const DataRequest& request);

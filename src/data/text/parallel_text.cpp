@@ -200,9 +200,14 @@ class ParallelText final : public DatasetBase {
       check_longest_fits();
     }
     info_.samples = buckets_.size() * grain_;
-    info_.input_shape = {1};
     info_.classes = corpus_.vocabulary;
     info_.assets = corpus_.tokenizer;
+    // A sample is a token here, and each grain has lengths of its own.
+    const std::string& tokenizer = info_.assets.at(tokenizer_kind_asset);
+    info_.schema = {token_field(samples_field, Role::input, {1}, tokenizer),
+                    token_field("padding", Role::input, {1}, ""),
+                    token_field("previous", Role::input, {1}, tokenizer),
+                    token_field(targets_field, Role::target, {1}, tokenizer)};
     info_.unit = "token";
     info_.summary = summary(request.text.context);
     Hasher hasher;

@@ -24,9 +24,13 @@ class TokenWindows final : public DatasetBase {
     // Shuffled windows leave about one window spare, so that each epoch can start at another token.
     info_.samples =
         shuffles_ ? std::max<int64_t>(tokens_ / context_ - 1, 1) : ceil_div(inputs(), context_);
-    info_.input_shape = {context_};
     info_.classes = stream_.vocabulary();
     info_.assets = stream_.tokenizer();
+    const std::string& tokenizer = info_.assets.at(tokenizer_kind_asset);
+    info_.schema = {token_field(samples_field, Role::input, {context_}, tokenizer)};
+    if (has_targets_) {
+      info_.schema.push_back(token_field(targets_field, Role::target, {context_}, tokenizer));
+    }
     info_.targets_per_sample = context_;
     info_.summary = fmt::format("{} ({}), vocabulary {}, {} of {}", counted(tokens_, "token"),
                                 info_.assets.at(tokenizer_kind_asset), count_text(info_.classes),

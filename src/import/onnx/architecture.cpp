@@ -28,11 +28,26 @@ void check_inputs(const ModelRecipe& recipe, const OnnxGraph& graph) {
              recipe.name);
     }
   }
-  if (graph.inputs.size() != (recipe.loss == Loss::output ? 2 : 1)) {
+  const Schema extra = extra_inputs(recipe, graph);
+  const auto seems_targets = [](const Field& field) {
+    const std::string name = lower_case(field.name);
+    return name == "y" || name.starts_with("target") || name.starts_with("label");
+  };
+  if (graph.inputs.size() < (recipe.loss == Loss::output ? 2 : 1) ||
+      std::ranges::any_of(extra, seems_targets) || (reads_text(recipe) && !extra.empty())) {
     refuse(
-        "{} takes {} ({}). A model takes the samples alone, or with --loss output the samples and "
-        "the targets",
+        "{} takes {} ({}). A model takes the samples and any further arrays, and with --loss "
+        "output the targets last; text gives only the tokens",
         recipe.name, counted(std::ssize(names), "input"), join(names, ", "));
+  }
+  for (const Field& field : extra) {
+    if (!is_static(field.shape) || field.name == samples_field) {
+      refuse(
+          "the input {} of {} is not its first, so it needs a name other than x, and fixed axes "
+          "after the batch",
+          field.name, recipe.name);
+    }
+    check_shape(field.shape);
   }
 }
 
@@ -44,6 +59,8 @@ void amend_needs(const ModelRecipe& recipe, const Assets& assets, DataNeeds& nee
     needs.samples = SampleKind::text;
     return;
   }
+  needs.extra_inputs = extra_inputs(recipe, graph);
+  needs.input_name = needs.extra_inputs.empty() ? "" : graph.inputs[0].name;
   if (graph.inputs[0].holds_integers()) {
     needs.input_dtype = graph.inputs[0].dtype() == DType::u8 ? DType::u8 : DType::i32;
   }
@@ -55,11 +72,12 @@ void amend_needs(const ModelRecipe& recipe, const Assets& assets, DataNeeds& nee
   const Shape scores =
       prediction < graph.outputs.size() ? graph.outputs[prediction].shape : Shape();
   const bool has_labels = recipe.loss == Loss::output
-                              ? takes_labels(graph.inputs[1])
+                              ? takes_labels(graph.inputs.back())
                               : recipe.loss == Loss::cross_entropy && scores_whole_samples(scores);
   needs.targets = has_labels ? TargetKind::classes : TargetKind::values;
-  needs.integer_targets = recipe.loss == Loss::output ? graph.inputs[1].holds_integers()
+  needs.integer_targets = recipe.loss == Loss::output ? graph.inputs.back().holds_integers()
                                                       : recipe.loss == Loss::cross_entropy;
+  needs.integer_targets = needs.integer_targets && !has_labels;
   if (recipe.loss == Loss::cross_entropy && has_labels && scores.size() >= 2 && scores[1] > 0) {
     if (scores[1] == 1) {
       refuse(

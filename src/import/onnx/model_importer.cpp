@@ -30,6 +30,11 @@ class ModelImporter {
 
   ValueId build() {
     bind(graph_.inputs[0], ctx_.proxy(samples()), {.samples = true});
+    for (const Field& field : extra_inputs(net_.recipe, graph_)) {
+      const ValueId given = net_.graph.add_input(batched(ctx_.rows, field.shape), field.dtype);
+      bind(*std::ranges::find(graph_.inputs, field.name, &OnnxValue::name), ctx_.proxy(given),
+           {.samples = true});
+    }
     const ValueId output = net_.recipe.loss != Loss::output ? with_recipe_loss()
                            : net_.has_loss()                ? with_own_loss()
                                                             : own_prediction();
@@ -179,22 +184,23 @@ class ModelImporter {
           "that is wrong, move them there in the module",
           shape_text(sample_of(scores.shape)), last, *axis));
     }
+    net_.traits.position_classes = scores.shape[*axis];
     if (!net_.has_loss()) {
       return ctx_.value(scores);
     }
-    const Proxy given = ctx_.proxy(net_.graph.add_input(batched(ctx_.rows, targets), DType::f32));
+    const Proxy given = ctx_.proxy(net_.graph.add_input(batched(ctx_.rows, targets), DType::i32));
     const ValueId rows = ctx_.value(ctx_.as_rows(scores, {*axis}));
-    net_.cross_entropy(rows, ctx_.index_value(ctx_.cast(given, DType::i32), scores.shape[*axis]),
+    net_.cross_entropy(rows, ctx_.index_value(given, scores.shape[*axis]),
                        net_.recipe.label_smoothing);
     return rows;
   }
 
   ValueId with_own_loss() {
-    const bool has_labels = takes_labels(graph_.inputs[1]);
+    const bool has_labels = takes_labels(graph_.inputs.back());
     const ValueId given =
-        has_labels ? net_.graph.add_input({ctx_.rows}, DType::i32)
-                   : net_.graph.add_input(batched(ctx_.rows, net_.shapes.output), DType::f32);
-    bind(graph_.inputs[1], ctx_.proxy(given), {.samples = true, .loss = true});
+        net_.graph.add_input(batched(ctx_.rows, has_labels ? Shape() : net_.shapes.output),
+                             graph_.inputs.back().holds_integers() ? DType::i32 : DType::f32);
+    bind(graph_.inputs.back(), ctx_.proxy(given), {.samples = true, .loss = true});
     const std::vector<Proxy> results = outputs(0, std::min<size_t>(graph_.outputs.size(), 2));
     net_.graph.keeps_fp32 = true;
     const ValueId losses = ctx_.value(ctx_.mean(ctx_.reshape(results[0], {ctx_.rows, -1}), {1}));
@@ -232,9 +238,9 @@ class ModelImporter {
           path_);
     }
     // An exporter may read the batch size off the targets, so they need a stand-in.
-    const Shape targets = takes_labels(graph_.inputs[1]) ? Shape() : net_.shapes.output;
+    const Shape targets = takes_labels(graph_.inputs.back()) ? Shape() : net_.shapes.output;
     const ValueId stand_in = net_.constant(0, batched(ctx_.rows, targets));
-    bind(graph_.inputs[1], ctx_.proxy(stand_in), {.samples = true});
+    bind(graph_.inputs.back(), ctx_.proxy(stand_in), {.samples = true});
     const ValueId output = ctx_.value(outputs(1, 2)[0]);
     remove_dead_nodes(net_.graph, {output});
     const auto makes_it = [&](const Node& node) { return node.outputs == std::vector{stand_in}; };
@@ -271,6 +277,17 @@ bool scores_whole_samples(const Shape& output) {
 
 bool takes_labels(const OnnxValue& targets) {
   return targets.holds_integers() && without_ones(sample_of(targets.shape)).empty();
+}
+
+Schema extra_inputs(const ModelRecipe& recipe, const OnnxGraph& graph) {
+  Schema fields;
+  for (size_t i = 1; i + (recipe.loss == Loss::output ? 1 : 0) < graph.inputs.size(); ++i) {
+    const OnnxValue& input = graph.inputs[i];
+    fields.push_back({.name = input.name,
+                      .dtype = is_float(input.dtype().value()) ? DType::f32 : DType::i32,
+                      .shape = sample_of(input.shape)});
+  }
+  return fields;
 }
 
 bool reads_text(const ModelRecipe& recipe) {

@@ -1,10 +1,9 @@
-#include "data/readers/csv.hpp"
+#include "data/tables/csv.hpp"
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 
-#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -147,25 +146,6 @@ bool RecordReader::next(Record& record) {
     }
   }
   return false;
-}
-
-StoragePointer as_utf8(StoragePointer text, const std::string& path) {
-  const char* encoding = utf16_encoding(text->text(0, 2));
-  if (encoding == nullptr) {
-    return text;
-  }
-  auto spool = std::make_shared<SpooledFile>(path);
-  for (int64_t offset = 0; offset < text->size();) {
-    const std::string chunk = text->text(offset, csv_buffer_bytes);
-    std::string_view rest = chunk;
-    const std::string converted = take_as_utf8(rest, encoding);
-    if (rest.size() == chunk.size()) {
-      refuse("{} is not valid UTF-16 at byte {}; save it as UTF-8", path, offset);
-    }
-    spool->append(std::as_bytes(std::span(converted)));
-    offset += std::ssize(chunk) - std::ssize(rest);
-  }
-  return spool;
 }
 
 std::optional<Number> parse_cell(std::string_view cell, DecimalMark mark) {

@@ -5,8 +5,9 @@
 #include <map>
 #include <set>
 
-#include "data/readers/csv.hpp"
 #include "data/spooled_file.hpp"
+#include "data/tables/csv.hpp"
+#include "data/utf8_storage.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -125,7 +126,8 @@ class ClassColumn {
         last_name = i;
       }
     }
-    const std::set known(request.class_names.begin(), request.class_names.end());
+    const Names trained = class_names(request.schema);
+    const std::set known(trained.begin(), trained.end());
     const bool are_known =
         std::ranges::all_of(spellings_, [&](const auto& name) { return known.contains(name); });
     if (!are_known && numbers.size() >= 2 && numbers.size() + 1 == spellings_.size()) {
@@ -208,7 +210,7 @@ bool is_text(const Storage& storage) {
 }
 
 FileContents read_csv(StoragePointer storage, const std::string& path, const DataRequest& request) {
-  storage = as_utf8(std::move(storage), path);
+  storage = as_utf8(std::move(storage), path, request.recipe.reading.encoding);
   Table table = find_table(*storage, path, request);
   if (!request.wants_targets()) {
     table.targets.clear();
@@ -216,20 +218,22 @@ FileContents read_csv(StoragePointer storage, const std::string& path, const Dat
   FileContents contents = {.format = table.delimiter == '\t' ? "TSV" : "CSV",
                            .missing_targets = table.missing_targets,
                            .axes = Axes::model_order,
-                           .feature_names = table.feature_names(),
                            .notes = table.notes};
+  for (const std::string& name : table.feature_names()) {
+    contents.columns.push_back({name});
+  }
   const bool has_classes = request.targets == TargetKind::classes && table.targets.size() == 1;
 
   NumberReader numbers(table, path, request.recipe.reading.decimal_mark);
   ClassColumn classes(path);
-  contents.is_widened = is_integer(request.input_dtype);  // float32 would round ids above 2^24
+  const bool is_widened = is_integer(request.input_dtype);  // float32 would round ids above 2^24
   const auto features = std::make_shared<SpooledFile>(path);
   const auto values = std::make_shared<SpooledFile>(path);
   int64_t samples = 0;
   try {
     for_each_sample(*storage, table, path, [&](const Record& record) {
       check_width(record, table, path);
-      if (contents.is_widened) {
+      if (is_widened) {
         numbers.append<double>(record, table.features, *features);
       } else {
         numbers.append<float>(record, table.features, *features);
@@ -254,7 +258,7 @@ FileContents read_csv(StoragePointer storage, const std::string& path, const Dat
     contents.notes.emplace_back("decimal commas");
   }
 
-  const DType dtype = contents.is_widened ? DType::f64 : DType::f32;
+  const DType dtype = is_widened ? DType::f64 : DType::f32;
   contents.inputs = raw_array({path, dtype, {samples, std::ssize(table.features)}}, features, 0);
   if (has_classes) {
     classes.finish(request, contents);

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "data/readers/readers.hpp"
+#include "data/tables/tables.hpp"
 
 // csv_records.cpp splits text into records, cells and numbers. csv_table.cpp finds the table in
 // them.
@@ -47,9 +47,6 @@ class RecordReader {
   int64_t record_bytes_ = 0;
   int64_t line_ = 1;
 };
-
-// Converts text that starts with a UTF-16 byte-order mark to UTF-8. Other text is unchanged.
-StoragePointer as_utf8(StoragePointer text, const std::string& path);
 
 struct Number {
   double value = 0;

@@ -1,4 +1,4 @@
-#include "data/readers/csv.hpp"
+#include "data/tables/csv.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -217,7 +217,7 @@ std::vector<int64_t> used_columns(const std::string& path, const DataRequest& re
   std::set<int64_t> ignored;
   for (const std::string& name : request.recipe.reading.ignored_columns) {
     const int64_t column = find_column(table, name);
-    if (column < 0 && request.use == DataUse::training) {
+    if (column < 0 && request.is_for_training()) {
       refuse("--ignore-columns {} is not one column of {}, which has {}", excerpt(name), path,
              columns_text(table));
     }
@@ -256,14 +256,18 @@ void assign_columns(const std::string& path, const DataRequest& request, Table& 
   const bool lacks_labels = request.use == DataUse::prediction && !request.input_shape.empty() &&
                             std::ssize(table.features) == element_count(request.input_shape) &&
                             columns_named(table.names, label_names(label_columns)).empty();
-  const bool goes_by_name = !table.names.empty() && !request.feature_names.empty();
+  Names trained;
+  for (size_t i = 0; !request.schema.empty() && i < request.schema[0].columns.size(); ++i) {
+    trained.push_back(request.schema[0].columns[i].name);
+  }
+  const bool goes_by_name = !table.names.empty() && !trained.empty();
   if (request.use != DataUse::prediction || !(lacks_labels || goes_by_name)) {
     find_targets(label_columns, path, table);
   }
   const std::set<int64_t> targets(table.targets.begin(), table.targets.end());
   std::erase_if(table.features, [&](int64_t column) { return targets.contains(column); });
   if (goes_by_name) {
-    match_features(request.feature_names, path, table);
+    match_features(trained, path, table);
   }
   if (table.features.empty()) {
     refuse("{} has {}, which leaves none for the features", path, columns_text(table));
