@@ -42,6 +42,9 @@ test      python3-pytest-xdist         python  xdist                           p
 test      python3-numpy                python  numpy                           numpy
 test      python3-h5py                 python  h5py                            h5py
 test      python3-pil                  python  PIL                             Pillow
+test      python3-netcdf4              python  netCDF4                         netCDF4
+test      python3-pandas               python  pandas                          pandas
+test      python3-tables               python  tables                          PyTables
 test      python3-venv                 python  ensurepip                       Python
 cuda-test libboost-context-dev         library boost_context                   Boost
 cuda-test libopenblas-dev              library openblas                        OpenBLAS

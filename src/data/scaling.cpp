@@ -55,14 +55,22 @@ double divisor_like(const Field& trained, const Field& field, const StoredRange&
   if (!trained.stored_dtype) {
     return field.role == Role::input ? own : 1;  // the rule of checkpoint formats 1 and 2
   }
-  if (field.stored_dtype == trained.stored_dtype) {
-    return trained.divisor;
-  }
   const bool is_fraction = range.low >= 0 && range.high <= 1;
   const bool were_fractions = trained.low >= 0 && trained.high <= 1;
   const std::string doubt =
-      fmt::format("but the model was trained on {} that came out as {:.4g} to {:.4g}",
-                  dtype_name(*trained.stored_dtype), trained.low, trained.high);
+      fmt::format("but the model was trained on {} values from {:.4g} to {:.4g}",
+                  dtype_name(*trained.stored_dtype), trained.low * trained.divisor,
+                  trained.high * trained.divisor);
+  if (field.stored_dtype == trained.stored_dtype) {
+    // Masks and binary images are saved as 0 and 1 as often as 0 and 255.
+    const bool is_other_convention = trained.divisor == 1
+                                         ? were_fractions && range.high == full_byte
+                                         : range.high == 1 && field.divisor == 0;
+    if (is_bytes(field) && is_other_convention) {
+      refuse_scale(field, range, place, doubt);
+    }
+    return trained.divisor;
+  }
   if (own > 1) {
     if (!is_float(*trained.stored_dtype) && trained.divisor == 1) {
       return 1;

@@ -180,7 +180,8 @@ void Source::add_targets(Shard& shard, const std::vector<int>& sample_axes,
     field.label_offset = options.label_offset != 0 ? options.label_offset : contents.label_offset;
   }
   if (options.void_label != no_void_label) {
-    if (!request.cross_entropy && !(request.integer_targets && !are_labels)) {
+    const bool packs_labels = are_labels && request.use == DataUse::packing;
+    if (!request.cross_entropy && !request.integer_targets && !packs_labels) {
       refuse("--void-label is for cross-entropy, or for a mask of labels; leave it out");
     }
     field.void_label = options.void_label;
@@ -329,12 +330,14 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
   }
   const double value = is_one_hot ? static_cast<double>(one - stored.begin()) : stored[0];
   const bool is_plain = !is_one_hot && !is_named && !shard.contents.is_offset_applied;
-  if (field.void_label && !is_one_hot && !is_named &&
-      value == static_cast<double>(is_plain ? *field.void_label
-                                            : *field.void_label - field.label_offset)) {
-    return -1;
-  }
   const int64_t offset = is_plain ? field.label_offset : 0;
+  if (field.void_label && !is_one_hot && !is_named) {
+    const int64_t stored_void = *field.void_label - (field.label_offset - offset);
+    // `pack` writes a void label as -1.
+    if (value == static_cast<double>(stored_void) || (value == -1 && offset == 0)) {
+      return -1;
+    }
+  }
   const int64_t model_classes = classes_ > 0 ? classes_ : max_classes;
   const int64_t classes = is_named ? std::ssize(shard.class_of_label) : model_classes;
   if (!std::isfinite(value) || value != std::trunc(value)) {

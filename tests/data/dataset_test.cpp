@@ -42,7 +42,8 @@ std::string counting_images(const Scratch& scratch, int64_t samples, int64_t sid
 }
 
 // The distinct images that the model gets, in units of a stored byte, with their counts.
-std::map<std::vector<int>, int> images_seen(const DataRequest& request) {
+std::map<std::vector<int>, int> images_seen(DataRequest request) {
+  request.recipe.reading.divisor = 255;
   const auto dataset = open_dataset(request);
   const Floats values = values_of<float>(read_all(*dataset).inputs[0]);
   std::map<std::vector<int>, int> seen;

@@ -131,7 +131,7 @@ BOOST_AUTO_TEST_CASE(a_table_and_a_float32_file_make_one_set) {
     const auto integers = open_dataset(both);
     BOOST_CHECK(values_of<int32_t>(read_all(*integers).inputs[0]) == expected);
     BOOST_CHECK_EQUAL(integers->fingerprint(), floats->fingerprint());
-    BOOST_CHECK_EQUAL(integers->info().summary, floats->info().summary);
+    BOOST_CHECK(integers->info().schema[0].dtype == DType::i32);
   }
 }
 
@@ -144,7 +144,9 @@ BOOST_AUTO_TEST_CASE(a_packed_set_is_the_same_set_under_the_same_options) {
   for (const char* text : {"a,b,label\n1,2,1\n3,4,2\n", "a,b,label\n1,2,=dog\n3,4,cat\n"}) {
     DataRequest original = request(text, {{"label-offset", "1"}, {"sample-shape", "1x2x1"}});
     const auto before = open_dataset(original);
-    BOOST_CHECK_EQUAL(pack_dataset(original, packed, 2, [](int64_t, int64_t) {}).fingerprint,
+    DataRequest packing = original;
+    packing.use = DataUse::packing;
+    BOOST_CHECK_EQUAL(pack_dataset(packing, packed, 2, [](int64_t, int64_t) {}).fingerprint,
                       before->fingerprint());
     original.recipe.path = packed;
     const auto after = open_dataset(original);

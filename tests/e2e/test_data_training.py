@@ -121,8 +121,9 @@ def test_loose_photos_are_fitted_to_the_model_for_prediction(lockstep, tmp_path)
     Image.new("L", (50, 40)).save(tmp_path / "new" / "a.jpg")
     Image.new("RGB", (9, 30)).save(tmp_path / "new" / "b.png")
     lockstep("predict", tmp_path / "run", data=tmp_path / "new", out=tmp_path / "out.csv")
-    first, second = (tmp_path / "out.csv").read_text().splitlines()[1:]
-    assert first.startswith('0,"class ') and first[1:] == second[1:]  # both are black
+    first, second = (row.split(",") for row in (tmp_path / "out.csv").read_text().splitlines()[1:])
+    assert first[1].startswith('"class ') and first[1:-1] == second[1:-1]  # both are black
+    assert first[-1].endswith('new/a.jpg"') and second[-1].endswith('new/b.png"')
 
 
 def test_regression_learns_from_any_format(lockstep, tmp_path):
@@ -151,7 +152,8 @@ def test_start_up_says_what_it_found(lockstep, tmp_path):
     x, y = files.samples()
     data = files.hdf5(tmp_path / "a.h5", x=x.transpose(0, 2, 3, 1), y=y)
     output = lockstep("train", data=data, out=tmp_path / "run", **MLP).stdout
-    assert "12 samples of 3x8x6 uint8, values 0 to 255, 3 classes (labels 0 to 2)" in output
+    assert "3x8x6 uint8, values 0 to 255 (divided by 255), 3 classes (labels 0 to 2)" in output
+    assert "12 samples of" in output
     assert "stored as 12x8x6x3" in output
 
 
