@@ -1,9 +1,11 @@
-#include "lockstep/checkpoint/state.hpp"
+// An export's description of its weights, as the text that safetensors' metadata can hold.
 
+#include <algorithm>
 #include <boost/algorithm/hex.hpp>
 
+#include "checkpoint/saved_weights.hpp"
 #include "lockstep/core/error.hpp"
-#include "lockstep/data/tokenizer.hpp"
+#include "lockstep/formats/schema_json.hpp"
 
 namespace lockstep {
 namespace {
@@ -13,14 +15,14 @@ std::string note_key(const std::string& name) {
   return "lockstep." + name;
 }
 
-// The options that change what a layer computes without changing any shape.
-std::vector<OptionValue> noted_options(const Recipe& recipe) {
-  std::vector<OptionValue> options = recipe_values(recipe);
-  std::erase_if(options, [](const OptionValue& option) {
-    const std::string& name = option.name;
-    return option.value.empty() || (name != "heads" && name != "vq-norm" && name != "bn-epsilon");
-  });
-  return options;
+std::vector<Setting> noted_settings(Recipe& recipe) {
+  std::vector<Setting> settings = {recipe_setting(recipe, "model"), recipe_setting(recipe, "loss")};
+  for (const auto* names : {&inherited_model_options, &inherited_data_options}) {
+    for (const std::string& name : *names) {
+      settings.push_back(recipe_setting(recipe, name));
+    }
+  }
+  return settings;
 }
 
 // Empty if the text is not pairs of hex digits.
@@ -30,22 +32,6 @@ std::string bytes_of_hex(const std::string& digits) {
   } catch (const boost::algorithm::hex_decode_error&) {
     return {};
   }
-}
-
-}  // namespace
-
-WeightNotes weight_notes(const RunRecord& record) {
-  WeightNotes notes;
-  for (const OptionValue& option : noted_options(record.recipe)) {
-    notes[note_key(option.name)] = option.value;
-  }
-  if (record.assets.contains(tokenizer_kind_asset) && record.assets.contains(tokenizer_asset)) {
-    notes[note_key(tokenizer_kind_asset)] = record.assets.at(tokenizer_kind_asset);
-    // Metadata must be text, and a SentencePiece model is binary.
-    notes[note_key(tokenizer_asset)] =
-        boost::algorithm::hex_lower(record.assets.at(tokenizer_asset));
-  }
-  return notes;
 }
 
 Assets noted_tokenizer(const WeightNotes& notes, const std::string& origin) {
@@ -61,23 +47,61 @@ Assets noted_tokenizer(const WeightNotes& notes, const std::string& origin) {
   return {{tokenizer_kind_asset, kind->second}, {tokenizer_asset, content}};
 }
 
-std::vector<std::string> check_noted_options(const WeightNotes& notes, const Recipe& recipe,
-                                             const std::string& origin) {
-  std::vector<std::string> warnings;
-  for (const auto& [name, value] : noted_options(recipe)) {
-    const auto noted = notes.find(note_key(name));
-    if (noted == notes.end() || noted->second == value) {
-      continue;
+}  // namespace
+
+Setting recipe_setting(Recipe& recipe, const std::string& name) {
+  for (const SettingGroup& group : recipe_settings(recipe)) {
+    if (const auto found = std::ranges::find(group.settings, name, &Setting::name);
+        found != group.settings.end()) {
+      return *found;
     }
-    const std::string difference =
-        fmt::format("--{0} is {1}, but the weights of {2} were trained with {3}; give --{0} {3}",
-                    name, value, origin, noted->second);
-    if (name == "heads") {
-      refuse("{}", difference);
-    }
-    warnings.push_back(difference + " to keep their results");
   }
-  return warnings;
+  fail("a recipe has no option --{}", name);
+}
+
+WeightNotes weight_notes(const RunRecord& record) {
+  Recipe recipe = record.recipe;
+  if (recipe.model.is_onnx()) {
+    recipe.model.name = "FILE.onnx";  // an export is shared, so it holds no path
+  }
+  WeightNotes notes = {{note_key("schema"), schema_json(record.schema)}};
+  for (const Setting& setting : noted_settings(recipe)) {
+    if (!setting.print().empty()) {
+      notes[note_key(setting.name)] = setting.print();
+    }
+  }
+  if (record.assets.contains(tokenizer_kind_asset) && record.assets.contains(tokenizer_asset)) {
+    notes[note_key(tokenizer_kind_asset)] = record.assets.at(tokenizer_kind_asset);
+    // Metadata must be text, and a SentencePiece model is binary.
+    notes[note_key(tokenizer_asset)] =
+        boost::algorithm::hex_lower(record.assets.at(tokenizer_asset));
+  }
+  return notes;
+}
+
+std::optional<WeightDescription> parse_weight_notes(const WeightNotes& notes,
+                                                    const std::string& origin) {
+  const auto is_ours = [](const auto& note) { return note.first.starts_with(note_key("")); };
+  if (std::ranges::none_of(notes, is_ours)) {
+    return std::nullopt;
+  }
+  WeightDescription description = {.tokenizer = noted_tokenizer(notes, origin)};
+  try {
+    for (const Setting& setting : noted_settings(description.recipe)) {
+      if (const auto note = notes.find(note_key(setting.name)); note != notes.end()) {
+        setting.parse(note->second);
+      }
+    }
+  } catch (const Error& error) {
+    refuse("the metadata of {} is damaged ({}); export the run again", origin, error.what());
+  }
+  if (const auto note = notes.find(note_key("schema")); note != notes.end()) {
+    description.schema = parse_schema(note->second, origin);
+    if (description.schema.empty() || description.schema[0].name != samples_field) {
+      refuse("the schema in {} is damaged: it has no samples; export the run again", origin);
+    }
+  }
+  return description;
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "cli/command_line.hpp"
+#include "cli/schema_text.hpp"
 #include "lockstep/report/json.hpp"
 
 namespace lockstep {
@@ -51,10 +52,15 @@ std::map<std::string, std::string> tensor_changes(const Checkpoint& first,
 
 std::vector<RecipeChange> run_changes(const RunRecord& first, const RunRecord& second) {
   std::vector<RecipeChange> changes = recipe_changes(first.recipe, second.recipe);
-  const RecipeChange others[] = {
+  std::vector<RecipeChange> others = {
       {"step", std::to_string(first.step), std::to_string(second.step)},
       {"data fingerprint", first.data_fingerprint, second.data_fingerprint},
       {"machine", first.machine_fingerprint, second.machine_fingerprint}};
+  for (const Field& field : first.schema) {
+    if (const Field* other = find_field(second.schema, field.name)) {
+      others.push_back({"field " + field.name, field_text(field), field_text(*other)});
+    }
+  }
   std::ranges::copy_if(others, std::back_inserter(changes),
                        [](const RecipeChange& change) { return change.before != change.after; });
   return changes;

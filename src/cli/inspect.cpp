@@ -2,9 +2,11 @@
 #include <cmath>
 
 #include "cli/command_line.hpp"
+#include "cli/schema_text.hpp"
 #include "cli/summary.hpp"
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/formats/schema_json.hpp"
 #include "lockstep/report/chart.hpp"
 #include "lockstep/report/console.hpp"
 #include "lockstep/report/json.hpp"
@@ -68,6 +70,7 @@ Json checkpoint_json(const Checkpoint& checkpoint, const std::vector<std::string
                {"data_fingerprint", record.data_fingerprint},
                {"machine_fingerprint", record.machine_fingerprint},
                {"class_names", class_names(record.schema)},
+               {"schema", Json::parse(schema_json(record.schema))},
                {"departures", departures},
                {"best", record.best_step < 0 ? Json() : best},
                {"recipe", recipe},
@@ -167,6 +170,10 @@ void print_as_text(const Checkpoint& checkpoint, const std::vector<std::string>&
   print_field(stdout, "data",
               fmt::format("{}, fingerprint {}", counted(record.data_samples, "sample"),
                           record.data_fingerprint));
+  for (const Field& field : record.schema) {
+    print_field(stdout, field.role == Role::input ? "input" : "target",
+                field.name + ": " + field_text(field));
+  }
   print_field(stdout, "machine", record.machine_fingerprint);
   if (record.best_step >= 0) {
     print_field(

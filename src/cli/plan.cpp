@@ -277,6 +277,8 @@ ExitCode run_plan(const Invocation& invocation) {
 
   Recipe& recipe = options.recipe;
   layout.threads = std::max<int64_t>(layout.threads, 1);
+  World alone;
+  const Inheritance inherited = samples == 0 ? inherit_from_weights(alone, recipe) : Inheritance();
   const int64_t stated = complete_recipe(recipe, layout);
   const int64_t in_flight = stated > 0 ? stated : default_cpu_grains_in_flight(layout.threads);
   if (samples == 0 && recipe.data.path.empty()) {
@@ -284,8 +286,8 @@ ExitCode run_plan(const Invocation& invocation) {
   }
   std::optional<TrainingPlan> plan;
   if (samples == 0) {
-    World alone;
-    plan = open_plan(recipe, inherit_from_weights(alone, recipe));
+    plan = open_plan(recipe, inherited);
+    check_inherited_schema(inherited.schema, plan->data->info().schema, recipe);
   }
   const Batches batches = plan ? plan->batches : Batches(recipe, samples);
   const LearningRate lr(recipe.lr, batches);

@@ -41,7 +41,7 @@ def test_h5py_reads_the_weights_the_recipe_and_the_history(lockstep, run):
     shapes = lockstep.json("inspect", run)["tensors"]
     with h5py.File(checkpoints(run)[-1]) as file:
         assert file.attrs["step"] == 20
-        assert file.attrs["format_version"] == max(STATE_HASH_BY_FORMAT)
+        assert file.attrs["format_version"] == 3
         assert {name: list(tensor.shape) for name, tensor in file["model"].items()} == shapes
         assert file["optimizer/fc1.weight.exp_avg"].dtype == np.float32
         assert (run / "recipe.ini").read_text().endswith(file["recipe"][()].decode())
@@ -94,6 +94,7 @@ def test_a_run_of_each_format_opens_and_resumes(lockstep, tmp_path, version, sta
 def test_a_released_checkpoint_keeps_its_vocabulary_and_loss_scale(lockstep):
     """A gpt in fp16 that has learned the letters a to j, over and over."""
     old = ROOT / "tests/fixtures/format-2-text.h5"
-    assert lockstep.json("inspect", old)["loss_scale"] == 128
+    found = lockstep.json("inspect", old)
+    assert (found["loss_scale"], found["schema"][0]["tokenizer"]) == (128, "characters")
     output = lockstep("predict", old, prompt="cde", temperature=0, max_tokens=9).stdout
     assert "fghijabcd" in output

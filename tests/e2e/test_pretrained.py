@@ -1,11 +1,15 @@
 """--init-from with other programs' weights, --replace-head and --freeze."""
 
+import json
+import shutil
 import zipfile
 
 import numpy as np
 import pytest
 from files import read_hdf5, write_safetensors
+from layouts import check_one_result
 from runner import checkpoints
+from text_fixture import under
 from vision_fixture import CASES, weights_of
 
 RESNET = CASES["resnet18"]["options"] | {
@@ -124,19 +128,56 @@ def test_a_run_resumes_once_its_relative_first_weights_are_gone(lockstep, tmp_pa
     assert str(file) in (tmp_path / "run/recipe.ini").read_text()
 
 
-def test_options_that_change_the_weights_results_give_warnings(lockstep, tmp_path):
-    recipe = RESNET | {"vq_codes": 4}
-    lockstep.train(tmp_path / "first", **recipe, vq_norm=1, bn_epsilon=0.001)
-    lockstep("export", tmp_path / "first", out=tmp_path / "first.safetensors")
-    for name in ("first", "first.safetensors"):
-        recipe["init_from"] = tmp_path / name
-        warnings = lockstep("train", out=tmp_path / f"{name}.other", **recipe).stderr
-        assert "give --vq-norm 1 " in warnings
-        assert "give --bn-epsilon 0.001 " in warnings
-        same = lockstep(
-            "train", out=tmp_path / f"{name}.same", **recipe, vq_norm=1, bn_epsilon=1e-3
-        )
-        assert same.stderr == ""
+def test_options_that_the_weights_depend_on_are_inherited_unless_stated(lockstep, tmp_path):
+    recipe = RESNET | {"steps": 1}
+    trained = {"vq_codes": 4, "vq_norm": 1, "bn_epsilon": 0.001, "mean": 0.5, "std": 2}
+    lockstep.train(tmp_path / "first", **recipe, **trained)
+    file = tmp_path / "first.safetensors"
+    lockstep("export", tmp_path / "first", out=file)
+    expected = lockstep.train(tmp_path / "stated", **recipe, **trained, init_from=file)
+    assert lockstep.train(tmp_path / "a", **recipe, init_from=file) == expected
+    assert lockstep.train(tmp_path / "b", **recipe, init_from=tmp_path / "first") == expected
+    other = lockstep("train", out=tmp_path / "other", **recipe, init_from=file, vq_norm=2)
+    assert "--vq-norm is 2 as stated" in other.stderr
+
+
+def test_a_run_from_a_config_has_one_result_and_outlives_the_folder(lockstep, tmp_path):
+    hub = tmp_path / "hub"
+    hub.mkdir()
+    weights = write_safetensors(hub / "model.safetensors", under("gpt/weights/"))
+    (tmp_path / "ids.txt").write_text(" ".join(str(i * i % 13) for i in range(99)))
+    recipe = {"model": "gpt", "data": tmp_path / "ids.txt", "batch": 4, "grain": 1, "steps": 4}
+    sizes = {"layers": 2, "heads": 2, "width": 16, "context": 12, "vocabulary": 17, "tokens": "ids"}
+    expected = lockstep.train(tmp_path / "stated", **recipe, **sizes, init_from=weights)
+
+    config = {"n_layer": 2, "n_head": 2, "n_embd": 16, "n_positions": 12, "vocab_size": 17}
+    (hub / "config.json").write_text(json.dumps(config | {"model_type": "gpt2"}))
+    recipe["init_from"] = hub
+    assert check_one_result(lockstep, tmp_path, recipe)[0] == expected
+    lockstep.train(tmp_path / "run", **recipe, stop_at_step=1)
+    shutil.rmtree(hub)
+    assert lockstep.train(tmp_path / "run", **recipe) == expected
+
+
+def test_a_head_keeps_its_classes_and_inspect_shows_them(lockstep, tmp_path):
+    header = [f"band{i}" for i in range(10)] + ["label"]
+    random = np.random.default_rng(0)
+    rows = [header] + [[*random.random(10), name] for name in ("clay", "loam", "sand") * 3]
+    old, new = tmp_path / "old.csv", tmp_path / "new.csv"
+    np.savetxt(old, rows, "%s", ",")
+    np.savetxt(new, [row[::-1] for row in rows if row[-1] != "clay"], "%s", ",")
+    lockstep.train(tmp_path / "old", data=old, hidden=3, batch=3)
+    lockstep.train(tmp_path / "new", data=new, init_from=tmp_path / "old", batch=3, steps=0)
+    losses = [lockstep.json("eval", tmp_path / run, data=old)["loss"] for run in ("old", "new")]
+    assert losses[0] == losses[1]
+
+    samples, labels = lockstep.json("inspect", tmp_path / "new")["schema"]
+    assert [column["name"] for column in samples["columns"]] == header[:-1]
+    assert labels["classes"] == ["clay", "loam", "sand"]
+    text = lockstep("inspect", tmp_path / "new").stdout
+    assert "10 columns ('band0', " in text
+    assert "'band7', ...)" in text
+    assert "3 classes ('clay', 'loam', 'sand')" in text
 
 
 def test_a_frozen_new_head_gives_a_warning(lockstep, tmp_path, pretrained):

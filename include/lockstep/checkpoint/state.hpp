@@ -35,20 +35,21 @@ struct FirstWeights {
 // From the seed, or from the recipe's --init-from file.
 FirstWeights first_weights(const Model& model, const Recipe& recipe);
 
-// The tokenizer and the schema of the run or export that --init-from names, or nothing. With other
-// ones, the rows of its weights would stand for other tokens, columns or classes. Collective.
-Inheritance inherit_from_weights(World& world, const Recipe& recipe);
+// What the weights of --init-from were trained with. Returns their tokenizer and schema: with other
+// ones, their rows would stand for other tokens, columns or classes. Gives `recipe`, which is not
+// yet resolved, the options that the weights depend on, where it does not state them. Collective.
+Inheritance inherit_from_weights(World& world, Recipe& recipe);
 
+// For a resume. Takes those same options from the run's stored recipe, as the file may be gone.
+void keep_inherited_options(const Recipe& stored, Recipe& recipe);
+
+// Refuses data that would give the weights of --init-from another meaning although its shapes fit.
+// `trained` is the inherited schema, and `found` that of the data which `recipe` opened.
+void check_inherited_schema(const Schema& trained, const Schema& found, const Recipe& recipe);
+
+// The metadata with which an export describes its weights to --init-from.
 using WeightNotes = std::map<std::string, std::string>;
 
 WeightNotes weight_notes(const RunRecord& record);
-
-// Empty if the notes have no tokenizer. `origin` names their file in messages.
-Assets noted_tokenizer(const WeightNotes& notes, const std::string& origin);
-
-// Compares the noted options with the recipe's. Refuses another --heads, which changes the meaning
-// of the weights, and returns warnings about options that only change the results.
-std::vector<std::string> check_noted_options(const WeightNotes& notes, const Recipe& recipe,
-                                             const std::string& origin);
 
 }  // namespace lockstep

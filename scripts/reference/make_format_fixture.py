@@ -1,0 +1,113 @@
+"""Writes tests/fixtures/format-N-runs.tar.xz with the release that writes checkpoint format N.
+
+Usage: make_format_fixture.py PATH/TO/lockstep
+
+Each case is a folder with its data, a packed copy, a half-finished run on each, an export, and in
+expected.json the release's own results. Never replace an archive: add the next format's.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+FIXTURES = Path(__file__).parents[2] / "tests/fixtures"
+WORK = Path("/tmp/data")  # checkpoints record the paths of their data
+ROWS = 24
+TRAINING = "--hidden 3 --batch 8 --grain 4 --steps 8 --lr 0.01"
+
+# The data's name, the options that read it, and the further options of training.
+CASES = {
+    "named": ("data.csv", "", "--optimizer adam --freeze fc1.bias"),
+    "offset": ("data.csv", "--label-column last --label-offset 1", "--momentum 0.9"),
+    "targets": ("data.csv", "--label-column width,Top_Speed --loss mse", ""),
+    "images": ("data.npz", "", "--mean 0.2 --std 0.5 --augment flip"),
+    "byte-targets": ("data.npz", "--loss mse", "--optimizer adam"),
+}
+
+
+def write_data(case: str, path: Path) -> None:
+    random = np.random.default_rng(list(CASES).index(case))
+    numbers = random.normal(size=(ROWS, 4)).round(2)
+    rows: list[list[Any]] = []
+    if case == "named":
+        rows = [["id", "Petal_Length", "stem-width", "label"]]
+        rows += [[i + 1, *numbers[i, :2], ["rose", "Iris", "fern"][i % 3]] for i in range(ROWS)]
+    elif case == "offset":  # no header, and a first column that counts the rows
+        rows = [[i, *numbers[i, :2], i % 3 + 1] for i in range(ROWS)]
+    elif case == "targets":
+        rows = [["mass", "Top_Speed", "age", "width"], *numbers.tolist()]
+    elif case == "images":  # dark, and with the channels last
+        np.savez(path, x=random.integers(0, 90, (ROWS, 4, 5, 3), np.uint8), y=np.arange(ROWS) % 3)
+    else:
+        pixels = random.integers(0, 256, (ROWS, 1, 2, 2), np.uint8)
+        np.savez(path, x=pixels, y=255 - pixels)
+    if rows:
+        path.write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+
+
+def write_case(program: Path, case: str) -> int:
+    """Returns the checkpoint format."""
+    folder = WORK / case
+    folder.mkdir()
+
+    def run(command: str) -> Any:
+        line = [str(program), *command.split(), "--json"]
+        return json.loads(subprocess.check_output(line, cwd=folder))
+
+    data, reading, training = CASES[case]
+    write_data(case, folder / data)
+    run(f"pack --data {data} {reading} --out packed.h5")
+    options = f"{reading} {training} {TRAINING}".split()
+    train = f"train {' '.join(options)} --threads 1"
+    run(f"{train} --data {data} --out run --stop-at-step 4")
+    run(f"{train} --data packed.h5 --out packed-run --stop-at-step 4")
+    run(f"{train} --data {data} --out whole")
+    run("export run --out export.safetensors")
+    run(f"predict run --data {data} --out output.h5")
+    with h5py.File(folder / "output.h5") as file:
+        output = file["output"][()].tolist()
+    with h5py.File(folder / "whole/checkpoints/step-00000008.h5") as file:
+        weights = {name: tensor[()].tolist() for name, tensor in file["model"].items()}
+    shutil.rmtree(folder / "whole")
+    (folder / "output.h5").unlink()
+
+    inspected = run("inspect run")
+    expected = {
+        "data": data,
+        "options": options,
+        "state_hash": inspected["state_hash"],
+        "class_names": inspected["class_names"],
+        "loss": run(f"eval run --data {data}")["loss"],
+        "output": output,
+        "final_weights": weights,
+    }
+    (folder / "expected.json").write_text(json.dumps(expected))
+    return int(inspected["format_version"])
+
+
+def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = member.mtime = 0
+    member.uname = member.gname = ""
+    return member
+
+
+def main() -> None:
+    WORK.mkdir()
+    try:
+        (version,) = {write_case(Path(sys.argv[1]).resolve(), case) for case in CASES}
+        with tarfile.open(FIXTURES / f"format-{version}-runs.tar.xz", "x:xz") as archive:
+            for case in CASES:
+                archive.add(WORK / case, case, filter=without_owner)
+    finally:
+        shutil.rmtree(WORK)
+
+
+if __name__ == "__main__":
+    main()
