@@ -13,7 +13,7 @@ namespace lockstep {
 
 // What weights were trained with, as far as their files say.
 struct WeightDescription {
-  Recipe recipe = {.model = {.name = ""}};  // an option that the files do not give is unset
+  Recipe recipe;  // an option that the files do not give has its default, or is unset
   Schema schema;
   Assets tokenizer;
 };

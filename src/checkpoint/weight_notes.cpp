@@ -85,7 +85,9 @@ std::optional<WeightDescription> parse_weight_notes(const WeightNotes& notes,
   if (std::ranges::none_of(notes, is_ours)) {
     return std::nullopt;
   }
-  WeightDescription description = {.tokenizer = noted_tokenizer(notes, origin)};
+  WeightDescription description;
+  description.recipe.model.name.clear();  // exports of earlier releases do not name it
+  description.tokenizer = noted_tokenizer(notes, origin);
   try {
     for (const Setting& setting : noted_settings(description.recipe)) {
       if (const auto note = notes.find(note_key(setting.name)); note != notes.end()) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <set>
 
 #include "cli/command_line.hpp"
@@ -278,7 +279,11 @@ ExitCode run_plan(const Invocation& invocation) {
   Recipe& recipe = options.recipe;
   layout.threads = std::max<int64_t>(layout.threads, 1);
   World alone;
-  const Inheritance inherited = samples == 0 ? inherit_from_weights(alone, recipe) : Inheritance();
+  // A job can be planned before its first weights are fetched.
+  std::error_code unreadable;
+  const bool has_weights = std::filesystem::exists(recipe.model.init_from, unreadable);
+  const Inheritance inherited =
+      samples == 0 && has_weights ? inherit_from_weights(alone, recipe) : Inheritance();
   const int64_t stated = complete_recipe(recipe, layout);
   const int64_t in_flight = stated > 0 ? stated : default_cpu_grains_in_flight(layout.threads);
   if (samples == 0 && recipe.data.path.empty()) {

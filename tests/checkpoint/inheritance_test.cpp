@@ -199,6 +199,17 @@ BOOST_AUTO_TEST_CASE(an_export_ignores_the_config_of_other_weights) {
   BOOST_CHECK_EQUAL(first_label(trees), 0);
 }
 
+BOOST_AUTO_TEST_CASE(exports_of_earlier_releases_give_their_options_and_damaged_ones_are_refused) {
+  Recipe recipe = recipe_with("model=gpt init-from=" + weights, "");
+  write_safetensors(weights, {}, {{"lockstep.heads", "3"}});
+  inherit_from_weights(world, recipe);
+  BOOST_CHECK_EQUAL(recipe.model.text.heads, 3);
+  for (const char* key : {"lockstep.heads", "lockstep.schema", "lockstep.tokenizer-kind"}) {
+    write_safetensors(weights, {}, {{key, "[]"}});
+    CHECK_CONTAINS(error_of([&] { inherit_from_weights(world, recipe); }), "is damaged");
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_gpt2_config_gives_the_sizes) {
   Recipe recipe = recipe_with("model=gpt context=5", "");
   const Inheritance inherited = inherit_from_files(
@@ -266,6 +277,7 @@ BOOST_AUTO_TEST_CASE(a_timm_config_gives_the_normalisation_of_its_own_architectu
       {R"("architecture": "resnetblur18")", "resnetblur18"},
       {plain + R"(, "global_pool": "max")", "global_pool"},
       {plain + R"(, "model_args": {"output_stride": 8})", "output_stride"},
+      {plain + R"(, "label_names": [1])", "is damaged"},
       {R"("model_type": "resnet")", "take timm's"}};
   for (const auto& [keys, cause] : others) {
     CHECK_CONTAINS(files_refusal(config(keys), "model=resnet18"), cause);
