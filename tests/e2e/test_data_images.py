@@ -1,9 +1,12 @@
 """Folders of images, as Pillow writes them and as computers litter them."""
 
+import csv
+import os
 import struct
 import zlib
 
 import data_files as files
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -57,11 +60,13 @@ def test_hidden_entries_are_ignored_and_every_colour_mode_is_decoded(read, folde
         assert difference <= (1 if kind == "JPEG" else 0), name
 
 
-@pytest.mark.parametrize("name", ["broken.jpg", "broken.png"])
-def test_a_truncated_image_is_named(lockstep, folder, name):
+@pytest.mark.parametrize(
+    ("name", "progressive"), [("broken.jpg", False), ("broken.jpg", True), ("broken.png", False)]
+)
+def test_a_truncated_image_is_named(lockstep, folder, name, progressive):
     picture(64, 64).save(folder / "cat" / "good.png")
     path = folder / "dog" / name
-    picture(64, 64).save(path)
+    picture(64, 64).save(path, progressive=progressive)
     path.write_bytes(path.read_bytes()[:-150])
     message = lockstep.refusal(
         "train", data=folder, model="mlp", batch=2, out=folder.parent / "run"
@@ -100,9 +105,9 @@ def test_a_header_cannot_promise_a_huge_image(read, folder, side, cause):
 
 
 def test_a_folder_that_is_not_one_of_classes_is_explained(read, folder, tmp_path):
-    assert "no JPEG or PNG" in read.refusal(folder)
+    assert "no JPEG, PNG or TIFF" in read.refusal(folder)
     picture().save(folder / "cat" / "a.bmp")
-    assert "a.bmp is neither JPEG nor PNG" in read.refusal(folder)
+    assert "a.bmp is not JPEG, PNG or TIFF" in read.refusal(folder)
     files.png_folder(tmp_path / "set" / "train", *files.samples())
     assert "splits" in read.refusal(tmp_path / "set")
 
@@ -112,3 +117,59 @@ def test_numbered_folders_are_in_the_order_of_their_numbers(read, tmp_path):
         (tmp_path / "digits" / str(number)).mkdir(parents=True)
         picture().save(tmp_path / "digits" / str(number) / "a.png")
     assert list(read(tmp_path / "digits")["class_names"]) == [b"9", b"10"]
+
+
+def put(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        picture(4, 4).save(root / name)
+    return root
+
+
+def test_each_folder_with_images_is_a_class_whatever_its_name(read, tmp_path):
+    latin = [os.fsdecode(name) for name in (b"b\xe4r", b"b\xf6r")]
+    folders = ["A", "a", *latin, "caf\u00e9", "cafe\u0301", "mask"]
+    root = put(tmp_path / "set", *(f"{name}/0.png" for name in folders))
+    (root / "New Folder").mkdir()
+    arrays = read(root)
+    names = [name.decode() for name in arrays["class_names"]]
+    assert names == ["A", "a", r"b\xE4r", r"b\xF6r", "caf\u00e9", "mask"]
+    assert list(arrays["y"]) == [0, 1, 2, 3, 4, 4, 5]
+    assert "New Folder" in read.report["summary"]
+
+
+def test_classes_that_differ_in_case_are_kept_apart_only_on_request(lockstep, tmp_path):
+    root = put(tmp_path / "set", "\u00c4hre/0.png", "\u00e4hre/0.png", "oak/0.png")
+    recipe = {"data": root, "hidden": 2, "batch": 2, "steps": 1}
+    assert "--classes 3" in lockstep.refusal("train", out=tmp_path / "run", **recipe)
+    lockstep.train(tmp_path / "run", classes=3, **recipe)
+    from_a_mac = put(tmp_path / "later", "a\u0308hre/0.png")
+    (from_a_mac / "unsorted").mkdir()
+    assert lockstep.json("eval", tmp_path / "run", data=from_a_mac)["samples"] == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["images/1.jpg", "masks/1.png"], "images+"),
+        (["flu/images/1.png", "flu/Masks/1.png", "well/images/1.png"], "seems to hold the masks"),
+        (["a/scan (1).jpg", "a/scan (1)_mask_2.png", "b/1.png"], "seems to be the mask"),
+        (["train/1.jpg", "test/1.jpg"], "splits"),
+    ],
+)
+def test_masks_and_splits_are_not_taken_for_samples_or_classes(read, tmp_path, names, cause):
+    assert cause in read.refusal(put(tmp_path / "set", *names))
+
+
+def test_predictions_name_each_file(lockstep, tmp_path):
+    run = tmp_path / "run"
+    lockstep.train(run, data=put(tmp_path / "set", "a/0.png", "b/0.png"), hidden=2, batch=2)
+    names = ['=1,"2".png', "line\nbreak.png", os.fsdecode(b"\xe9.png"), "sub/\u732b.tif"]
+    new = put(tmp_path / "new", *names)
+    expected = [f"{new}/{name}" for name in (names[0], names[1], r"\xE9.png", names[3])]
+    lockstep("predict", run, data=new, out=tmp_path / "out.csv")
+    with open(tmp_path / "out.csv", newline="", encoding="utf-8") as file:
+        assert [row["file"] for row in csv.DictReader(file)] == expected
+    lockstep("predict", run, data=new, out=tmp_path / "out.h5")
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert [name.decode() for name in file["file"]] == expected

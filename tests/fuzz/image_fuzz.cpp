@@ -1,14 +1,19 @@
-// The code around libjpeg and libpng: error recovery, colour spaces, limits and scaling.
+// The code around libjpeg, libpng and libtiff: error recovery, EXIF, colour spaces, limits and
+// scaling.
 
 #include "data/image/image.hpp"
 #include "fuzz/fuzz.hpp"
 
 void lockstep::test::fuzz_image(std::string_view input) {
   const uint8_t choice = take_choice(input);
-  const Shape shape = {(choice & 1) != 0 ? 1 : 3, 1 + (choice >> 1 & 7), 1 + (choice >> 4)};
+  const auto pixels = static_cast<data::Pixels>(choice % 3);
+  const data::ImageFormat found = data::image_format(input, "image", pixels);
+  const bool converts = found.shape[0] == 1 || found.shape[0] == 3;
+  const int64_t channels = !converts ? found.shape[0] : (choice & 1) != 0 ? 1 : 3;
+  const Shape shape = {channels, 1 + (choice >> 1 & 7), 1 + (choice >> 4)};
   // A valid image this large is slow, and teaches nothing more.
-  if (element_count(data::image_shape(input, "image")) < 1 << 20) {
-    std::vector<std::byte> pixels(element_count(shape));
-    data::decode_image(input, "image", shape, pixels.data());
+  if (element_count(found.shape) < 1 << 20) {
+    std::vector<std::byte> sample(element_count(shape) * byte_size(found.dtype));
+    data::decode_image(input, "image", pixels, {shape, found.dtype}, sample.data());
   }
 }

@@ -1,248 +1,189 @@
+// From a decoder's Bitmap to a sample: alpha, then channels, orientation and size.
+
 #include "data/image/image.hpp"
 
-// jpeglib.h needs FILE and size_t.
-#include <cstdio>
-// It must come before jerror.h.
-#include <jpeglib.h>
-// The codes of its messages.
-#include <jerror.h>
-#include <png.h>
-
 #include <algorithm>
-#include <csetjmp>
 #include <cstring>
+#include <limits>
 
-#include "data/array.hpp"
+#include "data/image/decoder.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::data {
 namespace {
 
-struct Bitmap {
-  Shape shape;                  // {1 or 3, height, width}
-  std::vector<uint8_t> pixels;  // {height, width, channels}
-};
-
-// libjpeg and libpng report errors with longjmp, which must not skip a destructor.
-class Decoder {
- public:
-  explicit Decoder(const std::string& place) : place_(place) {}
-  Decoder(const Decoder&) = delete;
-  Decoder& operator=(const Decoder&) = delete;
-
- protected:
-  // `calls` may call the library, and must have no local with a destructor.
-  template <class Calls>
-  void guarded(const Calls& calls) {
-    if (setjmp(recovery_) != 0) {
-      refuse("{} is a damaged image ({}); replace or remove it", place_, reason_);
-    }
-    calls();
-  }
-
-  [[noreturn]] void give_up(const char* reason) {
-    std::snprintf(reason_, sizeof(reason_), "%s", reason);
-    std::longjmp(recovery_, 1);
-  }
-
-  // `densest` is the most pixels that the format can put in one byte.
-  Shape checked_shape(bool is_grey, int64_t height, int64_t width, int64_t file_bytes,
-                      int64_t densest) const {
-    if (height * width > max_image_pixels) {
-      refuse("{} is an image of {}x{}, beyond the limit of 2^28 pixels", place_, height, width);
-    }
-    if (height * width > densest * file_bytes) {
-      refuse("{} is truncated: {} bytes cannot hold an image of {}x{}", place_, file_bytes, height,
-             width);
-    }
-    return {is_grey ? 1 : 3, height, width};
-  }
-
- private:
-  const std::string& place_;
-  std::jmp_buf recovery_ = {};
-  char reason_[JMSG_LENGTH_MAX] = {};
-};
-
-class JpegDecoder : Decoder {
- public:
-  JpegDecoder(std::string_view file, const std::string& place) : Decoder(place), file_(file) {
-    jpeg_.err = jpeg_std_error(&errors_);
-    jpeg_.client_data = this;
-    errors_.error_exit = on_error;
-    // The library would fill the rest of a truncated image with grey, and only warn.
-    errors_.emit_message = [](j_common_ptr jpeg, int) {
-      if (jpeg->err->msg_code == JWRN_JPEG_EOF || jpeg->err->msg_code == JWRN_HIT_MARKER) {
-        on_error(jpeg);
-      }
-    };
-  }
-  ~JpegDecoder() { jpeg_destroy_decompress(&jpeg_); }
-
-  Shape read_header() {
-    guarded([&] {
-      jpeg_create_decompress(&jpeg_);
-      jpeg_mem_src(&jpeg_, reinterpret_cast<const unsigned char*>(file_.data()), file_.size());
-      jpeg_read_header(&jpeg_, TRUE);
-    });
-    return checked_shape(jpeg_.num_components == 1, jpeg_.image_height, jpeg_.image_width,
-                         std::ssize(file_), 1024);
-  }
-
-  Bitmap decode(const Shape& wanted) {
-    const Shape full = read_header();
-    // Decoding at a half, quarter or eighth of the size skips most of the work.
-    for (unsigned next = 2; next <= 8 && full[1] >= next * wanted[1] && full[2] >= next * wanted[2];
-         next *= 2) {
-      jpeg_.scale_num = 1;
-      jpeg_.scale_denom = next;
-    }
-    guarded([&] { jpeg_start_decompress(&jpeg_); });
-    Bitmap bitmap = {{full[0], jpeg_.output_height, jpeg_.output_width}};
-    std::vector<uint8_t> row(bitmap.shape[2] * jpeg_.output_components);
-    bitmap.pixels.reserve(std::min<int64_t>(element_count(bitmap.shape), 16 << 20));
-    for (int64_t y = 0; y < bitmap.shape[1]; ++y) {
-      uint8_t* start = row.data();
-      guarded([&] { jpeg_read_scanlines(&jpeg_, &start, 1); });
-      append_row(row, bitmap);
-    }
-    return bitmap;
-  }
-
- private:
-  [[noreturn]] static void on_error(j_common_ptr jpeg) {
-    char reason[JMSG_LENGTH_MAX];
-    jpeg->err->format_message(jpeg, reason);
-    static_cast<JpegDecoder*>(jpeg->client_data)
-        ->give_up(jpeg->err->msg_code == JWRN_JPEG_EOF ? "truncated" : reason);
-  }
-
-  // Converts CMYK to RGB. JPEG stores CMYK inverted, following Photoshop: 255 is no ink.
-  void append_row(const std::vector<uint8_t>& row, Bitmap& bitmap) const {
-    const int components = jpeg_.output_components;
-    if (components == bitmap.shape[0]) {
-      bitmap.pixels.insert(bitmap.pixels.end(), row.begin(), row.end());
-      return;
-    }
-    for (size_t at = 0; at < row.size(); at += components) {
-      for (int colour = 0; colour < 3; ++colour) {
-        bitmap.pixels.push_back((row[at + colour % components] * row[at + components - 1] + 127) /
-                                255);
-      }
-    }
-  }
-
-  std::string_view file_;
-  jpeg_decompress_struct jpeg_ = {};
-  jpeg_error_mgr errors_ = {};
-};
-
-class PngDecoder : Decoder {
- public:
-  PngDecoder(std::string_view file, const std::string& place) : Decoder(place), unread_(file) {}
-  ~PngDecoder() { png_destroy_read_struct(&png_, &info_, nullptr); }
-
-  Shape read_header() {
-    const int64_t file_bytes = std::ssize(unread_);
-    guarded([&] {
-      png_ = png_create_read_struct(PNG_LIBPNG_VER_STRING, this, on_error,
-                                    [](png_structp, const char*) {});
-      info_ = png_create_info_struct(png_);
-      if (info_ == nullptr) {
-        give_up("out of memory");
-      }
-      // Text and colour profiles go unused, and their stated lengths would be allocated.
-      png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
-      png_set_read_fn(png_, this, on_read);
-      png_read_info(png_, info_);
-    });
-    return checked_shape((png_get_color_type(png_, info_) & PNG_COLOR_MASK_COLOR) == 0,
-                         png_get_image_height(png_, info_), png_get_image_width(png_, info_),
-                         file_bytes, 1032 * 8 / png_get_bit_depth(png_, info_));
-  }
-
-  Bitmap decode() {
-    Bitmap bitmap = {read_header()};
-    int passes = 1;
-    guarded([&] {
-      png_set_expand(png_);
-      png_set_scale_16(png_);
-      png_set_strip_alpha(png_);
-      passes = png_set_interlace_handling(png_);
-      png_read_update_info(png_, info_);
-    });
-    const size_t row_bytes = bitmap.shape[0] * bitmap.shape[2];
-    for (int64_t row = 0; row < passes * bitmap.shape[1]; ++row) {
-      const size_t at = row % bitmap.shape[1] * row_bytes;
-      bitmap.pixels.resize(std::max(bitmap.pixels.size(), at + row_bytes));
-      guarded([&] { png_read_row(png_, &bitmap.pixels[at], nullptr); });
-    }
-    return bitmap;
-  }
-
- private:
-  [[noreturn]] static void on_error(png_structp png, const char* reason) {
-    static_cast<PngDecoder*>(png_get_error_ptr(png))->give_up(reason);
-  }
-
-  static void on_read(png_structp png, png_bytep out, size_t count) {
-    std::string_view& unread = static_cast<PngDecoder*>(png_get_io_ptr(png))->unread_;
-    if (count > unread.size()) {
-      on_error(png, "truncated");
-    }
-    std::memcpy(out, unread.data(), count);
-    unread.remove_prefix(count);
-  }
-
-  std::string_view unread_;
-  png_structp png_ = nullptr;
-  png_infop info_ = nullptr;
-};
-
-bool is_png(std::string_view start) {
-  return start.starts_with("\x89PNG");
-}
-
-void check_is_image(std::string_view file, const std::string& place) {
+std::unique_ptr<Decoder> open_decoder(std::string_view file, const std::string& place,
+                                      Pixels pixels) {
   if (!is_image(file)) {
     refuse("{} is {}; convert or remove it", place,
-           file.empty() ? "empty" : "neither JPEG nor PNG");
+           file.empty() ? "empty" : "not JPEG, PNG or TIFF");
+  }
+  const auto open = is_jpeg(file) ? jpeg_decoder : is_png(file) ? png_decoder : tiff_decoder;
+  return open(file, place, pixels);
+}
+
+ImageFormat upright_format(const ImageHeader& header, Pixels pixels) {
+  ImageFormat format = header.format;
+  format.shape[0] -= header.alpha >= 0 ? 1 : 0;
+  if (pixels != Pixels::raw && header.swaps_axes()) {
+    std::swap(format.shape[1], format.shape[2]);
+  }
+  if (pixels == Pixels::raw && format.dtype == DType::u16) {
+    format.dtype = DType::u8;
+  }
+  return format;
+}
+
+// The background is mid-grey, on which both black and white drawings can be seen.
+template <class Sample>
+Sample blended(uint32_t colour, uint32_t alpha, bool is_premultiplied) {
+  constexpr uint32_t white = std::numeric_limits<Sample>::max();
+  constexpr uint32_t grey = 128 * (white / 255);
+  const uint32_t covered = is_premultiplied ? std::min(colour, alpha) * white : colour * alpha;
+  return (covered + grey * (white - alpha) + white / 2) / white;
+}
+
+template <class Sample>
+void remove_alpha(std::vector<Sample>& samples, Shape& shape, const ImageHeader& header,
+                  Pixels pixels, const std::string& place) {
+  size_t kept = 0;
+  for (size_t at = 0; at < samples.size(); at += shape[0]) {
+    const Sample alpha = samples[at + header.alpha];
+    const bool blends = alpha != std::numeric_limits<Sample>::max() && pixels != Pixels::raw;
+    if (blends && pixels == Pixels::labels) {
+      refuse("{} has transparent pixels, which have no value as targets; save it without alpha",
+             place);
+    }
+    for (int64_t channel = 0; channel < shape[0]; ++channel) {
+      if (channel != header.alpha) {
+        const Sample colour = samples[at + channel];
+        samples[kept++] = blends ? blended<Sample>(colour, alpha, header.is_premultiplied) : colour;
+      }
+    }
+  }
+  samples.resize(kept);
+  --shape[0];
+}
+
+void round_to_bytes(Bitmap& bitmap) {
+  if (const auto* levels = std::get_if<std::vector<uint16_t>>(&bitmap.samples)) {
+    std::vector<uint8_t> bytes(levels->size());
+    std::ranges::transform(*levels, bytes.begin(), [](int level) { return (level + 128) / 257; });
+    bitmap.samples = std::move(bytes);
   }
 }
 
 // With the weights of ITU-R 601.
-void make_grey(Bitmap& bitmap) {
-  std::vector<uint8_t>& pixels = bitmap.pixels;
-  for (size_t i = 0; i < pixels.size() / 3; ++i) {
-    pixels[i] =
-        (299 * pixels[3 * i] + 587 * pixels[3 * i + 1] + 114 * pixels[3 * i + 2] + 500) / 1000;
+template <class Sample>
+void make_grey(std::vector<Sample>& samples, Shape& shape) {
+  constexpr int rounding = std::is_integral_v<Sample> ? 500 : 0;
+  for (size_t i = 0; i < samples.size() / 3; ++i) {
+    samples[i] =
+        (299 * samples[3 * i] + 587 * samples[3 * i + 1] + 114 * samples[3 * i + 2] + rounding) /
+        1000;
   }
-  pixels.resize(pixels.size() / 3);
-  bitmap.shape[0] = 1;
+  samples.resize(samples.size() / 3);
+  shape[0] = 1;
 }
 
-// Resizes and centre-crops. At equal sizes all weights are 0 or 1, so the pixels stay unchanged.
-void resize_and_crop(const Bitmap& bitmap, const Shape& shape, std::byte* out) {
-  const auto ratio = [&](int axis) {
-    return static_cast<double>(bitmap.shape[axis]) / static_cast<double>(shape[axis]);
+template <class Sample>
+void check_is_grey(const std::vector<Sample>& rgb, const std::string& place) {
+  for (size_t at = 0; at < rgb.size(); at += 3) {
+    if (rgb[at] != rgb[at + 1] || rgb[at] != rgb[at + 2]) {
+      refuse(
+          "{} is in colour, but a mask needs one number for each pixel; save it as a grey or "
+          "palette PNG",
+          place);
+    }
+  }
+}
+
+// An orientation from 2 to 8 names the stored corner that is shown at the top left, and whether
+// stored rows are shown as columns.
+template <class Sample>
+void turn_upright(std::vector<Sample>& samples, Shape& shape, const ImageHeader& header) {
+  const int orientation = header.orientation;
+  const bool from_right = orientation == 2 || orientation == 3 || orientation >= 7;
+  const bool from_bottom =
+      orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
+  const int64_t channels = shape[0];
+  const int64_t row = channels * shape[2];
+  const int64_t corner =
+      (from_right ? row - channels : 0) + (from_bottom ? (shape[1] - 1) * row : 0);
+  int64_t x_step = from_right ? -channels : channels;
+  int64_t y_step = from_bottom ? -row : row;
+  if (header.swaps_axes()) {
+    std::swap(x_step, y_step);
+    std::swap(shape[1], shape[2]);
+  }
+  std::vector<Sample> upright(samples.size());
+  Sample* out = upright.data();
+  for (int64_t y = 0; y < shape[1]; ++y) {
+    for (int64_t x = 0; x < shape[2]; ++x) {
+      out = std::copy_n(&samples[corner + y * y_step + x * x_step], channels, out);
+    }
+  }
+  samples = std::move(upright);
+}
+
+// For the axis of the rows (1) or columns (2), the filter that resizes and centre-crops. At equal
+// sizes all weights are 0 or 1, so the pixels stay unchanged.
+AxisFilter covering_filter(const Shape& from, const Shape& to, int axis, Pixels pixels) {
+  const auto ratio = [&](int i) {
+    return static_cast<double>(from[i]) / static_cast<double>(to[i]);
   };
-  const auto filter = [&](int axis) {
-    const double length = std::min(ratio(1), ratio(2)) * static_cast<double>(shape[axis]);
-    const double start = (static_cast<double>(bitmap.shape[axis]) - length) / 2;
-    return AxisFilter(bitmap.shape[axis], start, length, shape[axis]);
-  };
-  const AxisFilter rows = filter(1);
-  const AxisFilter columns = filter(2);
-  const int64_t channels = bitmap.shape[0];
+  const double length = std::min(ratio(1), ratio(2)) * static_cast<double>(to[axis]);
+  const double start = (static_cast<double>(from[axis]) - length) / 2;
+  AxisFilter filter(from[axis], start, length, to[axis]);
+  if (pixels == Pixels::labels) {  // one tap, on the nearest pixel
+    filter.taps = 1;
+    filter.weights.assign(to[axis], 1);
+    for (int64_t i = 0; i < to[axis]; ++i) {
+      const double centre =
+          start + (static_cast<double>(i) + 0.5) * length / static_cast<double>(to[axis]);
+      filter.first[i] = std::clamp<int64_t>(static_cast<int64_t>(centre), 0, from[axis] - 1);
+    }
+  }
+  return filter;
+}
+
+// Integers are rounded half up. Returns the end of what was written.
+std::byte* store_row(std::span<const float> row, DType dtype, std::byte* out) {
+  if (dtype == DType::f32) {
+    return std::ranges::copy(std::as_bytes(row), out).out;
+  }
+  const auto rounded = [](float value) { return static_cast<int>(2 * value + 1) / 2; };
+  if (dtype == DType::u8) {
+    return std::transform(row.begin(), row.end(), out,
+                          [&](float value) { return static_cast<std::byte>(rounded(value)); });
+  }
+  for (const float value : row) {
+    const auto level = static_cast<uint16_t>(std::min(rounded(value), 65535));
+    std::memcpy(out, &level, sizeof(level));
+    out += sizeof(level);
+  }
+  return out;
+}
+
+template <class Sample>
+void resize_and_crop(const std::vector<Sample>& samples, const Shape& shape, Pixels pixels,
+                     const ImageFormat& format, std::byte* out) {
+  const AxisFilter rows = covering_filter(shape, format.shape, 1, pixels);
+  const AxisFilter columns = covering_filter(shape, format.shape, 2, pixels);
+  // 255 * 257 is 65535, so white stays white among 16-bit images.
+  const bool stretches =
+      sizeof(Sample) == 1 && format.dtype == DType::u16 && pixels != Pixels::labels;
   const auto write_row = [&](std::span<float> row) {
-    out = std::transform(row.begin(), row.end(), out, [](float value) {
-      return static_cast<std::byte>(static_cast<int>(2 * value + 1) / 2);  // rounds half up
-    });
+    for (size_t i = 0; stretches && i < row.size(); ++i) {
+      row[i] *= 257;
+    }
+    out = store_row(row, format.dtype, out);
   };
-  const int64_t plane_bytes = shape[1] * shape[2];
-  for (int64_t channel = 0; channel < shape[0]; ++channel) {
+  const int64_t channels = shape[0];
+  const int64_t plane_bytes = format.shape[1] * format.shape[2] * byte_size(format.dtype);
+  for (int64_t channel = 0; channel < format.shape[0]; ++channel) {
     const auto read_row = [&](int64_t y, int64_t x, std::span<float> row) {
-      const uint8_t* pixel = &bitmap.pixels[(y * bitmap.shape[2] + x) * channels + channel];
+      const Sample* pixel = &samples[(y * shape[2] + x) * channels + channel];
       for (size_t i = 0; i < row.size(); ++i) {
         row[i] = pixel[i * channels];
       }
@@ -257,25 +198,59 @@ void resize_and_crop(const Bitmap& bitmap, const Shape& shape, std::byte* out) {
 
 }  // namespace
 
-bool is_image(std::string_view start) {
-  return is_png(start) || start.starts_with("\xFF\xD8\xFF");
+bool is_jpeg(std::string_view start) {
+  return start.starts_with("\xFF\xD8\xFF");
 }
 
-Shape image_shape(std::string_view file, const std::string& place) {
-  check_is_image(file, place);
-  return is_png(file) ? PngDecoder(file, place).read_header()
-                      : JpegDecoder(file, place).read_header();
+bool is_png(std::string_view start) {
+  return start.starts_with("\x89PNG");
 }
 
-void decode_image(std::string_view file, const std::string& place, const Shape& shape,
-                  std::byte* out) {
-  check_is_image(file, place);
-  Bitmap bitmap =
-      is_png(file) ? PngDecoder(file, place).decode() : JpegDecoder(file, place).decode(shape);
-  if (bitmap.shape[0] > shape[0]) {
-    make_grey(bitmap);
+// The byte order, then 42, or 43 for BigTIFF.
+bool is_tiff(std::string_view start) {
+  if (start.size() < 4 || (!start.starts_with("II") && !start.starts_with("MM"))) {
+    return false;
   }
-  resize_and_crop(bitmap, shape, out);
+  const uint32_t version = unsigned_from(start.substr(2, 2), start[0] == 'M');
+  return version == 42 || version == 43;
+}
+
+bool is_image(std::string_view start) {
+  return is_jpeg(start) || is_png(start) || is_tiff(start);
+}
+
+ImageFormat image_format(std::string_view file, const std::string& place, Pixels pixels) {
+  return upright_format(open_decoder(file, place, pixels)->read_header(), pixels);
+}
+
+void decode_image(std::string_view file, const std::string& place, Pixels pixels,
+                  const ImageFormat& format, std::byte* out) {
+  const std::unique_ptr<Decoder> decoder = open_decoder(file, place, pixels);
+  const ImageHeader header = decoder->read_header();
+  const Shape full = upright_format(header, pixels).shape;
+  const int64_t reduction = std::min(full[1] / format.shape[1], full[2] / format.shape[2]);
+  Bitmap bitmap = decoder->decode(header, pixels == Pixels::labels ? 1 : reduction);
+  if (pixels == Pixels::raw) {
+    round_to_bytes(bitmap);
+  }
+  const auto finish = [&]<class Sample>(std::vector<Sample>& samples) {
+    if constexpr (std::is_integral_v<Sample>) {
+      if (header.alpha >= 0) {
+        remove_alpha(samples, bitmap.shape, header, pixels, place);
+      }
+    }
+    if (bitmap.shape[0] == 3 && format.shape[0] == 1) {
+      if (pixels == Pixels::labels) {
+        check_is_grey(samples, place);
+      }
+      make_grey(samples, bitmap.shape);
+    }
+    if (header.orientation != 1 && pixels != Pixels::raw) {
+      turn_upright(samples, bitmap.shape, header);
+    }
+    resize_and_crop(samples, bitmap.shape, pixels, format, out);
+  };
+  std::visit(finish, bitmap.samples);
 }
 
 }  // namespace lockstep::data

@@ -7,20 +7,36 @@
 #include <string_view>
 #include <vector>
 
+#include "lockstep/core/dtype.hpp"
 #include "lockstep/core/shape.hpp"
 
 namespace lockstep::data {
 
-// image.cpp: JPEG and PNG. Anything wrong with an image is refused, naming `place`.
+// image.cpp: JPEG, PNG and TIFF. Anything wrong with an image is refused, naming `place`.
 
+enum class Pixels {
+  shown,   // upright, and blended with a grey background where they are transparent
+  labels,  // of a mask: upright, with palette indices as they are, and never interpolated
+  raw,     // for runs of checkpoint formats 1 and 2: not turned, without alpha, and in 8 bits
+};
+
+struct ImageFormat {
+  Shape shape;              // {channels, height, width}, without alpha
+  DType dtype = DType::u8;  // u8 or u16, where the highest value is white; or f32 for plain numbers
+};
+
+bool is_jpeg(std::string_view start);
+bool is_png(std::string_view start);
+bool is_tiff(std::string_view start);
 bool is_image(std::string_view start);
 
-// {1 or 3, height, width}, from the header alone.
-Shape image_shape(std::string_view file, const std::string& place);
+// From the header alone.
+ImageFormat image_format(std::string_view file, const std::string& place, Pixels pixels);
 
-// Resizes the image until it covers `shape`, {channels, height, width}, and writes the centre crop.
-void decode_image(std::string_view file, const std::string& place, const Shape& shape,
-                  std::byte* out);
+// Resizes the image until it covers `format`, and writes the centre crop. Grey and colour convert
+// to each other, and a dtype widens. Any other channels or dtype must be the image's own.
+void decode_image(std::string_view file, const std::string& place, Pixels pixels,
+                  const ImageFormat& format, std::byte* out);
 
 // resample.cpp: bilinear resizing. When an image shrinks, the triangle filter widens to cover every
 // pixel, as in Pillow and in PyTorch with antialias=True.
