@@ -27,6 +27,7 @@ build     libzip-dev                   header  zip.h                           l
 build     libjpeg-dev                  header  jpeglib.h                       libjpeg-turbo
 build     libpng-dev                   header  png.h                           libpng
 build     libtiff-dev                  header  tiffio.h                        LibTIFF
+build     libicu-dev                   header  unicode/normalizer2.h           ICU
 build     libpcre2-dev                 header  pcre2.h                         PCRE2
 build     libonnx-dev                  header  ${ONNX_PROTO:-onnx/onnx.proto}  ONNX
 build     libprotobuf-dev              header  google/protobuf/message.h       protobuf

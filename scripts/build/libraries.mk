@@ -25,4 +25,4 @@ LIBRARY_CPPFLAGS := -DOMPI_SKIP_MPICXX $(addprefix -isystem ,$(ROOT_INCLUDES)) \
 	$(patsubst -I%,-isystem %,$(filter-out -I/usr/include,$(MPI_CPPFLAGS) $(HDF5_CPPFLAGS) $(LZF_CPPFLAGS)))
 LIBRARY_LIBS := $(addprefix -L,$(ROOT_LIBDIRS)) $(addprefix -Wl$(comma)-rpath$(comma),$(ROOT_LIBDIRS)) \
 	$(MPI_LIBS) $(HDF5_LIBS) -lboost_program_options -lfmt -lxxhash -lz \
-	-llzf -lzip -ljpeg -lpng -ltiff -lpcre2-8 $(PROTOBUF_LIBS) -lsentencepiece -lsentencepiece_train
+	-llzf -lzip -ljpeg -lpng -ltiff -lpcre2-8 -licuuc $(PROTOBUF_LIBS) -lsentencepiece -lsentencepiece_train

@@ -34,6 +34,7 @@ def lockstep_logits(program: str, model: str, weights: str, x: torch.Tensor) -> 
         with h5py.File(data, "w") as file:
             file.update(x=x.numpy(), y=range(len(x)))
         load = ["--model", model, "--classes", str(CLASSES), "--init-from", weights]
+        load += ["--divide-by", "1", "--mean", "0", "--std", "1"]  # x is normalised already
         for command in (
             ["train", *load, "--batch", "1", "--steps", "0", "--out", run],
             ["predict", run, "--out", logits],

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "lockstep/core/text.hpp"
+#include "lockstep/data/raw_pixels.hpp"
 #include "lockstep/data/tokenizer.hpp"
 
 namespace lockstep {
@@ -74,6 +75,7 @@ void migrate(Checkpoint& checkpoint, const std::string& run_json) {
     checkpoint.record.schema =
         schema_from_names(checkpoint.record, nlohmann::json::parse(run_json));
     checkpoint.record.parameters = parameters_with_slots(checkpoint);
+    checkpoint.record.assets[raw_pixels_asset] = "1";
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "data/axes.hpp"
 #include "data/order.hpp"
+#include "data/readers/image_files.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/decode.hpp"
@@ -55,6 +56,12 @@ std::vector<Number> read_decoded(const Rows& rows, int64_t first, int64_t count)
       "{}: value {} is {}, but the model takes whole numbers that fit int32; correct it, or export "
       "the model with a float input",
       place, index, value);
+}
+
+// Whether each class is named after its label, as the folders "0" to "9" are.
+bool are_own_labels(const std::vector<std::string>& classes, int64_t label) {
+  return std::ranges::all_of(classes,
+                             [&](const auto& name) { return name == std::to_string(label++); });
 }
 
 }  // namespace
@@ -216,6 +223,13 @@ void Source::resolve_class_names(const DataRequest& request) {
   std::vector<std::string>& names = info_.fields.back().classes;
   names = class_names(request.schema);
   const bool model_has_names = !names.empty();
+  if (model_has_names && found.empty() && request.use == DataUse::training && classes_ == 0 &&
+      !are_own_labels(names, info_.fields.back().label_offset)) {
+    refuse(
+        "{} numbers its classes, but the weights were trained on {}; give --classes {} if the "
+        "labels count these in order, or for other classes --init-from with --replace-head",
+        request.recipe.path, name_list(names), names.size());
+  }
   if (names.empty()) {
     names.assign(found.begin(), found.end());
     sort_class_names(names);
@@ -385,7 +399,7 @@ std::string Source::place(size_t field, int64_t row) const {
 
 std::string Source::file_name(int64_t row) const {
   const Shard& shard = shard_of(row);
-  return shard.contents.file_name ? shard.contents.file_name(row - shard.first) : "";
+  return shard.contents.file_name ? name_as_text(shard.contents.file_name(row - shard.first)) : "";
 }
 
 std::vector<std::string> Source::files() const {
