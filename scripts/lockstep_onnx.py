@@ -2,34 +2,48 @@
 
 A plain torch.onnx.export() is for inference: it folds batch norm away, renames and merges
 parameters, and does not say which tensors are buffers. docs/onnx.md has the round trip.
+
+ONNX holds one forward pass. So export() first runs the module, and refuses what one pass cannot
+hold. It then exports, and compares the exported program's outputs and gradients with the module's.
 """
 
 import contextlib
 import copy
 import os
+import pickle
+import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
+import numpy
 import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["export"]
+__all__ = ["accept", "export"]
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Batch = tuple[Tensor, ...]
 
 # Protobuf ends at 2 GiB. Larger weights go into PATH.data.
 MAX_BYTES_INSIDE = 1800 << 20
 WRAPPED = "module."
+# The exporter takes an extent of 1 for a constant. The checks use other sizes than the export.
+EXPORTED_ROWS = 3
+FEWER_ROWS = 2
+MORE_ROWS = 5
 
 
 def export(
     module: nn.Module,
-    samples: Tensor,
+    samples: Tensor | dict[str, Tensor],
     path: str | os.PathLike[str],
     *,
     loss: Loss | None = None,
@@ -38,35 +52,71 @@ def export(
 ) -> None:
     """Writes `module`, with its present weights, for `lockstep train --model PATH`.
 
-    `samples` is an example batch, of any size. `loss(module(samples), targets)` gives a loss for
-    each sample; train such a file with `--loss output`.
+    `samples` is an example batch, of any size. For a module with several inputs it is a dict of
+    forward()'s arguments, in their order, under the names that their arrays have in the data.
+    `loss(module(samples), targets)` gives a loss for each sample or position; train such a file
+    with `--loss output`.
 
     A module in eval mode is exported in training mode. In a module that is in training mode,
     layers that you put in eval mode stay so. The module itself does not change.
+
+    Raises ValueError if lockstep would train or predict otherwise than PyTorch.
     """
     if (loss is None) != (targets is None):
         raise ValueError("give loss and example targets together")
-    # The exporter takes an extent of 1 for a constant.
-    given = [samples] if targets is None else [samples, targets]
-    inputs = tuple(torch.cat([x[:1].detach().cpu()] * 3) for x in given)
+    examples = dict(samples) if isinstance(samples, dict) else {"samples": samples}
+    if targets is not None:
+        examples["targets"] = targets
+    batches = {
+        rows: tuple(x.detach()[torch.arange(rows) % len(x)].cpu() for x in examples.values())
+        for rows in (FEWER_ROWS, EXPORTED_ROWS, MORE_ROWS)
+    }
+    _refuse_backward_hooks(module)
+    if isinstance(loss, nn.Module):
+        _refuse_backward_hooks(loss)
+        loss = copy.deepcopy(loss).cpu()
     traced = copy.deepcopy(module).cpu()
     if not traced.training:
         traced.train()
     roles, aliases = _roles(traced)
     state = traced.state_dict()
+    wrapper = _Wrapper(traced, loss)
 
-    wrapper = _Wrapper(traced, copy.deepcopy(loss) if isinstance(loss, nn.Module) else loss)
-    _prepare(traced)
-    check = _try_forward_pass(wrapper, inputs)
-    wrapper.needs_detach = check.saw_padding or bool(check.data_views)
-    model = _convert(wrapper, inputs, opset)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        _prepare(traced)
+        trial = _try_forward_pass(wrapper, batches[FEWER_ROWS])
+        _check_repeatable(wrapper, batches[FEWER_ROWS])
+        _check_eval_mode(wrapper, batches[FEWER_ROWS])
+        mixes_samples = _mixes_samples(wrapper, batches[FEWER_ROWS], batches[MORE_ROWS])
+        with wrapper.rewritten(trial):
+            program = _convert(wrapper, batches[EXPORTED_ROWS], list(examples), opset)
+        _check_any_batch_size(program.exported_program)
+        _check_program(wrapper, program.exported_program, batches[FEWER_ROWS], batches[MORE_ROWS])
+
+    model = program.model_proto
     _restore_names(model.graph, aliases)
     _store_state(model.graph, {name: state[name] for name in roles})
     _drop_notes(model.graph)
     labels = {f"lockstep.role:{name}": role for name, role in roles.items()}
     labels |= {f"lockstep.alias:{second}": first for second, first in aliases.items()}
+    if mixes_samples:
+        labels["lockstep.mixes_samples"] = "true"
     onnx.helper.set_model_props(model, labels)
     _save(model, os.fspath(path), sum(state[name].nbytes for name in roles))
+
+
+def accept(path: str | os.PathLike[str]) -> None:
+    """Marks a file from another exporter as the model to train, whatever it was exported from."""
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    labels = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, labels | {"lockstep.accepted": "true"})
+    partial = f"{os.fspath(path)}.partial"
+    onnx.save(model, partial, format="protobuf")
+    os.replace(partial, path)
+
+
+# ---- The module as it is exported
 
 
 class _Wrapper(nn.Module):
@@ -74,19 +124,35 @@ class _Wrapper(nn.Module):
         super().__init__()
         self.module = module
         self.loss = loss
-        self.needs_detach = False
+        self.rewrites: list[Callable[[], Any]] = []
 
-    def forward(self, samples: Tensor, targets: Tensor | None = None) -> Any:
-        with _ExplicitDetach() if self.needs_detach else contextlib.nullcontext():
-            output = self.module(samples)
-        if not isinstance(output, Tensor):
-            raise ValueError(f"the module must return one tensor, not a {type(output).__name__}")
-        if self.loss is None or targets is None:
-            return output
-        losses = self.loss(output, targets)
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        with contextlib.ExitStack() as stack:
+            for rewrite in self.rewrites:
+                stack.enter_context(rewrite())
+            output = self.predict(*inputs)
+            if self.loss is None:
+                return (output,)
+            losses = self.loss(output, inputs[-1])
         if losses.dim() == 0:
             raise ValueError('the loss must give a value for each sample: use reduction="none"')
         return losses, output
+
+    def predict(self, *inputs: Tensor) -> Tensor:
+        output = self.module(*(inputs if self.loss is None else inputs[:-1]))
+        if not isinstance(output, Tensor):
+            raise ValueError(f"the module must return one tensor, not a {type(output).__name__}")
+        return output
+
+    @contextlib.contextmanager
+    def rewritten(self, trial: "_Trial") -> Iterator[None]:
+        """Both rewrites slow the export, so only a module that needs one gets it."""
+        if trial.stops_gradients:
+            self.rewrites.append(_ExplicitDetach)
+        if trial.calls_len:
+            self.rewrites.append(_symbolic_len)
+        yield
+        self.rewrites.clear()
 
 
 def _roles(module: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
@@ -117,19 +183,37 @@ def _has_padding(func: Any, kwargs: dict[str, Any]) -> bool:
     return func is F.embedding and kwargs.get("padding_idx") is not None
 
 
+def _is_under_no_grad(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether no_grad() or inference_mode() cuts these operands off from their gradient."""
+    # An autograd.Function also runs without gradients, and with forward-mode ones off too.
+    is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    if torch.is_grad_enabled() or is_in_function:
+        return False
+    return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs)))
+
+
 class _ExplicitDetach(TorchFunctionMode):
-    """Uses detach() for padding_idx, which ONNX lacks, and for .data, which breaks the exporter."""
+    """Spells no_grad(), padding_idx and .data with detach(), which alone survives the export."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__self__", None) is Tensor.data and len(args) == 1:
             return args[0].detach()
         result = func(*args, **kwargs)
+        if _is_under_no_grad(args, kwargs):
+            has_tensors = any(isinstance(x, Tensor) for x in tree_leaves(result))
+            return tree_map_only(Tensor, Tensor.detach, result) if has_tensors else result
         if not _has_padding(func, kwargs):
             return result
         ids, table = args
         is_padding = (ids == kwargs["padding_idx"] % table.shape[0]).unsqueeze(-1)
         return torch.where(is_padding, result.detach(), result)
+
+
+def _symbolic_len() -> Any:
+    """len() must return an int, which would fix the batch size. shape[0] stays a symbol."""
+    plain = len
+    return mock.patch("builtins.len", lambda x: x.shape[0] if isinstance(x, Tensor) else plain(x))
 
 
 def _prepare(module: nn.Module) -> None:
@@ -138,15 +222,42 @@ def _prepare(module: nn.Module) -> None:
         # eval() would also stop a dropout inside the layer.
         if isinstance(layer, _BatchNorm) and layer.track_running_stats:
             layer.training = False
+    # A layer that starts at zero would hide the layers around it from the checks. The file gets
+    # its weights from the state_dict, which keeps the old values.
+    for parameter in module.parameters():
+        if parameter.requires_grad and not parameter.any():
+            parameter.data = 0.02 * torch.rand_like(parameter)
 
 
-class _DroppedFeatureCheck(TorchFunctionMode):
-    """Refuses, or warns of, what the exporter would silently drop."""
+# ---- Checks that need no export
+
+
+def _refuse_hook(owner: str) -> None:
+    raise ValueError(
+        f"{owner} has a hook on its gradient, which ONNX cannot hold; remove the hook. Write a "
+        "mask or a factor m as x * m + (x * (1 - m)).detach(), or use --clip-norm or "
+        "--gradient-factor"
+    )
+
+
+def _refuse_backward_hooks(module: nn.Module) -> None:
+    """Takes the original, because a copy of a parameter has no hooks."""
+    for name, parameter in module.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            _refuse_hook(name)
+    for name, layer in module.named_modules():
+        if layer._get_backward_pre_hooks() or any(layer._get_backward_hooks()):
+            _refuse_hook(name or "the module")
+
+
+class _Trial(TorchFunctionMode):
+    """Notes what the export must rewrite, and refuses arguments that the exporter would drop."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.own = {id(parameter) for parameter in module.parameters()}
-        self.saw_padding = False
+        self.stops_gradients = False
+        self.calls_len = False
         # Each tensor.data counts its writes apart from the tensor.
         self.data_views: list[tuple[Tensor, Tensor]] = []
 
@@ -166,18 +277,16 @@ class _DroppedFeatureCheck(TorchFunctionMode):
             raise ValueError("ONNX has no divisor_override; scale the pool's result instead")
         if func is F.embedding and kwargs.get("scale_grad_by_freq"):
             raise ValueError("ONNX has no scale_grad_by_freq; leave it out")
-        self.saw_padding = self.saw_padding or _has_padding(func, kwargs)
+        if func is Tensor.register_hook:
+            _refuse_hook("a tensor in the forward pass")
+        if func in (Tensor.detach_, torch.detach_) and args[0].requires_grad:
+            raise ValueError("the exporter drops x.detach_(); write x = x.detach()")
+        self.calls_len |= func is Tensor.__len__
+        self.stops_gradients |= _has_padding(func, kwargs) or _is_under_no_grad(args, kwargs)
         result = func(*args, **kwargs)
         if getattr(func, "__self__", None) is Tensor.data and result is not None:
             self.data_views.append((args[0], result))
-        is_cut = not torch.is_grad_enabled() and func not in (torch.detach, Tensor.detach)
-        is_value = isinstance(result, Tensor) and result.is_floating_point()
-        if is_cut and is_value and any(getattr(x, "requires_grad", False) for x in args):
-            warnings.warn(
-                "the module computes under no_grad() or in a custom autograd.Function, but "
-                "lockstep will differentiate that part as it stands; detach() stops a gradient",
-                stacklevel=2,
-            )
+            self.stops_gradients = True
         return result
 
 
@@ -215,22 +324,178 @@ class _Snapshot:
         )
 
 
-def _try_forward_pass(wrapper: _Wrapper, inputs: tuple[Tensor, ...]) -> _DroppedFeatureCheck:
+def _try_forward_pass(wrapper: _Wrapper, inputs: Batch) -> _Trial:
     before = _registered(wrapper)
     # A plain attribute may be replaced, as weight_norm does, but not written to.
     snapshots = {name: _Snapshot(x) for name, x in (before | _plain_attributes(wrapper)).items()}
-    check = _DroppedFeatureCheck(wrapper.module)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), check:
-        wrapper(*inputs)
+    with _Trial(wrapper.module) as trial:
+        wrapper(*_copies(inputs))
     changed = [name for name, x in _registered(wrapper).items() if x is not before.get(name)]
-    changed += [name for name, x in snapshots.items() if not x.is_intact(check.data_views)]
+    changed += [name for name, x in snapshots.items() if not x.is_intact(trial.data_views)]
     if changed:
         raise ValueError(
             f"the forward pass changes {changed[0].removeprefix(WRAPPED)}, but of such state "
             "lockstep moves only the running statistics of nn.BatchNorm layers; use one of those, "
             "or compute a new tensor and leave this one as it is"
         )
-    return check
+    return trial
+
+
+def _copies(inputs: Batch) -> Batch:
+    """A module may write to its input."""
+    return tuple(x.clone() for x in inputs)
+
+
+class _WithoutDropout(TorchDispatchMode):
+    """Replaces each random mask by its mean, as lockstep does outside training."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aten = torch.ops.aten
+        if func is aten.bernoulli_.float:
+            return args[0].fill_(args[1] if args[1:] else 0.5)
+        if func is aten.bernoulli.p:
+            return torch.full_like(args[0], args[1])
+        if func is aten.native_dropout.default:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        if func is aten.native_dropout_backward.default:
+            return args[0].clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _outputs(function: Callable[..., Any], inputs: Batch) -> list[Tensor]:
+    with _WithoutDropout():
+        return [x.detach() for x in tree_leaves(function(*_copies(inputs)))]
+
+
+def _size(x: Tensor) -> float:
+    return float(x.double().nan_to_num(0, 0, 0).norm())
+
+
+def _differ(ours: Tensor, theirs: Tensor, tolerance: float = 1e-4, noise: float = 0) -> bool:
+    """By more than another order of float32 operations explains."""
+    if ours.shape != theirs.shape:
+        return True
+    return _size(ours.double() - theirs.double()) > tolerance * _size(ours) + noise
+
+
+def _python_state(wrapper: _Wrapper) -> dict[str, bytes]:
+    """The random generators and the modules' numbers, by the name that a message gives them."""
+    kinds = (int, float, numpy.number, random.Random, numpy.random.Generator)
+    state = {
+        f"{prefix}.{name}".removeprefix(WRAPPED): x
+        for prefix, layer in wrapper.named_modules()
+        for name, x in vars(layer).items()
+        if isinstance(x, (*kinds, numpy.random.RandomState))
+    }
+    state["Python's random generator"] = random.getstate()
+    state["NumPy's random generator"] = numpy.random.get_state()
+    return {name: pickle.dumps(x) for name, x in state.items()}
+
+
+def _check_repeatable(wrapper: _Wrapper, inputs: Batch) -> None:
+    """Follows the trial, in which the module may have filled a cache."""
+    before, generator = _python_state(wrapper), torch.get_rng_state()
+    first, second = _outputs(wrapper, inputs), _outputs(wrapper, inputs)
+    advice = (
+        "The export would keep one call's values for ever. Draw random numbers with dropout or "
+        "bernoulli_(), and keep no state between calls"
+    )
+    for name, state in _python_state(wrapper).items():
+        if state != before.get(name):
+            raise ValueError(f"each forward pass changes {name}. {advice}")
+    if not torch.equal(generator, torch.get_rng_state()):
+        raise ValueError(
+            "the forward pass draws random numbers, as torch.rand() does, but lockstep draws "
+            "only those of dropout and of bernoulli_() with one probability; use one of these"
+        )
+    if any(_differ(a, b, tolerance=1e-6) for a, b in zip(first, second, strict=True)):
+        raise ValueError(f"two forward passes on the same samples differ. {advice}")
+
+
+def _check_eval_mode(wrapper: _Wrapper, inputs: Batch) -> None:
+    """lockstep evaluates and predicts with the training graph, less its dropout."""
+    expected = _outputs(wrapper, inputs)
+    modes = {layer: layer.training for layer in wrapper.modules()}
+    generator = torch.get_rng_state()
+    outputs = wrapper.eval()(*_copies(inputs))
+    for layer, training in modes.items():
+        layer.training = training
+    if not torch.equal(generator, torch.get_rng_state()):
+        raise ValueError(
+            "the module draws random numbers in eval mode too, but lockstep's eval and predict "
+            "turn dropout off; pass training=self.training to it, or dropout_p=0 in eval mode"
+        )
+    if any(_differ(a, b.detach()) for a, b in zip(expected, outputs, strict=True)):
+        raise ValueError(
+            "in eval mode the module computes something else than in training without dropout, "
+            "but ONNX holds one forward pass for both. Remove the branch on self.training; use "
+            "nn.Dropout for AlphaDropout, and divide a mask of bernoulli_(p) by p"
+        )
+
+
+def _mixes_samples(wrapper: _Wrapper, few: Batch, more: Batch) -> bool:
+    """Whether a sample's results depend on the other samples, or on their number."""
+    pairs = zip(_outputs(wrapper, few), _outputs(wrapper, more), strict=True)
+    return any(_differ(alone, among[:FEWER_ROWS], tolerance=1e-3) for alone, among in pairs)
+
+
+# ---- Checks of the exported program
+
+
+def _check_any_batch_size(program: torch.export.ExportedProgram) -> None:
+    """Where the module's code depends on the batch size, the exporter narrows that size."""
+    name = program.graph_signature.user_inputs[0]
+    rows = next(node for node in program.graph.nodes if node.name == name).meta["val"].shape[0]
+    sizes = None if isinstance(rows, int) else program.range_constraints.get(rows.node.expr)
+    if sizes is None or sizes.lower > FEWER_ROWS or sizes.upper < 2**31:
+        raise ValueError(
+            "the module fixes the batch size or branches on it, as int(x.shape[0]) and a loop "
+            "over the samples do; use x.shape[0] in shapes only, and compute on the whole batch"
+        )
+
+
+def _gradients(
+    function: Callable[..., Any], inputs: Batch, parameters: Sequence[Tensor], scale: float
+) -> list[Tensor]:
+    with _WithoutDropout():
+        output = function(*_copies(inputs))[0]
+        if not output.requires_grad or not parameters:
+            return [torch.zeros_like(x) for x in parameters]
+        weights = scale * torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+        for x in parameters:
+            x.grad = None
+        (output * weights).sum().backward()
+    return [torch.zeros_like(x) if x.grad is None else x.grad for x in parameters]
+
+
+def _check_program(
+    wrapper: _Wrapper, program: torch.export.ExportedProgram, few: Batch, more: Batch
+) -> None:
+    exported = program.module()
+    trained = {name: x for name, x in wrapper.named_parameters() if x.requires_grad}
+    # The program shares the module's parameters. A backward() that clips shows at a large scale.
+    parameters = list(trained.values())
+    for inputs, scale in ((few, 1.0), (more, 1e4)):
+        if any(map(_differ, _outputs(wrapper, inputs), _outputs(exported, inputs))):
+            raise ValueError(
+                f"for a batch of {len(inputs[0])} the exported program's output is not the "
+                "module's; compute with tensors only, not with Python or NumPy values from them"
+            )
+        expected = _gradients(wrapper, inputs, parameters, scale)
+        got = _gradients(exported, inputs, parameters, scale)
+        # A gradient that is 0 in theory, as that of attention's key bias, is rounding noise.
+        noise = 1e-6 * max(map(_size, expected), default=0)
+        for name, ours, theirs in zip(trained, expected, got, strict=True):
+            if _differ(ours, theirs, tolerance=5e-3, noise=noise):
+                raise ValueError(
+                    f"the export changes the gradient of {name.removeprefix(WRAPPED)}. ONNX holds "
+                    "no custom autograd backward(), no hook and no write under no_grad(); write "
+                    "it with detach(), as f(x).detach() + g(x) - g(x).detach() for the value of f "
+                    "with the gradient of g"
+                )
+
+
+# ---- The file
 
 
 def _bernoulli(like: Any, p: float = 0.5, generator: Any = None) -> Any:
@@ -241,26 +506,26 @@ def _bernoulli(like: Any, p: float = 0.5, generator: Any = None) -> Any:
     return op.Dropout(mean, op.Constant(value_float=1 - p))[0]
 
 
-def _convert(wrapper: _Wrapper, inputs: tuple[Tensor, ...], opset: int) -> onnx.ModelProto:
+def _convert(wrapper: _Wrapper, inputs: Batch, names: list[str], opset: int) -> Any:
     batch = torch.export.Dim("batch")
     with warnings.catch_warnings():
         # The exporter warns of training mode, which is the aim here, and of deprecations in itself.
         warnings.filterwarnings("ignore", "(?s).*training mode")
+        warnings.filterwarnings("ignore", ".*The axis name: batch")
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", FutureWarning)
-        program = torch.onnx.export(
+        return torch.onnx.export(
             wrapper,
             inputs,
-            input_names=["samples", "targets"][: len(inputs)],
-            output_names=["loss", "output"][-len(inputs) :],
+            input_names=names,
+            output_names=["output"] if wrapper.loss is None else ["loss", "output"],
             opset_version=opset,
             dynamo=True,
             optimize=False,
             verbose=False,
-            dynamic_shapes=tuple({0: batch} for _ in inputs),
+            dynamic_shapes=(tuple({0: batch} for _ in inputs),),
             custom_translation_table={torch.ops.aten.bernoulli.p: _bernoulli},
         )
-    return program.model_proto
 
 
 def _restore_names(graph: onnx.GraphProto, aliases: dict[str, str]) -> None:

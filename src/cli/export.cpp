@@ -59,8 +59,9 @@ ExitCode run_export(const Invocation& invocation) {
 
   std::vector<TensorView> tensors = model_tensors(checkpoint);
   const int64_t step = record.step;
+  std::vector<std::string> signature;
   if (writes_onnx) {
-    write_onnx(out, record.assets, tensors);
+    signature = write_onnx(out, record.recipe, record.schema, record.assets, tensors);
   } else {
     const auto buffers = is_imported ? onnx_buffers(record.assets) : std::vector<NamedTensor>();
     complete_state_dict(record, buffers, tensors);
@@ -74,6 +75,9 @@ ExitCode run_export(const Invocation& invocation) {
     print_json({{"step", step}, {"tensors", std::ssize(tensors)}, {"out", out}});
   } else {
     fmt::print("wrote {} of step {} to {}\n", counted(std::ssize(tensors), "tensor"), step, out);
+    for (const std::string& part : signature) {
+      fmt::print("  {}\n", part);
+    }
   }
   return ExitCode::finished;
 }

@@ -252,6 +252,7 @@ OnnxFile OnnxFile::parse(std::string_view bytes, const std::string& origin) {
 
 OnnxFile::OnnxFile(std::shared_ptr<OnnxContent> content) {
   constexpr int graph_metadata_field = 16;
+  remove_onnx_stored_steps(*content->model.mutable_graph());
   const onnx::GraphProto& proto = content->model.graph();
   for (const auto& opset : content->model.opset_import()) {
     graph_.opset = is_standard_domain(opset.domain()) ? opset.version() : graph_.opset;

@@ -23,4 +23,7 @@ bool onnx_has_values(const onnx::TensorProto& tensor);
 
 OnnxArray onnx_array(const OnnxContent& content, const onnx::TensorProto& tensor);
 
+void apply_onnx_additions(onnx::ModelProto& model, const OnnxAdditions& additions);
+void remove_onnx_stored_steps(onnx::GraphProto& graph);  // see onnx_stored_prefix
+
 }  // namespace lockstep

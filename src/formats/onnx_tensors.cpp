@@ -256,7 +256,7 @@ std::string OnnxFile::bytes_without(const std::set<std::string>& names) const {
 }
 
 void OnnxFile::write(const std::string& path, const std::vector<TensorView>& tensors,
-                     int64_t max_bytes) const {
+                     const OnnxAdditions& additions, int64_t max_bytes) const {
   onnx::ModelProto model = content_->model;
   std::map<std::string, const TensorView*> given;
   std::set<std::string> trained;
@@ -308,6 +308,7 @@ void OnnxFile::write(const std::string& path, const std::vector<TensorView>& ten
   for (onnx::NodeProto& node : *model.mutable_graph()->mutable_node()) {
     end_training_mode(node, trained, used);
   }
+  apply_onnx_additions(model, additions);
   AtomicFile file(path);
   file.write(model.SerializeAsString());
   if (data) {

@@ -1,6 +1,7 @@
 """The ONNX fixtures, which scripts/reference/make_onnx_fixture.py writes."""
 
 import json
+import shutil
 import tarfile
 
 import numpy as np
@@ -23,12 +24,22 @@ EXPORTS = [f"{name}-{how}" for name in FAMILIES for how in ("dynamo", "torchscri
 EXPORTS += ["tagger-dynamo"]
 
 
+def accepted(model, out):
+    """As lockstep_onnx.accept(). Protobuf merges an appended field, here 14, into the message."""
+    entry = b"\x0a\x11lockstep.accepted\x12\x04true"
+    out.write_bytes(model.read_bytes() + bytes([14 << 3 | 2, len(entry)]) + entry)
+    return out
+
+
 class OnnxFiles:
     def __init__(self, folder):
         self.folder = folder
         with tarfile.open(ROOT / "tests/fixtures/onnx.tar.xz") as archive:
             for member in archive:
                 (folder / member.name).write_bytes(archive.extractfile(member).read())
+        # TorchScript's exporter does not say that the class token is a parameter.
+        shutil.copy(self.model("vit-old"), self.model("vit-unmarked"))
+        accepted(self.model("vit-unmarked"), self.model("vit-old"))
 
     def model(self, name):
         return self.folder / f"{name}.onnx"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from files import read_hdf5, read_safetensors, write_hdf5, write_safetensors
 from layouts import check_one_result
-from onnx_files import EXPORTS, FAMILIES, OnnxFiles
+from onnx_files import EXPORTS, FAMILIES, OnnxFiles, accepted
 from runner import BUILD, Lockstep, checkpoints, metrics, tools_python
 
 TOLERANCE = 1e-4
@@ -242,23 +242,28 @@ def test_half_precision_stays_near(lockstep, onnx, tmp_path, family, precision):
 
 
 @pytest.mark.parametrize(
-    ("name", "family", "warning"),
+    ("name", "fault"),
     [
-        ("resnet-inference", None, "folded batch norm"),
-        ("resnet-inference-old", None, "folded batch norm"),
-        ("vit-inference", None, "has no dropout"),
-        ("gpt-inference", None, "load_state_dict will not"),
-        ("gpt-inference-old", None, "load_state_dict will not"),
-        ("vit-old", None, "class_token, positions will be trained"),
-        ("signal-dynamo", None, "no gradient reaches unused.bias, unused.weight"),
-        ("centred", "mlp", "sees one grain at a time"),
+        ("resnet-inference", "folded batch norm"),
+        ("resnet-inference-old", "folded batch norm"),
+        ("gpt-inference", "the file lacks"),
+        ("gpt-inference-old", "replaced weights"),
+        ("vit-unmarked", "whether class_token, positions are parameters"),
     ],
 )
-def test_a_doubtful_file_trains_with_a_warning(lockstep, onnx, tmp_path, name, family, warning):
-    recipe = onnx.recipe(name, family) | ({"sample_shape": 12} if name == "centred" else {})
-    assert warning in lockstep("train", **recipe, steps=1, out=tmp_path).stderr
-    if "inference" in name and "resnet" not in name:
-        assert_close(metrics(tmp_path, "train")[0]["loss"], onnx.arrays(name), "loss")
+def test_a_file_that_may_not_be_its_module_is_refused_until_accepted(
+    lockstep, onnx, tmp_path, name, fault
+):
+    recipe = onnx.recipe(name) | {"steps": 1, "out": tmp_path / "run"}
+    assert fault in lockstep.refusal("train", **recipe)
+    lockstep("train", **recipe | {"model": accepted(recipe["model"], tmp_path / "net.onnx")})
+    if "resnet" not in name:
+        assert_close(metrics(tmp_path / "run", "train")[0]["loss"], onnx.arrays(name), "loss")
+
+
+def test_parameters_that_no_gradient_reaches_are_named(lockstep, onnx, tmp_path):
+    stderr = lockstep("train", **onnx.recipe("signal-dynamo"), steps=1, out=tmp_path).stderr
+    assert "no gradient reaches unused.bias, unused.weight" in stderr
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ WEIGHT = np.array([0.5, -1, 2, 0.25])
 X = np.sin(np.arange(16.0)).reshape(4, 4)
 Y = np.cos(np.arange(16.0)).reshape(4, 4)
 # The producer tells lockstep that initializers are the module's state, as in TorchScript's files.
-MODEL = """<ir_version: 8, opset_import: ["": 18], producer_name: "pytorch">
+MODEL = """<ir_version: 8, opset_import: ["": 18], producer_name: "pytorch",
+metadata_props: ["lockstep.accepted": "true"]>
 net ({dtype}[N, 4] x) => (float[N, 4] y)
 <float[4] weight = {{0.5, -1, 2, 0.25}}, float[4] angles = {{1, 2, 3, 4}}> {{ {nodes} }}"""
 SAVE = "import sys, onnx.parser; onnx.save(onnx.parser.parse_model(sys.argv[1]), sys.argv[2])"

@@ -1,6 +1,7 @@
 """Modules and losses that ONNX holds badly: they train as in PyTorch, or are refused."""
 
 import copy
+import random
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from runner import Lockstep, metrics  # noqa: E402
 
 lockstep = Lockstep()
 X = torch.linspace(-2, 2, 32).sin().view(8, 4)
+RANDOM = np.random.default_rng(0)
 LABELS = torch.tensor([0, 1] * 4)
 
 
@@ -55,13 +57,13 @@ def recipe(model, x, y, loss=None):
     return files | step | {"loss": "output" if loss else None}
 
 
-def check_step(model, x, y, loss):
+def check_step(model, x, y, loss, reference=None, **options):
     """Against float64, where a sigmoid of 18 is still below 1."""
-    lockstep("train", **recipe(model, x, y, loss))
+    lockstep("train", **recipe(model, x, y, loss) | options)
     lockstep("export", "run", out="end.safetensors")
     end = load_file("end.safetensors")
     x, y = (t.double() if t.is_floating_point() else t for t in (x, y))
-    expected = loss(model.double()(x), y).mean()
+    expected = (reference or loss)(model.double()(x), y).mean()
     expected.backward()
     assert metrics("run", "train")[0]["loss"] == pytest.approx(expected.item(), 1e-4)
     for name, start in model.named_parameters():
@@ -229,11 +231,155 @@ def test_sines_and_indexed_sums_have_the_right_gradient(function):
     check_step(Custom(function), X, LABELS, cross_entropy)
 
 
-@pytest.mark.parametrize("positions", [4, 5])
-def test_a_tie_between_the_class_axes_gets_a_warning(positions):
-    x, y = torch.randn(8, 2, positions), torch.randint(4, (8, positions))
-    stderr = lockstep("train", **recipe(nn.Conv1d(2, 4, 1), x, y)).stderr
-    assert ("axis 2 is taken" in stderr) == (positions == 4)
+@pytest.mark.parametrize("ignored", [-100, 2])
+def test_an_own_loss_leaves_ignored_positions_out_of_its_mean(ignored):
+    model, x, y = nn.Conv1d(2, 4, 1), torch.randn(8, 2, 5), torch.randint(4, (8, 5))
+    y[:3, 1:] = ignored
+    each = nn.CrossEntropyLoss(ignore_index=ignored, reduction="none")
+    check_step(model, x, y, each, reference=nn.CrossEntropyLoss(ignore_index=ignored), grain=3)
+
+
+def test_class_weights_are_refused_with_another_spelling():
+    weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 3]), reduction="none")
+    options = recipe(nn.Linear(4, 2), X, LABELS, weighted)
+    assert "weight[targets]" in lockstep.refusal("train", **options)
+
+
+def scales_without_gradient(self, x):
+    with torch.no_grad():
+        size = self.fc.weight.norm() + self.fc(x).abs().sum(1, keepdim=True)
+    return self.fc(x) / size
+
+
+def scales_in_inference_mode(self, x):
+    with torch.inference_mode():
+        size = self.fc(x).exp()
+    return self.fc(x) * size.clone()
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, limit):
+        context.save_for_backward(x)
+        context.limit = limit
+        return x * x
+
+    @staticmethod
+    def backward(context, gradient):
+        return (2 * gradient * context.saved_tensors[0]).clamp(-context.limit, context.limit), None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        scales_without_gradient,
+        scales_in_inference_mode,
+        lambda self, x: Square.apply(self.fc(x), torch.inf),
+        lambda self, x: self.fc(x.view(len(x), 2, 2).flip(1).flatten(1)),
+    ],
+    ids=["no_grad", "inference_mode", "true backward", "len"],
+)
+def test_what_a_plain_export_would_change_is_kept(function):
+    check_step(Custom(function), X, LABELS, cross_entropy, grain=5)
+
+
+def test_a_forward_hook_is_kept():
+    model = nn.Linear(4, 2)
+    model.register_forward_hook(lambda layer, inputs, output: output.sin())
+    check_step(model, X, LABELS, cross_entropy)
+
+
+def hooks_a_tensor(self, x):
+    h = self.fc(x)
+    h.register_hook(lambda gradient: gradient.clamp(-9, 9))
+    return h
+
+
+def rounds_behind_autograd(self, x):
+    h = self.fc(x)
+    with torch.no_grad():
+        h.mul_(3)
+    return h
+
+
+def warms_up(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return self.fc(x if self.calls < 1000 else -x)
+
+
+def remembers(self, x):
+    self.last = x + getattr(self, "last", 0)
+    return self.fc(self.last)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (hooks_a_tensor, "has a hook"),
+        (lambda self, x: self.fc(x).detach_() + self.fc(x), "detach_"),
+        (lambda self, x: Square.apply(self.fc(x), 50), "changes the gradient of fc"),
+        (rounds_behind_autograd, "changes the gradient of fc"),
+        (lambda self, x: self.fc(x if random.random() > 1e-9 else -x), "Python's random"),
+        (lambda self, x: self.fc(x + np.random.normal()), "NumPy's random"),
+        (lambda self, x: self.fc(x + RANDOM.normal()), "two forward passes"),
+        (lambda self, x: self.fc(x + torch.randn_like(x)), "draws random numbers"),
+        (warms_up, "changes calls"),
+        (remembers, "two forward passes"),
+        (lambda self, x: self.fc(x) * (1 if self.training else 2), "self.training"),
+        (lambda self, x: self.fc(F.feature_alpha_dropout(x, 0.1, self.training)), "AlphaDropout"),
+        (lambda self, x: self.fc(F.dropout(x)), "in eval mode too"),
+        (lambda self, x: self.fc(x * float(x.shape[0])), "fixes the batch size"),
+        (lambda self, x: self.fc(x if x.shape[0] < 100 else -x), "branches on it"),
+    ],
+)
+def test_what_one_forward_pass_cannot_hold_is_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        lockstep_onnx.export(Custom(function), X, "net.onnx")
+    assert not Path("net.onnx").exists()
+
+
+def test_a_layer_that_starts_at_zero_hides_no_branch_and_is_exported_as_it_is():
+    head = nn.Linear(4, 2, bias=False)
+    nn.init.zeros_(head.weight)
+    model = Custom(lambda self, x: self.fc(x) + self.head(x) * self.training, head=head)
+    with pytest.raises(ValueError, match="in eval mode"):
+        lockstep_onnx.export(model, X, "net.onnx")
+    check_step(head, X, LABELS, cross_entropy)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda model: model.bias.register_hook,
+        lambda model: model.bias.register_post_accumulate_grad_hook,
+        lambda model: model.register_full_backward_hook,
+        lambda model: model.register_full_backward_pre_hook,
+    ],
+)
+def test_a_hook_on_a_gradient_is_refused(register):
+    model = nn.Linear(4, 2)
+    register(model)(lambda *_: None)
+    with pytest.raises(ValueError, match="has a hook"):
+        lockstep_onnx.export(model, X, "net.onnx")
+
+
+def test_a_module_that_reorders_samples_needs_a_chosen_grain():
+    model = Custom(lambda self, x: self.fc(x - x.flip(0)))
+    options = recipe(model, X.repeat(5, 1), LABELS.repeat(5)) | {"grain": None}
+    assert "--grain 40" in lockstep.refusal("train", **options)
+
+
+def test_several_inputs_are_named_by_a_dict():
+    class Gated(nn.Linear):
+        def forward(self, x, gate):
+            return super().forward(x) * gate
+
+    model, inputs = Gated(4, 2), {"x": X, "gate": torch.rand(8, 2)}
+    lockstep_onnx.export(model, inputs, "net.onnx", loss=cross_entropy, targets=LABELS)
+    np.savez("data.npz", **inputs, y=LABELS)
+    lockstep("train", model="net.onnx", data="data.npz", loss="output", batch=8, out="run")
+    expected = F.cross_entropy(model(**inputs), LABELS).item()
+    assert metrics("run", "train")[0]["loss"] == pytest.approx(expected, 1e-5)
 
 
 @pytest.mark.parametrize(

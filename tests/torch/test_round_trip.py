@@ -68,15 +68,13 @@ def test_what_would_train_wrongly_is_refused(tmp_path, model, options, message):
         lockstep_onnx.export(model, torch.ones(1, 3), tmp_path / "net.onnx", **options)
 
 
-def test_a_part_under_no_grad_gets_a_warning(tmp_path):
-    class Cut(nn.Linear):
-        def forward(self, x):
-            with torch.no_grad():
-                size = self.weight.norm()
-            return super().forward(x) / size
-
-    with pytest.warns(UserWarning, match="no_grad"):
-        lockstep_onnx.export(Cut(3, 3), torch.ones(1, 3), tmp_path / "net.onnx")
+def test_an_export_for_inference_trains_once_it_is_accepted(tmp_path):
+    model, path = nn.Sequential(nn.Conv1d(2, 10, 3), nn.BatchNorm1d(10)), tmp_path / "net.onnx"
+    torch.onnx.export(model.eval(), (torch.ones(1, 2, 3),), path, dynamo=False)
+    options = {"model": path, "data": "synthetic", "out": tmp_path / "run", "steps": 1}
+    assert "folded batch norm" in Lockstep().refusal("train", **options)
+    lockstep_onnx.accept(path)
+    Lockstep()("train", **options)
 
 
 def test_a_bare_squeeze_keeps_the_batch_of_a_last_grain_of_one(tmp_path):

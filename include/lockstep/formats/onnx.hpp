@@ -18,6 +18,8 @@ namespace lockstep {
 // f32 (for float64 too), i64, i32, u8 or boolean. Other types are not supported.
 std::optional<DType> onnx_dtype(int64_t type_code);
 std::string onnx_type_name(int64_t type_code);
+inline constexpr int64_t onnx_float = 1;
+inline constexpr int64_t onnx_uint8 = 2;
 
 inline constexpr int64_t onnx_max_axes = 8;
 inline constexpr int64_t onnx_max_elements = (int64_t{1} << 31) - 1;  // of any one tensor
@@ -70,6 +72,22 @@ struct OnnxGraph {
   std::vector<OnnxNode> nodes;
 };
 
+// Nodes whose names start with this turn stored data into the model's input NAME, and call the
+// result PREFIX + NAME. Reading a file takes them out, because lockstep's data readers do that job.
+inline const std::string onnx_stored_prefix = "lockstep.stored/";
+
+// The first nodes read `input`, which replaces the graph's input of that name. The graph then reads
+// the last node's result instead.
+struct OnnxPreprocessing {
+  OnnxValue input;
+  std::vector<OnnxNode> nodes;
+};
+
+struct OnnxAdditions {
+  std::vector<OnnxPreprocessing> inputs;
+  std::map<std::string, std::string> metadata;
+};
+
 struct OnnxContent;
 
 // Every method refuses what is damaged or too large, and names the file.
@@ -91,7 +109,7 @@ class OnnxFile {
   // Writes the model for inference, with these values in the initializers of the same names. Past
   // `max_bytes`, which protobuf limits to 2 GiB, they go into PATH.data. Atomic.
   void write(const std::string& path, const std::vector<TensorView>& tensors,
-             int64_t max_bytes = int64_t{2000} << 20) const;
+             const OnnxAdditions& additions = {}, int64_t max_bytes = int64_t{2000} << 20) const;
 
  private:
   explicit OnnxFile(std::shared_ptr<OnnxContent> content);

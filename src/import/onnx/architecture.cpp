@@ -8,6 +8,7 @@
 #include "import/onnx/proxy.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/formats/encoding.hpp"
 #include "lockstep/import/onnx/onnx.hpp"
 
 namespace lockstep::importing {
@@ -113,18 +114,67 @@ std::map<std::string, std::set<int64_t>> reduction_lengths(const Graph& graph) {
 }
 
 // A second build shows whether the graph takes any grain, and where it mixes the samples.
-void warn_of_mixing(Net& net) {
+// lockstep_onnx.export() also finds reorderings, and uses of the batch size.
+std::optional<std::string> part_that_mixes_samples(const Net& net, const OnnxGraph& graph) {
   Net larger(net.model, {net.grain.rows + 1}, net.mode);
   add_onnx_graph(larger);
   auto others = reduction_lengths(larger.graph);
   for (const auto& [layer, lengths] : reduction_lengths(net.graph)) {
     if (lengths != others[layer]) {
-      net.traits.warnings.push_back(
-          fmt::format("node {} mixes samples. It sees one grain at a time, not the whole batch, so "
-                      "--grain shapes the model",
-                      layer));
-      return;
+      return "node " + layer;
     }
+  }
+  if (graph.metadata.contains("lockstep.mixes_samples")) {
+    return "the module";
+  }
+  return std::nullopt;
+}
+
+// A grain that the user chose is part of the model, as it is for batch norm.
+void check_mixing(Net& net, const OnnxGraph& graph) {
+  const std::optional<std::string> part = part_that_mixes_samples(net, graph);
+  const Recipe& recipe = net.model.recipe();
+  if (part && recipe.grain == default_grain && recipe.grain < recipe.batch && !is_accepted(graph)) {
+    refuse_new_run(
+        net, fmt::format("{} mixes samples or uses their number, but sees one grain of {} at a "
+                         "time, not the batch; give --grain {} for the whole batch, or a --grain "
+                         "other than {} to mix within grains",
+                         *part, recipe.grain, recipe.batch, default_grain));
+  }
+}
+
+// What the file leaves open, or shows that its exporter changed.
+void check_file(Net& net, const Imported& imported) {
+  for (const std::string& fault : imported.roles.faults) {
+    refuse_new_run(net, fault);
+  }
+  std::set<std::string> doubtful;
+  for (const TensorSpec& parameter : net.spec.parameters) {
+    if (imported.roles.doubtful.contains(parameter.name)) {
+      doubtful.insert(parameter.name);
+    }
+  }
+  if (!doubtful.empty()) {
+    refuse_new_run(net, fmt::format("the file does not say whether {} are parameters or constants; "
+                                    "name the constants with --freeze. {}",
+                                    some_of(doubtful), accept_advice));
+  }
+  const OnnxGraph& graph = imported.file.graph();
+  if (graph.outputs.size() > (net.recipe.loss == Loss::output ? 2 : 1) && !is_accepted(graph)) {
+    refuse_new_run(net, fmt::format("the loss reads only {}, the first of {} outputs; export the "
+                                    "module with one output, or with its own loss. {}",
+                                    graph.outputs[0].name, graph.outputs.size(), accept_advice));
+  }
+}
+
+// A file that `export` wrote must get its samples on the scale that it was trained on.
+void check_scaling(const Recipe& recipe, const OnnxGraph& graph) {
+  if (graph.metadata.contains(normalizes_key) && recipe.data.normalizes()) {
+    refuse("{} applies the --mean and --std of its run itself; leave them out", recipe.model.name);
+  }
+  if (graph.metadata.contains(divisor_key) && recipe.data.reading.divisor == 0) {
+    refuse("{} was trained with --divide-by {}; give that again, or the divisor for this data",
+           recipe.model.name, valid_utf8(graph.metadata.at(divisor_key)));
   }
 }
 
@@ -133,16 +183,11 @@ ValueId build(Net& net) {
   const ValueId output = add_onnx_graph(net);
   if (is_first) {
     const auto imported = imported_from(net.model.assets());
-    const Roles& roles = imported->roles;
-    const std::vector<OnnxValue>& outputs = imported->file.graph().outputs;
-    net.traits.aliases = roles.aliases;
-    std::ranges::copy(roles.warnings, std::back_inserter(net.traits.warnings));
-    if (net.recipe.loss != Loss::output && outputs.size() > 1) {
-      net.traits.warnings.push_back(
-          fmt::format("of the model's {} outputs only the first, {}, is used", outputs.size(),
-                      outputs[0].name));
-    }
-    warn_of_mixing(net);
+    net.traits.aliases = imported->roles.aliases;
+    std::ranges::copy(imported->roles.warnings, std::back_inserter(net.traits.warnings));
+    check_mixing(net, imported->file.graph());
+    check_file(net, *imported);
+    check_scaling(net.model.recipe(), imported->file.graph());
   }
   return output;
 }
@@ -155,6 +200,9 @@ void resolve(ModelRecipe& recipe) {
   }
   if (reads_text(recipe) && (recipe.loss != Loss::cross_entropy || recipe.classes > 0)) {
     refuse("text is trained with cross-entropy over its tokens; leave out --loss and --classes");
+  }
+  if (recipe.class_axis > 0 && (recipe.loss != Loss::cross_entropy || reads_text(recipe))) {
+    refuse("--class-axis is for cross-entropy on arrays; leave it out");
   }
   if (recipe.dropout > 0) {
     refuse(
@@ -169,7 +217,7 @@ namespace lockstep {
 
 Architecture onnx_architecture() {
   return {.name = "onnx",
-          .options = {"context", "tokens", "tokenizer", "vocabulary", "held-out"},
+          .options = {"context", "tokens", "tokenizer", "vocabulary", "held-out", "class-axis"},
           .build = importing::build,
           .resolve = importing::resolve,
           .add_assets = importing::add_onnx_assets,

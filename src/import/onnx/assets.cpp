@@ -15,6 +15,7 @@ namespace {
 
 const std::string graph_asset = "onnx-graph";
 const std::string hash_asset = "onnx-weights-hash";
+const std::string checked_asset = "onnx-checked";
 const std::string stored_origin = "the run's ONNX graph";
 
 std::string hash_of(const OnnxFile& file, const std::set<std::string>& names,
@@ -51,8 +52,22 @@ void add_onnx_assets(const ModelRecipe& recipe, Assets& assets) {
     file.array(name);
   }
   const std::set<std::string> stored = roles.stored();
+  if (!assets.contains(graph_asset)) {
+    assets[checked_asset] = "true";
+  }
   assets[hash_asset] = hash_of(file, stored, recipe.name);
   assets[graph_asset] = file.bytes_without(stored);
+}
+
+bool began_unchecked(const Assets& assets) {
+  return !assets.contains(checked_asset);
+}
+
+void refuse_new_run(Net& net, const std::string& message) {
+  if (!began_unchecked(net.model.assets())) {
+    refuse("{}: {}", net.recipe.name, message);
+  }
+  net.traits.warnings.push_back(message);
 }
 
 std::shared_ptr<const Imported> imported_from(const Assets& assets) {
@@ -114,11 +129,6 @@ std::vector<NamedTensor> onnx_buffers(const Assets& assets) {
     buffers.push_back({name, importing::tensor_of(dtype, array.shape, array.values)});
   }
   return buffers;
-}
-
-void write_onnx(const std::string& path, const Assets& assets,
-                const std::vector<TensorView>& weights) {
-  importing::imported_from(assets)->file.write(path, weights);
 }
 
 }  // namespace lockstep

@@ -175,6 +175,10 @@ Proxy transposed_convolution(NodeContext& ctx) {
 }
 
 Proxy max_pool(NodeContext& ctx) {
+  if (is_wide_integer(ctx.input(0).dtype)) {
+    refuse("it pools {}, but ONNX pools only floats and bytes; cast the values first",
+           dtype_name(ctx.input(0).dtype));
+  }
   Proxy maps = as_maps(ctx, ctx.cast(ctx.input(0), DType::f32));
   const WindowAxes dims = window_axes(ctx, maps, spatial_list(ctx, "kernel_shape", 1));
   const MaxPool op = {fit_window(ctx, maps, dims, -INFINITY)};

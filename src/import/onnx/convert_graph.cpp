@@ -70,6 +70,9 @@ class GraphConverter {
   }
 
   std::vector<Proxy> results(const OnnxNode& node) {
+    if (&node == ctx_.skipped) {
+      return {ctx_.input(0)};
+    }
     // Each layer of a transformer builds the same large mask, which is folded only once.
     for (const auto& [earlier, result] : large_constants_) {
       if (computes_same(*earlier, node)) {

@@ -1,7 +1,10 @@
 // Slices, splits, padding, gathers and scatters.
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
@@ -234,6 +237,37 @@ Proxy gather_nd(NodeContext& ctx) {
   return ctx.take(as_table(ctx, ctx.input(0), shared + ctx.input(1).extent(-1)), 0, flat);
 }
 
+Proxy add_rows(NodeContext& ctx, const Proxy& table, ValueId places, const Proxy& updates) {
+  const ValueId start = ctx.value(ctx.cast(table, DType::f32));
+  const ValueId added = ctx.value(ctx.cast(updates, DType::f32));
+  return ctx.cast(ctx.proxy(ctx.builder.apply(ScatterAdd{}, {start, places, added})), table.dtype);
+}
+
+// The kernel adds floats. So the updates go through it digit by digit, in a base so small that no
+// sum of digits passes 2^24.
+Proxy add_integer_rows(NodeContext& ctx, const Proxy& table, ValueId places, const Proxy& updates) {
+  const int bits = 24 - static_cast<int>(std::bit_width(static_cast<uint64_t>(updates.shape[0])));
+  if (bits < 1) {
+    refuse("it adds 2^23 integers or more; a smaller --grain may help");
+  }
+  const bool kept_fp32 = std::exchange(ctx.builder.graph.keeps_fp32, true);
+  const Proxy base = scalar(std::ldexp(1, bits), DType::i64);
+  const Proxy zeros = broadcast(scalar(0, DType::i64), table.shape);
+  std::vector<Proxy> sums;
+  Proxy rest = ctx.cast(updates, DType::i64);
+  for (int done = 0; done < 8 * byte_size(table.dtype); done += bits) {
+    const Proxy higher = ctx.divide(rest, base);
+    sums.push_back(add_rows(ctx, zeros, places, ctx.subtract(rest, ctx.multiply(higher, base))));
+    rest = higher;
+  }
+  ctx.builder.graph.keeps_fp32 = kept_fp32;
+  Proxy total = zeros;
+  for (auto digit = sums.rbegin(); digit != sums.rend(); ++digit) {
+    total = ctx.add(ctx.multiply(total, base), *digit);
+  }
+  return ctx.add(table, ctx.cast(total, table.dtype));
+}
+
 // `flat` names rows of as_table(). They are indexed along `axis` of the first input.
 Proxy scattered(NodeContext& ctx, const Proxy& flat, int64_t depth, int axis) {
   const Proxy& x = ctx.input(0);
@@ -247,11 +281,10 @@ Proxy scattered(NodeContext& ctx, const Proxy& flat, int64_t depth, int axis) {
   }
   if (adds && updates.size() > 0) {
     refuse_fixed_samples(ctx, x, axis);
-    const std::vector<ValueId> operands = {ctx.value(ctx.cast(table, DType::f32)),
-                                           ctx.index_value(flat, rows),
-                                           ctx.value(ctx.cast(updates, DType::f32))};
-    return ctx.cast(ctx.reshape(ctx.proxy(ctx.builder.apply(ScatterAdd{}, operands)), x.shape),
-                    x.dtype);
+    const ValueId places = ctx.index_value(flat, rows);
+    return ctx.reshape(is_integer(x.dtype) ? add_integer_rows(ctx, table, places, updates)
+                                           : add_rows(ctx, table, places, updates),
+                       x.shape);
   }
   // An assignment gathers each row of the result from the old rows or the updates.
   std::vector<double> sources = ctx.values(ctx.arange(rows));

@@ -21,15 +21,6 @@ using Labels = std::map<std::string, std::string>;
 constexpr const char* export_advice =
     "To train the module as it is, export it with lockstep_onnx.export(); see docs/onnx.md";
 
-std::string some_of(const Names& names) {
-  constexpr size_t shown = 4;
-  std::vector<std::string> first(names.begin(), names.end());
-  first.resize(std::min(first.size(), shown));
-  const std::string rest =
-      names.size() > shown ? fmt::format(" and {} more", names.size() - shown) : "";
-  return valid_utf8(join(first, ", ")) + rest;
-}
-
 Labels metadata_under(const OnnxGraph& graph, const std::string& prefix) {
   Labels labels;
   for (const auto& [key, value] : graph.metadata) {
@@ -80,14 +71,15 @@ Names varying_values(const OnnxGraph& graph, const Labels& labels) {
   return varying;
 }
 
-// The values that the gradient of the first output reaches. A sine of constants stops it, so that
-// the unlabelled frequencies of a position embedding are not taken for parameters.
-Names reached_by_gradient(const OnnxGraph& graph, const Labels& labels) {
+// The values that the gradient of the first output reaches. A sine of constants may stop it, so
+// that the unlabelled frequencies of a position embedding are not taken for parameters.
+Names reached_by_gradient(const OnnxGraph& graph, const Labels& labels,
+                          bool stops_at_sines = true) {
   const Names varying = varying_values(graph, labels);
   Names reached = {graph.outputs[0].name};
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     const auto converter = converters().find(node->op);
-    const bool is_sine = node->op == "Sin" || node->op == "Cos";
+    const bool is_sine = stops_at_sines && (node->op == "Sin" || node->op == "Cos");
     const auto passes_gradient = [&](const std::string& output) {
       return reached.contains(output) && (!is_sine || varying.contains(output));
     };
@@ -123,8 +115,9 @@ class RoleFinder {
     if (!unreached_.empty()) {
       warn("no gradient reaches {}, which will not change", some_of(unreached_));
     }
-    if (stated_.empty()) {
-      warn_of_export();
+    if (stated_.empty() && !is_accepted(graph_)) {
+      find_export_faults();
+      find_doubtful_roles();
     }
     return roles_;
   }
@@ -215,14 +208,15 @@ class RoleFinder {
     roles_.warnings.push_back(fmt::format(format, std::forward<Args>(args)...));
   }
 
-  void warn_of_export() {
+  void add_fault(const std::string& fault) {
+    roles_.faults.push_back(fmt::format("{}. {}. {}", fault, export_advice, accept_advice));
+  }
+
+  void find_export_faults() {
     Names renamed;
-    Names doubtful;
     for (const std::string& name : roles_.parameters) {
       if (name.starts_with("onnx::") || (!signature_.empty() && !signature_.contains(name))) {
         renamed.insert(name);
-      } else if (signature_.empty() && !name.ends_with("weight") && !name.ends_with("bias")) {
-        doubtful.insert(name);
       }
     }
     const bool lost_norm =
@@ -231,36 +225,68 @@ class RoleFinder {
         std::ranges::any_of(renamed,
                             [](const auto& name) { return name.starts_with("onnx::Conv"); });
     if (lost_norm) {
-      warn(
-          "the exporter folded batch norm into the convolutions, so this model trains without it. "
-          "{}",
-          export_advice);
-    }
-    if (!lost_.empty()) {
-      warn(
-          "the file lacks {} of the module. Unless they are tied or unused, the exporter folded "
-          "them away or merged equal ones, so another model trains and load_state_dict will not "
-          "take it. {}",
-          some_of(lost_), export_advice);
+      add_fault("the exporter folded batch norm into the convolutions");
+    } else if (!lost_.empty()) {
+      add_fault(fmt::format(
+          "the file lacks {} of the module; unless they are tied or unused, the exporter folded "
+          "them away or merged equal ones",
+          some_of(lost_)));
     } else if (!renamed.empty()) {
-      warn("the exporter replaced weights by {}, so load_state_dict will not take the result. {}",
-           some_of(renamed), export_advice);
-    }
-    if (!doubtful.empty()) {
-      warn(
-          "the file does not tell parameters from buffers, so {} will be trained; --freeze "
-          "prevents that",
-          some_of(doubtful));
+      add_fault(
+          fmt::format("the exporter replaced weights by {}, which unties tied weights and "
+                      "loses their names",
+                      some_of(renamed)));
     }
     const auto shows_training = [](const OnnxNode& node) {
       const auto mode = node.attributes.find("training_mode");
       return node.op == "Dropout" ||
              (mode != node.attributes.end() && mode->second.array.values == std::vector{1.0});
     };
-    if (std::ranges::none_of(graph_.nodes, shows_training)) {
+    if (graph_.producer == "pytorch" && std::ranges::none_of(graph_.nodes, shows_training)) {
       warn("the file has no dropout. If the module has, an export for inference dropped it. {}",
            export_advice);
     }
+  }
+
+  // Without a signature, only its name or its place in a layer shows that a tensor is a parameter.
+  void find_doubtful_roles() {
+    if (!signature_.empty()) {
+      return;
+    }
+    const Names in_layers = layer_tensors();
+    for (const std::string& name : roles_.parameters) {
+      if (!name.ends_with("weight") && !name.ends_with("bias") && !in_layers.contains(name)) {
+        roles_.doubtful.insert(name);
+      }
+    }
+    Names angles;
+    for (const std::string& name : reached_by_gradient(graph_, {}, false)) {
+      if (roles_.buffers.contains(name) && has_floats(name) && !reached_.contains(name)) {
+        angles.insert(name);
+      }
+    }
+    if (!angles.empty()) {
+      add_fault(
+          fmt::format("the file does not say whether the frequencies {} are parameters, and "
+                      "they would stay fixed",
+                      some_of(angles)));
+    }
+  }
+
+  // The weights, the tensors of norms and embeddings, and what is added to a layer's result.
+  Names layer_tensors() const {
+    Names tensors = layer_weights_;
+    Names products;
+    for (const OnnxNode& node : graph_.nodes) {
+      const auto is_product = [&](const std::string& name) { return products.contains(name); };
+      if (node.op.ends_with("Normalization") || node.op == "Gather" ||
+          (node.op == "Add" && std::ranges::any_of(node.inputs, is_product))) {
+        tensors.insert(node.inputs.begin(), node.inputs.end());
+      } else if (node.op == "MatMul" || node.op == "Gemm" || node.op.starts_with("Conv")) {
+        products.insert(node.outputs.begin(), node.outputs.end());
+      }
+    }
+    return tensors;
   }
 
   Names lost_tensors() const {
@@ -304,6 +330,19 @@ std::set<std::string> Roles::stored() const {
   all.insert(frozen.begin(), frozen.end());
   all.insert(statistics.begin(), statistics.end());
   return all;
+}
+
+std::string some_of(const std::set<std::string>& names) {
+  constexpr size_t shown = 4;
+  std::vector<std::string> first(names.begin(), names.end());
+  first.resize(std::min(first.size(), shown));
+  const std::string rest =
+      names.size() > shown ? fmt::format(" and {} more", names.size() - shown) : "";
+  return valid_utf8(join(first, ", ")) + rest;
+}
+
+bool is_accepted(const OnnxGraph& graph) {
+  return graph.metadata.contains("lockstep.accepted");
 }
 
 Roles roles_in(const OnnxFile& file, const std::string& origin) {

@@ -19,9 +19,21 @@ struct Roles {
   std::map<std::string, std::string> aliases;
   std::vector<std::string> warnings;
 
+  // Of a file that does not state the roles, unless it is marked as accepted:
+  std::vector<std::string> faults;  // signs that the exporter changed the module
+  std::set<std::string> doubtful;   // parameters that could as well be buffers
+
   // Those that a run's state holds.
   std::set<std::string> stored() const;
 };
+
+// Whether lockstep_onnx.accept() marked the file as the model to train.
+bool is_accepted(const OnnxGraph& graph);
+inline const std::string accept_advice =
+    "To train the file as it is, call lockstep_onnx.accept() on it";
+
+// Such as "a, b, c, d and 3 more".
+std::string some_of(const std::set<std::string>& names);
 
 Roles roles_in(const OnnxFile& file, const std::string& origin);
 

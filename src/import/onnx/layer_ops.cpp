@@ -163,6 +163,7 @@ Proxy weighted_loss(NodeContext& ctx) {
   Proxy losses = ctx.multiply(ctx.keep_where(unweighted(ctx, scores, labels), counts), weights);
   const std::string reduction = ctx.get_choice("reduction", {"mean", "sum", "none"});
   if (reduction == "none") {
+    ctx.losses.push_back({losses, counts, ctx.has(2)});
     return losses;
   }
   const auto total = [&](const Proxy& x) {

@@ -6,6 +6,7 @@
 
 #include "import/onnx/assets.hpp"
 #include "import/onnx/node_context.hpp"
+#include "import/onnx/scores.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/nn/text_layers.hpp"
 
@@ -129,7 +130,37 @@ class ModelImporter {
     return results;
   }
 
+  // Cross-entropy applies a softmax, and binary cross-entropy a sigmoid, to logits.
+  void skip_final_activation() {
+    const FinalActivation last = final_activation(graph_);
+    if (last.node == nullptr || net_.recipe.loss == Loss::mse || !net_.has_loss()) {
+      return;
+    }
+    const bool classifies = net_.recipe.loss == Loss::cross_entropy;
+    const std::string own = classifies ? "Softmax" : "Sigmoid";
+    if (last.can_be_skipped && last.node->op == own) {
+      ctx_.skipped = last.node;
+      return;
+    }
+    refuse_new_run(
+        net_, fmt::format("the output holds probabilities from node {} ({}), and the loss would "
+                          "apply a {} to them; end the module in its logits{}",
+                          last.node->name, last.node->op, own,
+                          !last.can_be_skipped ? ""
+                          : classifies         ? ", or give --loss binary-cross-entropy"
+                                               : ", or give --loss cross-entropy"));
+  }
+
+  void check_softmax_axis(int class_axis) {
+    if (ctx_.skipped != nullptr && feature_axis(ctx_, graph_) != class_axis) {
+      refuse_new_run(net_, fmt::format("the softmax of node {} is not over the classes, which are "
+                                       "on axis {} of the output; end the module in its logits",
+                                       ctx_.skipped->name, class_axis));
+    }
+  }
+
   ValueId with_recipe_loss() {
+    skip_final_activation();
     const Proxy output = outputs(0, 1)[0];
     const Shape sample = sample_of(output.shape);
     const Shape& targets = net_.shapes.output;
@@ -147,6 +178,12 @@ class ModelImporter {
       refuse("{} gives {} for each sample, but the data has {} {}", path_, shape_text(sample),
              classifies ? "this many classes:" : "targets of", shape_text(targets));
     }
+    if (net_.recipe.class_axis > 1) {
+      refuse("{} gives one score for each class, on axis 1; leave out --class-axis", path_);
+    }
+    if (classifies) {
+      check_softmax_axis(1);
+    }
     return ctx_.value(classifies ? ctx_.reshape(output, {ctx_.rows, -1}) : output);
   }
 
@@ -159,38 +196,64 @@ class ModelImporter {
           "gives {}",
           path_, net_.recipe.text.context, tokens, shape_text(sample_of(logits.shape)));
     }
+    if (logits.shape[1] == logits.shape[2] && feature_axis(ctx_, graph_) == 1) {
+      refuse_new_run(net_,
+                     "for text the tokens' logits must be on the last axis, but the last layer "
+                     "puts them on axis 1; end the module in transpose(1, 2)");
+    }
+    check_softmax_axis(2);
     const ValueId dense = ctx_.value(logits);
     return net_.has_loss() ? add_token_loss(net_, dense, net_.recipe.label_smoothing > 0) : dense;
   }
 
-  // Scores {N, ..., classes} or {N, classes, ...}, and a label for each position.
-  ValueId with_loss_by_position(const Proxy& scores) {
+  // The labels' shape must be that of the scores without this axis.
+  int class_axis(const Proxy& scores) {
     const Shape& targets = net_.shapes.output;
-    const auto fits = [&](int axis) {
-      return without_ones(sample_of(with_ones_at(scores.shape, {axis}))) == without_ones(targets);
-    };
     const int last = scores.rank() - 1;
-    const Axes usual = last == 2 ? Axes{last, 1} : Axes{1, last};
-    const auto axis = last < 1 ? usual.end() : std::ranges::find_if(usual, fits);
-    if (axis == usual.end()) {
+    const auto fits = [&](int axis) {
+      return axis >= 1 && axis <= last &&
+             without_ones(sample_of(with_ones_at(scores.shape, {axis}))) == without_ones(targets);
+    };
+    const std::string shape = shape_text(sample_of(scores.shape));
+    if (const auto stated = static_cast<int>(net_.recipe.class_axis); stated > 0) {
+      if (!fits(stated)) {
+        refuse("--class-axis is {}, but {} gives scores of N x {}, and the labels are N x {}",
+               stated, path_, shape, shape_text(targets));
+      }
+      return stated;
+    }
+    const int shown = feature_axis(ctx_, graph_).value_or(0);
+    if (fits(shown) && !began_unchecked(net_.model.assets())) {
+      return shown;
+    }
+    if (!fits(1) && !fits(last)) {
       refuse(
           "{} gives scores of {} for each sample, so cross-entropy needs a label for each "
           "position, but the targets are {}; for targets that are values give --loss mse",
-          path_, shape_text(sample_of(scores.shape)), shape_text(targets));
+          path_, shape, shape_text(targets));
     }
-    if (last > 1 && fits(1) && fits(last) && scores.shape[1] > 1) {
-      net_.traits.warnings.push_back(fmt::format(
-          "the scores are N x {}, so the classes could lie on axis 1 or {}; axis {} is taken. If "
-          "that is wrong, move them there in the module",
-          shape_text(sample_of(scores.shape)), last, *axis));
+    const int axis = fits(last) && (last == 2 || !fits(1)) ? last : 1;
+    if (last > 1 && fits(1) && fits(last) && scores.shape[1] > 1 && shown != axis) {
+      refuse_new_run(net_,
+                     fmt::format("the scores are N x {0}, so the classes could be on axis 1 or "
+                                 "{1}; start the run with --class-axis 1 or --class-axis {1}",
+                                 shape, last));
     }
-    net_.traits.position_classes = scores.shape[*axis];
+    return axis;
+  }
+
+  // Scores with an axis of classes, and a label for each position.
+  ValueId with_loss_by_position(const Proxy& scores) {
+    const Shape& targets = net_.shapes.output;
+    const int axis = class_axis(scores);
+    check_softmax_axis(axis);
+    net_.traits.position_classes = scores.shape[axis];
     if (!net_.has_loss()) {
       return ctx_.value(scores);
     }
     const Proxy given = ctx_.proxy(net_.graph.add_input(batched(ctx_.rows, targets), DType::i32));
-    const ValueId rows = ctx_.value(ctx_.as_rows(scores, {*axis}));
-    net_.cross_entropy(rows, ctx_.index_value(given, scores.shape[*axis]),
+    const ValueId rows = ctx_.value(ctx_.as_rows(scores, {axis}));
+    net_.cross_entropy(rows, ctx_.index_value(given, scores.shape[axis]),
                        net_.recipe.label_smoothing);
     return rows;
   }
@@ -203,14 +266,40 @@ class ModelImporter {
     bind(graph_.inputs.back(), ctx_.proxy(given), {.samples = true, .loss = true});
     const std::vector<Proxy> results = outputs(0, std::min<size_t>(graph_.outputs.size(), 2));
     net_.graph.keeps_fp32 = true;
-    const ValueId losses = ctx_.value(ctx_.mean(ctx_.reshape(results[0], {ctx_.rows, -1}), {1}));
+    const std::optional<Proxy> counts = counted_positions(results[0]);
+    const ValueId losses =
+        ctx_.value(counts ? ctx_.reshape(results[0], {-1, 1})
+                          : ctx_.mean(ctx_.reshape(results[0], {ctx_.rows, -1}), {1}));
     net_.add_loss(losses);
-    net_.count_targets(net_.constant(1, {ctx_.rows}));
+    net_.count_targets(counts ? ctx_.value(*counts) : net_.constant(1, {ctx_.rows}));
     net_.graph.keeps_fp32 = false;
     if (has_labels && results.size() == 2) {
-      count_correct(results[1], given);
+      const Proxy labels = ctx_.proxy(given);
+      const bool ignores = counts && counts->shape == labels.shape;
+      count_correct(
+          results[1],
+          ignores ? ctx_.value(ctx_.where(*counts, labels, scalar(-1, DType::i32))) : given);
     }
     return losses;
+  }
+
+  // Where the loss has a value for each label of a cross-entropy, 0 at its ignore_index and 1
+  // elsewhere. PyTorch's mean leaves those positions out.
+  std::optional<Proxy> counted_positions(const Proxy& loss) {
+    std::optional<Proxy> counts;
+    for (const NodeContext::Losses& some : ctx_.losses) {
+      if (some.has_class_weights && some.values.base == loss.base) {
+        refuse_new_run(net_,
+                       "with class weights PyTorch divides a batch's loss by the sum of its "
+                       "weights, but lockstep by the number of its labels; leave out weight=, and "
+                       "multiply the loss by weight[targets], scaled to average 1 over the data");
+      }
+      if (some.counts.size() == loss.size()) {
+        const Proxy own = ctx_.reshape(some.counts, {-1});
+        counts = counts ? ctx_.maximum(*counts, own) : own;
+      }
+    }
+    return counts;
   }
 
   // An output of another width may be an embedding, a rate, or the one logit of two classes.

@@ -52,6 +52,15 @@ class NodeContext : public Tracer {
   std::set<std::string> fixed_in_file;  // tensors that the file freezes, as opposed to --freeze
   std::set<std::string> needed;
   std::map<std::string, Proxy> tensors;
+  const OnnxNode* skipped = nullptr;  // a final softmax or sigmoid, which the loss applies itself
+
+  // What a loss node without a reduction gave.
+  struct Losses {
+    Proxy values;
+    Proxy counts;  // 0 at the ignore_index, and 1 elsewhere
+    bool has_class_weights = false;
+  };
+  std::vector<Losses> losses;
 
   const OnnxNode* node = nullptr;
   std::vector<Proxy> more_outputs;  // those after the first

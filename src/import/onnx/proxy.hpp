@@ -60,6 +60,10 @@ Proxy scalar(double value, DType dtype = DType::f32);
 Tensor tensor_of(DType dtype, const Shape& shape, std::span<const double> values);
 // The value of a constant whose elements are all equal.
 std::optional<double> uniform(const Proxy& x);
+// Whether fp32 would round some values of the type.
+inline bool is_wide_integer(DType dtype) {
+  return dtype == DType::i32 || dtype == DType::i64;
+}
 bool is_same(const Proxy& a, const Proxy& b);
 bool is_row_major(TensorType x);  // from its first element on
 
@@ -131,7 +135,7 @@ class Tracer {
   // {product of the other axes, product of these}
   Proxy as_rows(const Proxy& x, const Axes& axes);
 
-  // As NumPy's matmul. Integers are multiplied as fp32, so sums are exact up to 2^24.
+  // As NumPy's matmul.
   Proxy matmul(Proxy a, Proxy b);
 
   Builder& builder;

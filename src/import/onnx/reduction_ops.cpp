@@ -17,11 +17,22 @@ std::vector<ValueId> pooled_rows(NodeContext& ctx, const Proxy& x, const Axes& a
   return ctx.builder.add_node(MaxPool{{{}, {.size = rows.shape[1]}}}, {maps});
 }
 
+// Compares the two halves of each row until one value is left. The halves of an odd row overlap.
+Proxy integer_maxima(NodeContext& ctx, Proxy rows) {
+  while (rows.shape[1] > 1) {
+    const int64_t half = (rows.shape[1] + 1) / 2;
+    rows = ctx.maximum(sliced(rows, 1, 0, half), sliced(rows, 1, rows.shape[1] - half, half));
+  }
+  return rows;
+}
+
 Proxy reduce_max(NodeContext& ctx, const Proxy& x, const Axes& axes) {
   if (x.constant) {
     return ctx.fold_axes(Maximum{}, x.dtype == DType::boolean ? 0 : -INFINITY, x, axes);
   }
-  const Proxy maxima = ctx.cast(ctx.proxy(pooled_rows(ctx, x, axes)[0]), x.dtype);
+  const Proxy maxima = is_wide_integer(x.dtype)
+                           ? integer_maxima(ctx, ctx.as_rows(x, axes))
+                           : ctx.cast(ctx.proxy(pooled_rows(ctx, x, axes)[0]), x.dtype);
   return ctx.reshape(maxima, with_ones_at(x.shape, axes));
 }
 
@@ -105,6 +116,7 @@ Proxy argmax(NodeContext& ctx, Proxy x) {
   const int64_t last = x.shape[axis] - 1;
   const bool last_wins = ctx.get_int("select_last_index", 0) != 0;
   x = last_wins ? sliced(x, axis, last, last + 1, -1) : x;
+  x = is_wide_integer(x.dtype) ? ctx.equal(x, reduce_max(ctx, x, {axis})) : x;
   const ValueId choice = pooled_rows(ctx, x, {axis})[1];
   Proxy position = ctx.cast(ctx.proxy(choice), DType::i64);
   position = last_wins ? ctx.shift(ctx.scale(position, -1), static_cast<double>(last)) : position;
@@ -143,7 +155,19 @@ Proxy fold_cumsum(NodeContext& ctx, const Proxy& rows, bool backward, bool exclu
   return broadcast(make_constant(rows.dtype, distinct, std::move(values)), rows.shape);
 }
 
-// Of computed values, it is a product with a triangular matrix.
+// The scan of Hillis and Steele along the last axis: each round doubles the length of the sums.
+Proxy integer_cumsum(NodeContext& ctx, Proxy rows, bool backward, bool exclusive) {
+  const auto shifted = [&](int64_t places) {
+    const int64_t before = backward ? -places : places;
+    return ctx.pad(rows, rows.rank() - 1, before, -before, scalar(0));
+  };
+  for (int64_t places = 1; places < rows.shape.back(); places *= 2) {
+    rows = ctx.add(rows, shifted(places));
+  }
+  return exclusive ? shifted(1) : rows;
+}
+
+// Of computed floats, it is a product with a triangular matrix.
 Proxy cumsum(NodeContext& ctx) {
   const Proxy& x = ctx.input(0);
   const int axis = x.axis(ctx.int_item(1));
@@ -152,6 +176,9 @@ Proxy cumsum(NodeContext& ctx) {
   const Proxy rows = movedim(x, axis, -1);
   if (x.constant) {
     return movedim(fold_cumsum(ctx, rows, backward, exclusive), -1, axis);
+  }
+  if (is_integer(x.dtype)) {
+    return movedim(integer_cumsum(ctx, rows, backward, exclusive), -1, axis);
   }
   constexpr int64_t longest = 4096;
   static_assert(longest * longest == onnx_max_constant_elements);

@@ -406,12 +406,18 @@ Proxy Tracer::matmul(Proxy a, Proxy b) {
   if (a.constant && b.constant && a.extent(-1) == 1) {
     return multiply(a, b);  // positions times frequencies, as in rotary embeddings, stay constant
   }
+  if (!is_float(promoted(a, b))) {
+    // The kernel takes only floats, which would round.
+    const Proxy columns = unsqueeze(b, b.rank() - 2);
+    const Proxy products = multiply(unsqueeze(a, a.rank()), columns);
+    return cast(reshape(sum(products, {products.rank() - 2}), shape), promoted(a, b));
+  }
   if (!is_float(a.dtype) || !is_float(b.dtype)) {
     const bool kept_fp32 = std::exchange(builder.graph.keeps_fp32, true);
     const Proxy left = cast(a, DType::f32);
     const Proxy y = matmul(left, cast(b, DType::f32));
     builder.graph.keeps_fp32 = kept_fp32;
-    return cast(y, promoted(a, b));
+    return y;
   }
   if (b.size() == b.extent(-2) * b.extent(-1)) {
     a = reshape(a, {-1, a.extent(-1)});

@@ -119,7 +119,7 @@ BOOST_FIXTURE_TEST_CASE(weights_past_the_size_limit_are_written_beside_the_model
   const std::vector<float> trained = {3, 4};
   const TensorView view = {"y", DType::f32, {2}, std::as_bytes(std::span(trained))};
   for (const int64_t max_bytes : {1000, 10}) {
-    stored_in("weights").write(scratch.path("trained.onnx"), {view}, max_bytes);
+    stored_in("weights").write(scratch.path("trained.onnx"), {view}, {}, max_bytes);
     BOOST_CHECK(OnnxFile::read(scratch.path("trained.onnx")).floats("y") == trained);
     BOOST_CHECK_EQUAL(std::filesystem::exists(scratch.path("trained.onnx.data")), max_bytes == 10);
   }
