@@ -1,22 +1,20 @@
-"""What a graph shows or leaves open about its scores and inputs, and the graph that export writes."""
+"""What a graph shows about its scores and inputs, and the graph that export writes."""
 
 import json
 import shutil
 import subprocess
 
-import h5py
 import numpy as np
 import pytest
 from files import read_hdf5, write_hdf5
 from layouts import check_one_result
 from onnx_files import accepted
-from runner import checkpoints, metrics, tools_python
+from runner import ROOT, metrics, tools_python
 
-RANDOM = np.random.default_rng(0)
 W = np.sin(np.arange(9.0)).reshape(3, 3)
-X = RANDOM.normal(size=(6, 3)).astype(np.float32)
-CUBES = RANDOM.normal(size=(6, 3, 3)).astype(np.float32)
-LABELS = RANDOM.integers(3, size=(6, 3))
+X = np.float32(np.arange(18).reshape(6, 3) ** 2 % 13 / 4 - 1.5)
+CUBES = np.float32(np.arange(54).reshape(6, 3, 3) ** 3 % 17 / 4 - 2)
+LABELS = np.arange(18).reshape(6, 3) ** 2 % 11 % 3
 VALUES = "{" + ", ".join(map(str, W.flat)) + "}"
 MATRIX = f"<float[3, 3] weight = {VALUES}>"
 FILTERS = f"<float[3, 3, 1] weight = {VALUES}>"
@@ -154,12 +152,14 @@ def test_a_class_axis_that_the_graph_does_not_show_must_be_stated(lockstep, reci
     assert first_loss(lockstep, options | {"class_axis": 1}) == cross_entropy(CUBES * W, LABELS, 1)
 
 
-def test_a_run_of_an_earlier_format_keeps_the_class_axis_that_it_began_with(lockstep, recipe):
-    options = recipe("conv", x=CUBES, y=LABELS) | {"lr": 0}
-    lockstep("train", **options)
-    with h5py.File(checkpoints(options["out"])[-1], "r+") as file:
-        del file["assets/onnx-checked"]
-    lockstep("train", out=options["out"], steps=2)
+def test_a_run_of_format_2_keeps_the_class_axis_that_it_began_with(lockstep, recipe):
+    """The fixture is one step of rate 0 with the graph "conv" on this data."""
+    options = recipe("conv", x=CUBES, y=LABELS)
+    (options["out"] / "checkpoints").mkdir(parents=True)
+    first = options["out"] / "checkpoints/step-00000001.h5"
+    shutil.copy(ROOT / "tests/fixtures/format-2-onnx.h5", first)
+    check_exported(lockstep, options, {"x": CUBES})
+    lockstep("train", **options | {"lr": 0, "steps": 2})
     loss = metrics(options["out"], "train")[-1]["loss"]
     assert loss == cross_entropy(np.tanh(W @ CUBES), LABELS, 2)
 

@@ -224,9 +224,11 @@ class RoleFinder {
                             [](const auto& name) { return name.ends_with("running_mean"); }) ||
         std::ranges::any_of(renamed,
                             [](const auto& name) { return name.starts_with("onnx::Conv"); });
+    // The optimiser leaves no Constant node. Without it, only tied and unused tensors are missing.
+    const bool is_optimised = std::ranges::count(graph_.nodes, "Constant", &OnnxNode::op) == 0;
     if (lost_norm) {
       add_fault("the exporter folded batch norm into the convolutions");
-    } else if (!lost_.empty()) {
+    } else if (!lost_.empty() && is_optimised) {
       add_fault(fmt::format(
           "the file lacks {} of the module; unless they are tied or unused, the exporter folded "
           "them away or merged equal ones",
