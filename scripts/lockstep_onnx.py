@@ -85,9 +85,13 @@ def export(
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         _prepare(traced)
+        # A copy, because a module's own eval() may change it, as by merging LoRA weights.
+        in_eval_mode = _Wrapper(copy.deepcopy(traced), loss)
+        in_eval_mode.module.eval()
         trial = _try_forward_pass(wrapper, batches[FEWER_ROWS])
         _check_repeatable(wrapper, batches[FEWER_ROWS])
-        _check_eval_mode(wrapper, batches[FEWER_ROWS])
+        _check_eval_mode(wrapper, in_eval_mode, batches[FEWER_ROWS])
+        del in_eval_mode
         mixes_samples = _mixes_samples(wrapper, batches[FEWER_ROWS], batches[MORE_ROWS])
         with wrapper.rewritten(trial):
             program = _convert(wrapper, batches[EXPORTED_ROWS], list(examples), opset)
@@ -328,7 +332,8 @@ def _try_forward_pass(wrapper: _Wrapper, inputs: Batch) -> _Trial:
     before = _registered(wrapper)
     # A plain attribute may be replaced, as weight_norm does, but not written to.
     snapshots = {name: _Snapshot(x) for name, x in (before | _plain_attributes(wrapper)).items()}
-    with _Trial(wrapper.module) as trial:
+    trial = _Trial(wrapper.module)
+    with trial:
         wrapper(*_copies(inputs))
     changed = [name for name, x in _registered(wrapper).items() if x is not before.get(name)]
     changed += [name for name, x in snapshots.items() if not x.is_intact(trial.data_views)]
@@ -412,14 +417,11 @@ def _check_repeatable(wrapper: _Wrapper, inputs: Batch) -> None:
         raise ValueError(f"two forward passes on the same samples differ. {advice}")
 
 
-def _check_eval_mode(wrapper: _Wrapper, inputs: Batch) -> None:
+def _check_eval_mode(wrapper: _Wrapper, in_eval_mode: _Wrapper, inputs: Batch) -> None:
     """lockstep evaluates and predicts with the training graph, less its dropout."""
     expected = _outputs(wrapper, inputs)
-    modes = {layer: layer.training for layer in wrapper.modules()}
     generator = torch.get_rng_state()
-    outputs = wrapper.eval()(*_copies(inputs))
-    for layer, training in modes.items():
-        layer.training = training
+    outputs = in_eval_mode(*_copies(inputs))
     if not torch.equal(generator, torch.get_rng_state()):
         raise ValueError(
             "the module draws random numbers in eval mode too, but lockstep's eval and predict "
@@ -454,6 +456,16 @@ def _check_any_batch_size(program: torch.export.ExportedProgram) -> None:
         )
 
 
+def _check_single_sample(wrapper: _Wrapper, exported: nn.Module, inputs: Batch) -> None:
+    """The exporter assumes a batch of 2 or more, but a last grain may have 1."""
+    try:
+        pairs = list(zip(_outputs(wrapper, inputs), _outputs(exported, inputs), strict=True))
+    except (RuntimeError, ValueError, IndexError):
+        return  # PyTorch has no result to keep, as after a bare squeeze()
+    if any(_differ(ours.flatten(), theirs.flatten()) for ours, theirs in pairs):
+        raise ValueError("the module branches on a batch size of 1, which ONNX cannot hold")
+
+
 def _gradients(
     function: Callable[..., Any], inputs: Batch, parameters: Sequence[Tensor], scale: float
 ) -> list[Tensor]:
@@ -472,6 +484,7 @@ def _check_program(
     wrapper: _Wrapper, program: torch.export.ExportedProgram, few: Batch, more: Batch
 ) -> None:
     exported = program.module()
+    _check_single_sample(wrapper, exported, tuple(x[:1] for x in few))
     trained = {name: x for name, x in wrapper.named_parameters() if x.requires_grad}
     # The program shares the module's parameters. A backward() that clips shows at a large scale.
     parameters = list(trained.values())

@@ -283,6 +283,19 @@ def test_what_a_plain_export_would_change_is_kept(function):
     check_step(Custom(function), X, LABELS, cross_entropy, grain=5)
 
 
+def test_an_eval_that_merges_weights_leaves_the_export_as_it_is():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            if mode != self.training:
+                self.weight.data.mul_(0.5 if mode else 2)
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(2 * x if self.training else x)
+
+    check_step(Merging(4, 2), X, LABELS, cross_entropy)
+
+
 def test_a_forward_hook_is_kept():
     model = nn.Linear(4, 2)
     model.register_forward_hook(lambda layer, inputs, output: output.sin())
@@ -330,6 +343,7 @@ def remembers(self, x):
         (lambda self, x: self.fc(F.dropout(x)), "in eval mode too"),
         (lambda self, x: self.fc(x * float(x.shape[0])), "fixes the batch size"),
         (lambda self, x: self.fc(x if x.shape[0] < 100 else -x), "branches on it"),
+        (lambda self, x: self.fc(x if len(x) > 1 else -x), "batch size of 1"),
     ],
 )
 def test_what_one_forward_pass_cannot_hold_is_refused(function, message):

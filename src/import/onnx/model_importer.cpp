@@ -13,11 +13,6 @@
 namespace lockstep::importing {
 namespace {
 
-Shape without_ones(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
-}
-
 // Builds the graph for one mode and grain size.
 class ModelImporter {
  public:
@@ -130,37 +125,8 @@ class ModelImporter {
     return results;
   }
 
-  // Cross-entropy applies a softmax, and binary cross-entropy a sigmoid, to logits.
-  void skip_final_activation() {
-    const FinalActivation last = final_activation(graph_);
-    if (last.node == nullptr || net_.recipe.loss == Loss::mse || !net_.has_loss()) {
-      return;
-    }
-    const bool classifies = net_.recipe.loss == Loss::cross_entropy;
-    const std::string own = classifies ? "Softmax" : "Sigmoid";
-    if (last.can_be_skipped && last.node->op == own) {
-      ctx_.skipped = last.node;
-      return;
-    }
-    refuse_new_run(
-        net_, fmt::format("the output holds probabilities from node {} ({}), and the loss would "
-                          "apply a {} to them; end the module in its logits{}",
-                          last.node->name, last.node->op, own,
-                          !last.can_be_skipped ? ""
-                          : classifies         ? ", or give --loss binary-cross-entropy"
-                                               : ", or give --loss cross-entropy"));
-  }
-
-  void check_softmax_axis(int class_axis) {
-    if (ctx_.skipped != nullptr && feature_axis(ctx_, graph_) != class_axis) {
-      refuse_new_run(net_, fmt::format("the softmax of node {} is not over the classes, which are "
-                                       "on axis {} of the output; end the module in its logits",
-                                       ctx_.skipped->name, class_axis));
-    }
-  }
-
   ValueId with_recipe_loss() {
-    skip_final_activation();
+    skip_final_activation(ctx_, graph_);
     const Proxy output = outputs(0, 1)[0];
     const Shape sample = sample_of(output.shape);
     const Shape& targets = net_.shapes.output;
@@ -182,7 +148,7 @@ class ModelImporter {
       refuse("{} gives one score for each class, on axis 1; leave out --class-axis", path_);
     }
     if (classifies) {
-      check_softmax_axis(1);
+      check_softmax_axis(ctx_, graph_, 1);
     }
     return ctx_.value(classifies ? ctx_.reshape(output, {ctx_.rows, -1}) : output);
   }
@@ -201,52 +167,16 @@ class ModelImporter {
                      "for text the tokens' logits must be on the last axis, but the last layer "
                      "puts them on axis 1; end the module in transpose(1, 2)");
     }
-    check_softmax_axis(2);
+    check_softmax_axis(ctx_, graph_, 2);
     const ValueId dense = ctx_.value(logits);
     return net_.has_loss() ? add_token_loss(net_, dense, net_.recipe.label_smoothing > 0) : dense;
-  }
-
-  // The labels' shape must be that of the scores without this axis.
-  int class_axis(const Proxy& scores) {
-    const Shape& targets = net_.shapes.output;
-    const int last = scores.rank() - 1;
-    const auto fits = [&](int axis) {
-      return axis >= 1 && axis <= last &&
-             without_ones(sample_of(with_ones_at(scores.shape, {axis}))) == without_ones(targets);
-    };
-    const std::string shape = shape_text(sample_of(scores.shape));
-    if (const auto stated = static_cast<int>(net_.recipe.class_axis); stated > 0) {
-      if (!fits(stated)) {
-        refuse("--class-axis is {}, but {} gives scores of N x {}, and the labels are N x {}",
-               stated, path_, shape, shape_text(targets));
-      }
-      return stated;
-    }
-    const int shown = feature_axis(ctx_, graph_).value_or(0);
-    if (fits(shown) && !began_unchecked(net_.model.assets())) {
-      return shown;
-    }
-    if (!fits(1) && !fits(last)) {
-      refuse(
-          "{} gives scores of {} for each sample, so cross-entropy needs a label for each "
-          "position, but the targets are {}; for targets that are values give --loss mse",
-          path_, shape, shape_text(targets));
-    }
-    const int axis = fits(last) && (last == 2 || !fits(1)) ? last : 1;
-    if (last > 1 && fits(1) && fits(last) && scores.shape[1] > 1 && shown != axis) {
-      refuse_new_run(net_,
-                     fmt::format("the scores are N x {0}, so the classes could be on axis 1 or "
-                                 "{1}; start the run with --class-axis 1 or --class-axis {1}",
-                                 shape, last));
-    }
-    return axis;
   }
 
   // Scores with an axis of classes, and a label for each position.
   ValueId with_loss_by_position(const Proxy& scores) {
     const Shape& targets = net_.shapes.output;
-    const int axis = class_axis(scores);
-    check_softmax_axis(axis);
+    const int axis = class_axis_of(ctx_, graph_, scores);
+    check_softmax_axis(ctx_, graph_, axis);
     net_.traits.position_classes = scores.shape[axis];
     if (!net_.has_loss()) {
       return ctx_.value(scores);
@@ -354,6 +284,11 @@ class ModelImporter {
 
 Shape sample_of(const Shape& shape) {
   return {shape.begin() + (shape.empty() ? 0 : 1), shape.end()};
+}
+
+Shape without_ones(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
 }
 
 bool is_static(const Shape& shape) {

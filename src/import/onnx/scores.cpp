@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "import/onnx/assets.hpp"
+#include "import/onnx/model_importer.hpp"
+#include "lockstep/core/error.hpp"
+
 namespace lockstep::importing {
 namespace {
 
@@ -70,8 +74,13 @@ std::optional<int> axis_of_result(const NodeContext& ctx, const OnnxNode& node, 
   return found.size() == 1 ? *found.begin() : std::nullopt;
 }
 
-}  // namespace
+struct FinalActivation {
+  const OnnxNode* node = nullptr;  // null if the output holds logits
+  // Without the node, the output would hold the logits of the same probabilities.
+  bool can_be_skipped = false;
+};
 
+// The softmax or sigmoid that makes the output probabilities.
 FinalActivation final_activation(const OnnxGraph& graph) {
   std::string name = graph.outputs[0].name;
   bool picks = false;
@@ -100,6 +109,8 @@ FinalActivation final_activation(const OnnxGraph& graph) {
   return {};
 }
 
+}  // namespace
+
 std::optional<int> feature_axis(const NodeContext& ctx, const OnnxGraph& graph) {
   FeatureAxes axes;
   for (const OnnxNode& node : graph.nodes) {
@@ -113,6 +124,71 @@ std::optional<int> feature_axis(const NodeContext& ctx, const OnnxGraph& graph) 
   }
   const auto found = axes.find(graph.outputs[0].name);
   return found == axes.end() ? std::nullopt : std::optional(found->second);
+}
+
+void skip_final_activation(NodeContext& ctx, const OnnxGraph& graph) {
+  Net& net = *ctx.net;
+  const FinalActivation last = final_activation(graph);
+  if (last.node == nullptr || net.recipe.loss == Loss::mse || !net.has_loss()) {
+    return;
+  }
+  const bool classifies = net.recipe.loss == Loss::cross_entropy;
+  const std::string own = classifies ? "Softmax" : "Sigmoid";
+  if (last.can_be_skipped && last.node->op == own) {
+    ctx.skipped = last.node;
+    return;
+  }
+  refuse_new_run(net,
+                 fmt::format("the output holds probabilities from node {} ({}), and the loss would "
+                             "apply a {} to them; end the module in its logits{}",
+                             last.node->name, last.node->op, own,
+                             !last.can_be_skipped ? ""
+                             : classifies         ? ", or give --loss binary-cross-entropy"
+                                                  : ", or give --loss cross-entropy"));
+}
+
+void check_softmax_axis(const NodeContext& ctx, const OnnxGraph& graph, int class_axis) {
+  Net& net = *ctx.net;
+  if (ctx.skipped != nullptr && feature_axis(ctx, graph) != class_axis) {
+    refuse_new_run(net, fmt::format("the softmax of node {} is not over the classes, which are "
+                                    "on axis {} of the output; end the module in its logits",
+                                    ctx.skipped->name, class_axis));
+  }
+}
+
+int class_axis_of(const NodeContext& ctx, const OnnxGraph& graph, const Proxy& scores) {
+  Net& net = *ctx.net;
+  const Shape& targets = net.shapes.output;
+  const int last = scores.rank() - 1;
+  const auto fits = [&](int axis) {
+    return axis >= 1 && axis <= last &&
+           without_ones(sample_of(with_ones_at(scores.shape, {axis}))) == without_ones(targets);
+  };
+  const std::string shape = shape_text(sample_of(scores.shape));
+  if (const auto stated = static_cast<int>(net.recipe.class_axis); stated > 0) {
+    if (!fits(stated)) {
+      refuse("--class-axis is {}, but {} gives scores of N x {}, and the labels are N x {}", stated,
+             net.recipe.name, shape, shape_text(targets));
+    }
+    return stated;
+  }
+  const int shown = feature_axis(ctx, graph).value_or(0);
+  if (fits(shown) && !began_unchecked(net.model.assets())) {
+    return shown;
+  }
+  if (!fits(1) && !fits(last)) {
+    refuse(
+        "{} gives scores of {} for each sample, so cross-entropy needs a label for each "
+        "position, but the targets are {}; for targets that are values give --loss mse",
+        net.recipe.name, shape, shape_text(targets));
+  }
+  const int axis = fits(last) && (last == 2 || !fits(1)) ? last : 1;
+  if (last > 1 && fits(1) && fits(last) && scores.shape[1] > 1 && shown != axis) {
+    refuse_new_run(net, fmt::format("the scores are N x {0}, so the classes could be on axis 1 or "
+                                    "{1}; start the run with --class-axis 1 or --class-axis {1}",
+                                    shape, last));
+  }
+  return axis;
 }
 
 }  // namespace lockstep::importing

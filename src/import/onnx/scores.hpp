@@ -8,14 +8,15 @@
 
 namespace lockstep::importing {
 
-struct FinalActivation {
-  const OnnxNode* node = nullptr;  // null if the output holds logits
-  // Without the node, the output would hold the logits of the same probabilities.
-  bool can_be_skipped = false;
-};
+// Cross-entropy applies a softmax, and binary cross-entropy a sigmoid, to logits. So a graph that
+// ends in the same function is converted without it, and other probabilities are refused.
+void skip_final_activation(NodeContext& ctx, const OnnxGraph& graph);
 
-// The softmax or sigmoid that makes the output probabilities.
-FinalActivation final_activation(const OnnxGraph& graph);
+// Refuses a skipped softmax that ran along another axis.
+void check_softmax_axis(const NodeContext& ctx, const OnnxGraph& graph, int class_axis);
+
+// For a label at each position. The labels' shape is that of the scores without this axis.
+int class_axis_of(const NodeContext& ctx, const OnnxGraph& graph, const Proxy& scores);
 
 // The axis of a converted output that holds the last layer's channels or features, or that the last
 // softmax ran along. Nothing if later ops hide it.
