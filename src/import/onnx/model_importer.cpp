@@ -6,16 +6,12 @@
 
 #include "import/onnx/assets.hpp"
 #include "import/onnx/node_context.hpp"
+#include "import/onnx/scores.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/nn/text_layers.hpp"
 
 namespace lockstep::importing {
 namespace {
-
-Shape without_ones(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
-}
 
 // Builds the graph for one mode and grain size.
 class ModelImporter {
@@ -130,6 +126,7 @@ class ModelImporter {
   }
 
   ValueId with_recipe_loss() {
+    skip_final_activation(ctx_, graph_);
     const Proxy output = outputs(0, 1)[0];
     const Shape sample = sample_of(output.shape);
     const Shape& targets = net_.shapes.output;
@@ -147,6 +144,12 @@ class ModelImporter {
       refuse("{} gives {} for each sample, but the data has {} {}", path_, shape_text(sample),
              classifies ? "this many classes:" : "targets of", shape_text(targets));
     }
+    if (net_.recipe.class_axis > 1) {
+      refuse("{} gives one score for each class, on axis 1; leave out --class-axis", path_);
+    }
+    if (classifies) {
+      check_softmax_axis(ctx_, graph_, 1);
+    }
     return ctx_.value(classifies ? ctx_.reshape(output, {ctx_.rows, -1}) : output);
   }
 
@@ -159,38 +162,28 @@ class ModelImporter {
           "gives {}",
           path_, net_.recipe.text.context, tokens, shape_text(sample_of(logits.shape)));
     }
+    if (logits.shape[1] == logits.shape[2] && feature_axis(ctx_, graph_) == 1) {
+      refuse_new_run(net_,
+                     "for text the tokens' logits must be on the last axis, but the last layer "
+                     "puts them on axis 1; end the module in transpose(1, 2)");
+    }
+    check_softmax_axis(ctx_, graph_, 2);
     const ValueId dense = ctx_.value(logits);
     return net_.has_loss() ? add_token_loss(net_, dense, net_.recipe.label_smoothing > 0) : dense;
   }
 
-  // Scores {N, ..., classes} or {N, classes, ...}, and a label for each position.
+  // Scores with an axis of classes, and a label for each position.
   ValueId with_loss_by_position(const Proxy& scores) {
     const Shape& targets = net_.shapes.output;
-    const auto fits = [&](int axis) {
-      return without_ones(sample_of(with_ones_at(scores.shape, {axis}))) == without_ones(targets);
-    };
-    const int last = scores.rank() - 1;
-    const Axes usual = last == 2 ? Axes{last, 1} : Axes{1, last};
-    const auto axis = last < 1 ? usual.end() : std::ranges::find_if(usual, fits);
-    if (axis == usual.end()) {
-      refuse(
-          "{} gives scores of {} for each sample, so cross-entropy needs a label for each "
-          "position, but the targets are {}; for targets that are values give --loss mse",
-          path_, shape_text(sample_of(scores.shape)), shape_text(targets));
-    }
-    if (last > 1 && fits(1) && fits(last) && scores.shape[1] > 1) {
-      net_.traits.warnings.push_back(fmt::format(
-          "the scores are N x {}, so the classes could lie on axis 1 or {}; axis {} is taken. If "
-          "that is wrong, move them there in the module",
-          shape_text(sample_of(scores.shape)), last, *axis));
-    }
-    net_.traits.position_classes = scores.shape[*axis];
+    const int axis = class_axis_of(ctx_, graph_, scores);
+    check_softmax_axis(ctx_, graph_, axis);
+    net_.traits.position_classes = scores.shape[axis];
     if (!net_.has_loss()) {
       return ctx_.value(scores);
     }
     const Proxy given = ctx_.proxy(net_.graph.add_input(batched(ctx_.rows, targets), DType::i32));
-    const ValueId rows = ctx_.value(ctx_.as_rows(scores, {*axis}));
-    net_.cross_entropy(rows, ctx_.index_value(given, scores.shape[*axis]),
+    const ValueId rows = ctx_.value(ctx_.as_rows(scores, {axis}));
+    net_.cross_entropy(rows, ctx_.index_value(given, scores.shape[axis]),
                        net_.recipe.label_smoothing);
     return rows;
   }
@@ -203,14 +196,40 @@ class ModelImporter {
     bind(graph_.inputs.back(), ctx_.proxy(given), {.samples = true, .loss = true});
     const std::vector<Proxy> results = outputs(0, std::min<size_t>(graph_.outputs.size(), 2));
     net_.graph.keeps_fp32 = true;
-    const ValueId losses = ctx_.value(ctx_.mean(ctx_.reshape(results[0], {ctx_.rows, -1}), {1}));
+    const std::optional<Proxy> counts = counted_positions(results[0]);
+    const ValueId losses =
+        ctx_.value(counts ? ctx_.reshape(results[0], {-1, 1})
+                          : ctx_.mean(ctx_.reshape(results[0], {ctx_.rows, -1}), {1}));
     net_.add_loss(losses);
-    net_.count_targets(net_.constant(1, {ctx_.rows}));
+    net_.count_targets(counts ? ctx_.value(*counts) : net_.constant(1, {ctx_.rows}));
     net_.graph.keeps_fp32 = false;
     if (has_labels && results.size() == 2) {
-      count_correct(results[1], given);
+      const Proxy labels = ctx_.proxy(given);
+      const bool ignores = counts && counts->shape == labels.shape;
+      count_correct(
+          results[1],
+          ignores ? ctx_.value(ctx_.where(*counts, labels, scalar(-1, DType::i32))) : given);
     }
     return losses;
+  }
+
+  // Where the loss has a value for each label of a cross-entropy, 0 at its ignore_index and 1
+  // elsewhere. PyTorch's mean leaves those positions out.
+  std::optional<Proxy> counted_positions(const Proxy& loss) {
+    std::optional<Proxy> counts;
+    for (const NodeContext::Losses& some : ctx_.losses) {
+      if (some.has_class_weights && some.values.base == loss.base) {
+        refuse_new_run(net_,
+                       "with class weights PyTorch divides a batch's loss by the sum of its "
+                       "weights, but lockstep by the number of its labels; leave out weight=, and "
+                       "multiply the loss by weight[targets], scaled to average 1 over the data");
+      }
+      if (some.counts.size() == loss.size()) {
+        const Proxy own = ctx_.reshape(some.counts, {-1});
+        counts = counts ? ctx_.maximum(*counts, own) : own;
+      }
+    }
+    return counts;
   }
 
   // An output of another width may be an embedding, a rate, or the one logit of two classes.
@@ -265,6 +284,11 @@ class ModelImporter {
 
 Shape sample_of(const Shape& shape) {
   return {shape.begin() + (shape.empty() ? 0 : 1), shape.end()};
+}
+
+Shape without_ones(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
 }
 
 bool is_static(const Shape& shape) {
