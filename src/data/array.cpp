@@ -24,11 +24,18 @@ class RawArray final : public Array {
   void read(int axis, int64_t first, int64_t count, std::byte* out) const override {
     const int64_t outer = outer_count(axis);
     const int64_t index_bytes = bytes() / outer / header.shape[axis];
-    if (gap_ > 0) {
+    if (gap_ == 0) {
+      read_runs(first * index_bytes, outer, count * index_bytes, bytes() / outer, out);
+    } else if (axis == 0) {
       const int64_t stride = index_bytes + gap_;
       read_runs(first * stride, count, index_bytes, stride, out);
     } else {
-      read_runs(first * index_bytes, outer, count * index_bytes, bytes() / outer, out);
+      const int64_t records = header.shape[0];
+      const int64_t runs = outer / records;
+      for (int64_t record = 0; record < records; ++record) {
+        read_runs(record * (bytes() / records + gap_) + first * index_bytes, runs,
+                  count * index_bytes, bytes() / outer, out + record * runs * count * index_bytes);
+      }
     }
   }
 
@@ -60,7 +67,51 @@ class RawArray final : public Array {
   int64_t gap_;
 };
 
+class Concatenation final : public Storage {
+ public:
+  explicit Concatenation(std::vector<StorageRange> ranges) : ranges_(std::move(ranges)) {
+    for (const StorageRange& range : ranges_) {
+      starts_.push_back(starts_.back() + range.bytes);
+    }
+  }
+
+  int64_t size() const override { return starts_.back(); }
+
+  void read(int64_t offset, std::span<std::byte> out) const override {
+    while (!out.empty()) {
+      const size_t index = index_of(offset);
+      const auto piece = out.first(std::min(std::ssize(out), starts_.at(index + 1) - offset));
+      ranges_[index].storage->read(ranges_[index].offset + offset - starts_[index], piece);
+      offset += std::ssize(piece);
+      out = out.subspan(piece.size());
+    }
+  }
+
+  void prefetch(int64_t offset, int64_t bytes) const override {
+    const size_t index = index_of(offset);
+    ranges_.at(index).storage->prefetch(ranges_[index].offset + offset - starts_[index], bytes);
+  }
+
+ private:
+  size_t index_of(int64_t offset) const {
+    return std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1;
+  }
+
+  std::vector<StorageRange> ranges_;
+  std::vector<int64_t> starts_ = {0};  // of each range, and then the end
+};
+
 }  // namespace
+
+StoragePointer concatenate(std::vector<StorageRange> ranges) {
+  return std::make_shared<Concatenation>(std::move(ranges));
+}
+
+void swap_bytes(std::span<std::byte> items, int64_t item_bytes) {
+  for (int64_t at = 0; item_bytes > 1 && at < std::ssize(items); at += item_bytes) {
+    std::ranges::reverse(items.subspan(at, item_bytes));
+  }
+}
 
 DType numpy_dtype(char kind, int64_t bytes, const std::string& place) {
   using enum DType;

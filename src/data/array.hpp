@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "lockstep/core/dtype.hpp"
 #include "lockstep/core/shape.hpp"
@@ -27,6 +29,7 @@ struct ArrayHeader {
   Shape shape;            // as stored: the last axis is contiguous
   bool reversed = false;  // column-major, as in Fortran and MATLAB: users see the reverse shape
   bool big_endian = false;
+  std::vector<std::string> dimensions;  // the axes' names, if the file gives them
 };
 
 // From NumPy's kind character (b, u, i or f) and item size. Refuses any other, naming `place`.
@@ -58,6 +61,18 @@ class Array {
 
 using ArrayPointer = std::shared_ptr<const Array>;
 using StoragePointer = std::shared_ptr<const Storage>;
+
+struct StorageRange {
+  StoragePointer storage;
+  int64_t offset;
+  int64_t bytes;
+};
+
+// The ranges, end to end.
+StoragePointer concatenate(std::vector<StorageRange> ranges);
+
+// Reverses the byte order of each item.
+void swap_bytes(std::span<std::byte> items, int64_t item_bytes);
 
 // An uncompressed array that starts at `offset`, with `gap` bytes of other data between the indices
 // of its first axis. Refuses an array that the storage is too short for.

@@ -10,12 +10,18 @@
 
 namespace lockstep::data {
 
-// Refuses an ambiguous shape, unless --data-layout, the model or the run's schema decides it.
+// Refuses an ambiguous shape, unless --data-layout, the model, the names of the dimensions or the
+// run's schema decides it.
 std::vector<int> input_axes(const FileContents& contents, const DataRequest& request);
 
-// `inputs` is from input_axes(). Refuses targets that are not one for each sample.
+// `inputs` is from input_axes(). Refuses targets that are not one for each sample. Targets
+// for each pixel that are stored like the samples are permuted like them.
 std::vector<int> target_axes(const FileContents& contents, const std::vector<int>& inputs,
                              const DataRequest& request);
+
+// The same for a further input that the file has. The caller checks the resulting shape.
+std::vector<int> extra_input_axes(const FileContents& contents, const std::vector<int>& inputs,
+                                  const Field& wanted, const DataRequest& request);
 
 // A permutation as --data-layout spells it, such as "nhwc"; empty if the axes are in order.
 std::string axis_letters(const std::vector<int>& axes);

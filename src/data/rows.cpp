@@ -126,6 +126,7 @@ void Rows::prepare_for_shuffling(int64_t block_rows) {
   for (int64_t index = 0; index < ceil_div(count_, slab_rows_); ++index) {
     spool->append(load_slab(index));
   }
+  spool->finish();
   array_ = raw_array({place(), dtype(), batched(count_, shape_)}, spool, 0);
   axes_ = axes_in_order(axes_.size());
   slab_rows_ = 1;
@@ -149,10 +150,8 @@ void Rows::read_uncached(int64_t first, int64_t count, std::byte* out) const {
     array_->read(axes_[0], first, count, stored.data());
     transpose(stored.data(), shape, axes_, item_bytes, out);
   }
-  if (array_->header.big_endian && item_bytes > 1) {
-    for (int64_t at = 0; at < count * row_bytes_; at += item_bytes) {
-      std::reverse(out + at, out + at + item_bytes);
-    }
+  if (array_->header.big_endian) {
+    swap_bytes(std::span(out, count * row_bytes_), item_bytes);
   }
 }
 

@@ -197,9 +197,14 @@ Shape shape_of(hid_t dataset) {
   return {extents.begin(), extents.end()};
 }
 
-std::vector<std::string> dataset_paths(hid_t group) {
+std::vector<std::string> link_paths(hid_t group) {
   std::vector<std::string> paths;
   check(H5Lvisit(group, H5_INDEX_NAME, H5_ITER_INC, collect_name, &paths));
+  return paths;
+}
+
+std::vector<std::string> dataset_paths(hid_t group) {
+  std::vector<std::string> paths = link_paths(group);
   std::erase_if(paths, [&](const std::string& path) {
     const hid_t dataset = H5Dopen2(group, path.c_str(), H5P_DEFAULT);
     return dataset < 0 || H5Dclose(dataset) < 0;

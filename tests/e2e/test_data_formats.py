@@ -103,7 +103,7 @@ def test_an_ambiguous_shape_needs_a_stated_layout(read, tmp_path):
     read.check(data, square.T, Y, data_layout="fn")
 
 
-@pytest.mark.parametrize("shape", [(1, 4, 4), (3, 4, 4), (2, 3, 5), (8, 4, 4), (16, 8, 12)])
+@pytest.mark.parametrize("shape", [(1, 4, 4), (3, 4, 4), (2, 3, 5), (8, 4, 4), (4, 8, 12)])
 def test_ordinary_images_need_no_layout(read, tmp_path, shape):
     x, y = files.samples(shape)
     read.check(files.hdf5(tmp_path / "a.h5", x=x / 255, y=y), x / 255, y)

@@ -1,4 +1,5 @@
-// IDX, .npy, .npz and CIFAR, plain or in gzip, with the choice of axes and the label checks.
+// IDX, .npy, .npz, classic netCDF and CIFAR, plain or in gzip, with the choice of axes and the
+// label checks.
 
 #include "fuzz/fuzz.hpp"
 

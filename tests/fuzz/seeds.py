@@ -27,7 +27,23 @@ def idx(array):
     return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
 
 
+def netcdf():
+    """CDF-1, with four records of x (three scaled int16) and y (one int32)."""
+
+    def ints(*numbers):
+        return struct.pack(f">{len(numbers)}i", *numbers)
+
+    def name(text):
+        return ints(len(text)) + text + bytes(-len(text) % 4)
+
+    header = b"CDF\1" + ints(4, 10, 2) + name(b"n") + ints(0) + name(b"f") + ints(3, 0, 0, 11, 2)
+    header += name(b"x") + ints(2, 0, 1, 12, 1) + name(b"scale_factor") + ints(5, 1, 0x3F000000)
+    header += ints(3, 8, 256) + name(b"y") + ints(1, 0, 0, 0, 4, 4, 264)
+    return header.ljust(256, b"\0") + b"".join(ints(0x10002, 0x30000, y) for y in LABELS)
+
+
 def arrays():
+    yield b"\0" + netcdf()
     labels = idx(LABELS.astype(np.uint8))
     yield b"\0" + idx(PIXELS[..., 0]) + DIVIDER + labels
     yield b"\0" + gzip.compress(idx(PIXELS), mtime=0) + DIVIDER + labels

@@ -85,6 +85,8 @@ void write_dataset(hid_t parent, const std::string& name, hid_t type, const Shap
 hid_t native_type(DType type);
 Shape shape_of(hid_t dataset);
 
+// The paths of all links below `group`. Soft and external links are listed, but not followed.
+std::vector<std::string> link_paths(hid_t group);
 // The paths of all datasets below `group`, sorted.
 std::vector<std::string> dataset_paths(hid_t group);
 std::vector<std::string> attribute_names(hid_t object);

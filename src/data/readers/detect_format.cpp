@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
+#include <set>
 
 #include "data/image/image.hpp"
 #include "data/readers/readers.hpp"
@@ -15,24 +17,44 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The file in the same folder whose name, with or without .gz, marks it as the targets of `path`.
-// Empty unless there is exactly one such name.
-std::string targets_beside(const fs::path& path) {
-  const auto plain_name = [](const fs::path& file) -> std::string {
-    return file.extension() == ".gz" ? file.stem() : file.filename();
-  };
-  const std::vector<std::string> wanted = target_names_for(plain_name(path));
-  std::vector<fs::path> found;
-  std::error_code unreadable;
-  for (const auto& entry : fs::directory_iterator(path.parent_path() / ".", unreadable)) {
-    if (std::ranges::count(wanted, lower_case(plain_name(entry.path()))) > 0) {
-      found.push_back(path.parent_path() / entry.path().filename());
+// Finds the file of targets beside a file of samples. Each folder is listed once.
+class Siblings {
+ public:
+  // The file whose name, with or without .gz, marks it as the targets of `path`. Empty unless there
+  // is exactly one such name.
+  std::string targets_beside(const fs::path& path) {
+    const Listing& listing = list(path.parent_path());
+    std::set<std::string> found;
+    for (const std::string& wanted : target_names_for(plain_name(path))) {
+      for (auto [at, end] = listing.equal_range(wanted); at != end; ++at) {
+        found.insert(at->second);
+      }
     }
+    const bool is_unique =
+        !found.empty() && plain_name(*found.begin()) == plain_name(*found.rbegin());
+    return is_unique ? (path.parent_path() / *found.begin()).string() : "";
   }
-  std::ranges::sort(found);
-  const bool is_unique = !found.empty() && plain_name(found.front()) == plain_name(found.back());
-  return is_unique ? found.front().string() : "";
-}
+
+ private:
+  using Listing = std::multimap<std::string, std::string>;  // by plain name in lower case
+
+  static std::string plain_name(const fs::path& file) {
+    return file.extension() == ".gz" ? file.stem() : file.filename();
+  }
+
+  const Listing& list(const fs::path& folder) {
+    const auto [found, is_new] = folders_.try_emplace(folder.string());
+    if (is_new) {
+      std::error_code unreadable;
+      for (const auto& entry : fs::directory_iterator(folder / ".", unreadable)) {
+        found->second.emplace(lower_case(plain_name(entry.path())), entry.path().filename());
+      }
+    }
+    return found->second;
+  }
+
+  std::map<std::string, Listing> folders_;
+};
 
 // For the formats that hold one array; null for any other.
 ArrayPointer single_array(const StoragePointer& storage, const std::string& path) {
@@ -43,11 +65,11 @@ ArrayPointer single_array(const StoragePointer& storage, const std::string& path
 }
 
 FileContents array_pair(const StoragePointer& storage, const std::string& path,
-                        std::string targets_path, bool wants_targets) {
+                        std::string targets_path, bool wants_targets, Siblings& siblings) {
   FileContents contents = {.format = is_npy(*storage) ? "NumPy" : "IDX",
                            .inputs = single_array(storage, path)};
   if (targets_path.empty() && wants_targets) {
-    targets_path = targets_beside(path);
+    targets_path = siblings.targets_beside(path);
   }
   if (targets_path.empty()) {
     contents.missing_targets = fmt::format(
@@ -65,22 +87,17 @@ FileContents array_pair(const StoragePointer& storage, const std::string& path,
   return contents;
 }
 
-FileContents read_named_arrays(const Storage& storage, const Location& location,
+FileContents read_named_arrays(const StoragePointer& storage, const Location& location,
                                const DataRequest& request) {
+  if (is_classic_netcdf(*storage)) {
+    return read_classic_netcdf(storage, location, request);
+  }
   // libhdf5 and libzip open a file by its name, so they cannot read the decompressed copy.
-  if (dynamic_cast<const SpooledFile*>(&storage) != nullptr) {
+  if (dynamic_cast<const SpooledFile*>(storage.get()) != nullptr) {
     refuse("{} is an HDF5 or zip file within gzip; unpack it with gunzip", location.path);
   }
-  const ReadingOptions& options = request.recipe.reading;
-  ArrayChoice choice = {location.array.empty() ? options.x_name : location.array,
-                        options.y_name,
-                        request.wants_targets(),
-                        {}};
-  for (const Field& field : request.extra_inputs) {
-    choice.extra_inputs.push_back(field.name);
-  }
-  return is_zip(storage) ? read_npz(location.path, choice)
-                         : read_hdf5(location.path, choice, request);
+  return is_zip(*storage) ? read_npz(storage, location, request)
+                          : read_hdf5(storage, location, request);
 }
 
 [[noreturn]] void refuse_unknown(const Storage& storage, const std::string& path) {
@@ -106,12 +123,12 @@ FileContents read_named_arrays(const Storage& storage, const Location& location,
     refuse("{} is a tar archive; unpack it", path);
   }
   refuse(
-      "{} is {}; --data takes HDF5, MATLAB 7.3, .npz, .npy, IDX, CIFAR binary, CSV, TSV, or a "
-      "folder of images",
+      "{} is {}; --data takes HDF5, netCDF, MATLAB 7.3, .npz, .npy, IDX, CIFAR binary, CSV, TSV, "
+      "or a folder of images",
       path, start.empty() ? "empty" : "truncated or in an unknown format");
 }
 
-FileContents open_file(const Location& location, const DataRequest& request) {
+FileContents open_file(const Location& location, const DataRequest& request, Siblings& siblings) {
   const std::string& path = location.path;
   std::error_code unreadable;
   if (fs::is_directory(path, unreadable)) {
@@ -119,21 +136,22 @@ FileContents open_file(const Location& location, const DataRequest& request) {
   }
   const StoragePointer storage = open_storage(path);
   const bool has_one_array = is_npy(*storage) || is_idx(*storage);
-  const bool has_named_arrays = is_hdf5(*storage) || is_zip(*storage);
+  const bool has_named_arrays =
+      is_classic_netcdf(*storage) || is_hdf5(*storage) || is_zip(*storage);
   if (!location.targets_path.empty() && !has_one_array) {
     refuse("{} is neither IDX nor .npy, so it takes no second file of targets", path);
   }
   if (!location.array.empty() && !has_named_arrays) {
-    refuse("{} is neither HDF5 nor .npz, so it has no array '{}'", path, location.array);
+    refuse("{} is not HDF5, netCDF or .npz, so it has no array '{}'", path, location.array);
   }
   if (has_named_arrays) {
-    return read_named_arrays(*storage, location, request);
+    return read_named_arrays(storage, location, request);
   }
   if (is_cifar(*storage)) {
     return read_cifar(storage, path);
   }
   if (has_one_array) {
-    return array_pair(storage, path, location.targets_path, request.wants_targets());
+    return array_pair(storage, path, location.targets_path, request.wants_targets(), siblings);
   }
   if (is_image(storage->text(0, 8))) {
     return read_image_folder(path, request);
@@ -150,9 +168,12 @@ std::vector<FileContents> open_files(const DataRequest& request) {
   if (request.recipe.is_synthetic()) {
     return {synthetic_contents(request)};
   }
+  const std::vector<Location> locations = locate(request.recipe.path);
+  Siblings siblings;
   std::vector<FileContents> files;
-  for (const Location& location : locate(request.recipe.path)) {
-    FileContents& contents = files.emplace_back(open_file(location, request));
+  files.reserve(locations.size());
+  for (const Location& location : locations) {
+    FileContents& contents = files.emplace_back(open_file(location, request, siblings));
     if (!contents.file_name) {
       contents.files.insert(contents.files.begin(), location.path);
     }

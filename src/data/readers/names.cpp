@@ -1,8 +1,8 @@
-#include "data/readers/readers.hpp"
-
 #include <algorithm>
+#include <cctype>
 
-#include "lockstep/core/error.hpp"
+#include "data/readers/named_arrays.hpp"
+#include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
 
@@ -12,45 +12,11 @@ namespace {
 constexpr std::string_view input_words[] = {"x",        "images", "image", "data",
                                             "features", "inputs", "input"};
 constexpr std::string_view target_words[] = {"y", "labels", "label", "targets", "target"};
+constexpr std::string_view split_names[] = {"train", "training",   "test", "testing", "val",
+                                            "valid", "validation", "dev",  "eval",    "holdout"};
 
 bool is_letter(char letter) {
   return letter >= 'a' && letter <= 'z';
-}
-
-Names matching(Names names, const auto& lower_case_wanted) {
-  std::erase_if(names, [&](const std::string& name) {
-    return std::ranges::count(lower_case_wanted, lower_case(name)) == 0;
-  });
-  return names;
-}
-
-std::string named_by_option(const std::string& path, const Names& names, std::string name,
-                            const char* purpose) {
-  name.erase(0, name.find_first_not_of('/'));
-  if (std::ranges::count(names, name) > 0) {
-    return name;
-  }
-  const Names found = matching(names, Names{lower_case(name)});
-  if (found.size() != 1) {
-    refuse("{} has no array '{}' ({}); it holds {}", path, name, purpose, name_list(names));
-  }
-  return found[0];
-}
-
-std::string input_name(const std::string& path, const Names& names) {
-  Names found = matching(names, input_words);
-  if (found.empty()) {
-    // A longer name such as "x_train" or "train/images" is accepted if it is the only one.
-    std::ranges::copy_if(names, std::back_inserter(found),
-                         [](const std::string& name) { return !target_names_for(name).empty(); });
-  }
-  if (found.size() != 1 && names.size() != 1) {
-    refuse(
-        "cannot tell which array of {} holds the samples; give it as FILE:ARRAY or with --x-name: "
-        "{}",
-        path, name_list(names));
-  }
-  return found.empty() ? names[0] : found[0];
 }
 
 }  // namespace
@@ -79,41 +45,35 @@ Names target_names_for(const std::string& name) {
   return targets;
 }
 
-FileContents choose_arrays(const std::string& path, const Names& names, const ArrayChoice& choice,
-                           const std::function<ArrayPointer(const std::string&)>& open) {
-  if (names.empty()) {
-    refuse("{} holds no arrays", path);
-  }
-  const std::string x_name = choice.x_name.empty()
-                                 ? input_name(path, names)
-                                 : named_by_option(path, names, choice.x_name, "for the samples");
-  FileContents contents = {.inputs = open(x_name), .input_name = x_name};
-  for (const std::string& name : choice.extra_inputs) {
-    if (std::ranges::count(names, name) > 0) {
-      contents.extra_inputs[name] = open(name);
+Names words_of(const std::string& name) {
+  Names words;
+  unsigned char before = ' ';
+  for (const unsigned char letter : name) {
+    const auto is_in_word = [](unsigned char byte) {
+      return std::isalnum(byte) != 0 || byte > 127;
+    };
+    if (is_in_word(letter)) {
+      if (!is_in_word(before) || (std::isdigit(before) != 0) != (std::isdigit(letter) != 0) ||
+          (std::islower(before) != 0 && std::isupper(letter) != 0)) {
+        words.emplace_back();
+      }
+      words.back() += static_cast<char>(std::tolower(letter));
     }
+    before = letter;
   }
-  if (!choice.wants_targets) {
-    return contents;
-  }
-  Names found = matching(names, target_names_for(x_name));
-  if (!choice.y_name.empty()) {
-    found = {named_by_option(path, names, choice.y_name, "for --y-name")};
-  } else if (found.empty()) {
-    found = matching(names, target_words);
-  }
-  if (found.size() != 1) {
-    contents.missing_targets =
-        fmt::format("cannot tell which array of {} holds the targets; name one with --y-name: {}",
-                    path, name_list(names));
-    return contents;
-  }
-  contents.targets = open(found[0]);
-  contents.target_name = found[0];
-  if (x_name != "x" || found[0] != "y") {
-    contents.notes.push_back(fmt::format("arrays {} and {}", excerpt(x_name), excerpt(found[0])));
-  }
-  return contents;
+  return words;
+}
+
+bool is_input_word(std::string_view word) {
+  return std::ranges::count(input_words, word) > 0;
+}
+
+bool is_target_word(std::string_view word) {
+  return std::ranges::count(target_words, word) > 0;
+}
+
+bool is_split_word(std::string_view word) {
+  return std::ranges::count(split_names, word) > 0;
 }
 
 void sort_class_names(std::vector<std::string>& names) {

@@ -1,14 +1,10 @@
-// NumPy's .npy, and .npz, which is a zip archive of them.
-
-#include <zip.h>
+// NumPy's .npy: a header, and then the values.
 
 #include <algorithm>
 #include <charconv>
 #include <cstring>
-#include <mutex>
 
 #include "data/readers/readers.hpp"
-#include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -64,71 +60,6 @@ ArrayHeader parse_header(std::string_view text, const std::string& place) {
   return header;
 }
 
-// The entries of an archive share its file position, and so its lock.
-struct ZipArchive {
-  std::unique_ptr<zip_t, void (*)(zip_t*)> zip = {nullptr, zip_discard};
-  std::mutex mutex;
-};
-
-class ZipEntry final : public Storage {
- public:
-  ZipEntry(std::shared_ptr<ZipArchive> archive, const zip_stat_t& status, std::string place)
-      : archive_(std::move(archive)),
-        file_(zip_fopen_index(archive_->zip.get(), status.index, 0), zip_fclose),
-        size_(static_cast<int64_t>(status.size)),
-        place_(std::move(place)) {
-    if (!file_) {
-      refuse("cannot open {}: {}", place_, zip_strerror(archive_->zip.get()));
-    }
-  }
-
-  int64_t size() const override { return size_; }
-
-  // Only an entry that is not compressed can seek.
-  void read(int64_t offset, std::span<std::byte> out) const override {
-    const std::lock_guard lock(archive_->mutex);
-    if (zip_fseek(file_.get(), offset, SEEK_SET) != 0 || read_next(out) != std::ssize(out)) {
-      refuse("{} is damaged: it is shorter than the archive says", place_);
-    }
-  }
-
-  int64_t read_next(std::span<std::byte> out) const {
-    const int64_t count = zip_fread(file_.get(), out.data(), out.size());
-    if (count < 0) {
-      refuse("{} is damaged: {}", place_, zip_file_strerror(file_.get()));
-    }
-    return count;
-  }
-
- private:
-  std::shared_ptr<ZipArchive> archive_;
-  std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file_;
-  int64_t size_;
-  std::string place_;
-};
-
-StoragePointer open_entry(const std::shared_ptr<ZipArchive>& archive, const std::string& name,
-                          const std::string& path, const std::string& place) {
-  zip_stat_t status;
-  if (zip_stat(archive->zip.get(), (name + ".npy").c_str(), 0, &status) != 0) {
-    refuse("cannot open {}: {}", place, zip_strerror(archive->zip.get()));
-  }
-  const bool is_stored = status.comp_method == ZIP_CM_STORE;
-  if (is_stored && status.size > static_cast<uint64_t>(InputFile(path).size())) {
-    refuse("{} is damaged: the archive says that it is larger than the whole file", place);
-  }
-  auto entry = std::make_shared<ZipEntry>(archive, status, place);
-  if (is_stored) {
-    return entry;
-  }
-  auto spool = std::make_shared<SpooledFile>(place);
-  std::vector<std::byte> chunk(1 << 17);
-  while (const int64_t count = entry->read_next(chunk)) {
-    spool->append(std::span(chunk).first(count));
-  }
-  return spool;
-}
-
 }  // namespace
 
 bool is_npy(const Storage& storage) {
@@ -151,36 +82,16 @@ ArrayPointer read_npy(const StoragePointer& storage, const std::string& place) {
   if (header_start + length > storage->size()) {
     refuse("{} is truncated within its NumPy header", place);
   }
-  return raw_array(parse_header(storage->text(header_start, length), place), storage,
-                   header_start + length);
-}
-
-bool is_zip(const Storage& storage) {
-  return storage.text(0, 4) == "PK\x03\x04";
-}
-
-FileContents read_npz(const std::string& path, const ArrayChoice& choice) {
-  const auto archive = std::make_shared<ZipArchive>();
-  archive->zip.reset(zip_open(path.c_str(), ZIP_RDONLY, nullptr));
-  if (!archive->zip) {
-    refuse("{} is a truncated or damaged zip archive; copy it again", path);
+  const int64_t offset = header_start + length;
+  ArrayPointer array =
+      raw_array(parse_header(storage->text(header_start, length), place), storage, offset);
+  if (const int64_t extra = storage->size() - offset - array->bytes(); extra > 0) {
+    refuse(
+        "{} has {} more than the {} values of its NumPy header, so it is damaged or was appended "
+        "to; save it again as one array",
+        place, counted(extra, "byte"), shape_text(array->logical_shape()));
   }
-  std::vector<std::string> names;
-  for (int64_t index = 0; index < zip_get_num_entries(archive->zip.get(), 0); ++index) {
-    const char* entry = zip_get_name(archive->zip.get(), index, 0);
-    if (const std::string_view name = entry != nullptr ? entry : ""; name.ends_with(".npy")) {
-      names.emplace_back(name.substr(0, name.size() - 4));
-    }
-  }
-  if (names.empty()) {
-    refuse("{} is a zip archive without NumPy arrays; unpack it, or save a workbook as CSV", path);
-  }
-  FileContents contents = choose_arrays(path, names, choice, [&](const std::string& name) {
-    const std::string place = path + ":" + name;
-    return read_npy(open_entry(archive, name, path, place), place);
-  });
-  contents.format = "NumPy";
-  return contents;
+  return array;
 }
 
 }  // namespace lockstep::data

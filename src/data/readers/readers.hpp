@@ -11,7 +11,8 @@
 
 // To add a file format: write a reader in this folder that returns a FileContents, declare it here,
 // and call it from open_file() in detect_format.cpp. raw_array() serves uncompressed values, and a
-// SpooledFile values that must be parsed first. Then add a seed to tests/fuzz/seeds.py.
+// SpooledFile values that must be parsed first; named_arrays.hpp picks among several
+// arrays. Then add a seed to tests/fuzz/seeds.py.
 
 namespace lockstep::data {
 
@@ -65,15 +66,15 @@ struct FileContents {
   std::function<std::string(int64_t)> row_name;   // replaces "row N" in messages
   Names notes;                                    // for the summary: what was skipped or assumed
   std::string synthetic_key;                      // synthetic data: all that it depends on
+  // Empty files to create in DataRequest::cache_folder. Each spares later jobs a slow check.
+  Names cache_markers;
 };
 
-// Which arrays of an HDF5 or .npz file to read. An empty name selects a conventional one.
-struct ArrayChoice {
-  std::string x_name;
-  std::string y_name;
-  bool wants_targets = true;
-  Names extra_inputs;
-};
+// Whether a run of checkpoint format 1 or 2 stored this schema. Such a run reads files by the rules
+// that it was trained with.
+inline bool is_migrated(const Schema& schema) {
+  return !schema.empty() && !schema[0].stored_dtype;
+}
 
 // Opens each file that the request's path names, with the reader that its content selects.
 std::vector<FileContents> open_files(const DataRequest& request);
@@ -85,8 +86,12 @@ int64_t synthetic_classes(const DataRequest& request);
 FileContents synthetic_contents(const DataRequest& request);
 
 bool is_hdf5(const Storage& storage);
-FileContents read_hdf5(const std::string& path, const ArrayChoice& choice,
+FileContents read_hdf5(const StoragePointer& storage, const Location& location,
                        const DataRequest& request);
+
+bool is_classic_netcdf(const Storage& storage);
+FileContents read_classic_netcdf(const StoragePointer& storage, const Location& location,
+                                 const DataRequest& request);
 
 bool is_idx(const Storage& storage);
 ArrayPointer read_idx(const StoragePointer& storage, const std::string& place);
@@ -94,7 +99,8 @@ ArrayPointer read_idx(const StoragePointer& storage, const std::string& place);
 bool is_npy(const Storage& storage);
 ArrayPointer read_npy(const StoragePointer& storage, const std::string& place);
 bool is_zip(const Storage& storage);
-FileContents read_npz(const std::string& path, const ArrayChoice& choice);
+FileContents read_npz(const StoragePointer& storage, const Location& location,
+                      const DataRequest& request);
 
 bool is_cifar(const Storage& storage);
 FileContents read_cifar(const StoragePointer& storage, const std::string& path);
@@ -103,10 +109,6 @@ FileContents read_cifar(const StoragePointer& storage, const std::string& path);
 FileContents read_image_folder(const std::string& path, const DataRequest& request);
 
 // names.cpp: the conventional names of arrays, files and classes.
-
-// Picks the inputs and targets among the arrays of an HDF5 or .npz file, and opens them.
-FileContents choose_arrays(const std::string& path, const Names& names, const ArrayChoice& choice,
-                           const std::function<ArrayPointer(const std::string&)>& open);
 
 // The names that the targets may have, for samples named "train-images" or "X_test.npy".
 Names target_names_for(const std::string& name);

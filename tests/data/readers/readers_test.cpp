@@ -31,6 +31,9 @@ BOOST_AUTO_TEST_CASE(a_header_cannot_promise_more_than_its_file_holds) {
   CHECK_CONTAINS(error(idx_bytes({2}, "abc")), "1 byte more");
   CHECK_CONTAINS(error(idx_bytes({2, 2}, "").substr(0, 9)), "truncated");
   CHECK_CONTAINS(error(npy_bytes("'<f4'", "(100000000000, 8)", "abcd")), "truncated");
+  CHECK_CONTAINS(error(npy_bytes("'<f4'", "(1,)", "abcdefgh")), "4 bytes more");
+  CHECK_CONTAINS(error("CDF\x01\0\0\0\0\0\0\0\x0A\0\0\0\x01\x7F\0\0\0"s), "truncated");
+  CHECK_CONTAINS(error("CDF\x02\0\0\0\0\0\0\0\x0A\x7F\0\0\0"s), "damaged");
   CHECK_CONTAINS(error(npy_bytes("'<f4'", "(-1,)", "abcd")), "beyond the limit");
   CHECK_CONTAINS(error(npy_bytes("'<f4'", "(99999999999999999999,)", "")), "damaged");
   CHECK_CONTAINS(error(npy_bytes("'|O'", "(1,)", "abcd")), "plain numbers");
@@ -72,6 +75,39 @@ BOOST_AUTO_TEST_CASE(a_spool_continues_on_disk_once_its_memory_is_used_up) {
     BOOST_CHECK(piece.front() == index && piece.back() == -index);
   }
   CHECK_CONTAINS(error_of([&] { spool.check_room(int64_t{1} << 60); }), "lockstep pack");
+}
+
+BOOST_AUTO_TEST_CASE(many_small_spools_share_one_file) {
+  std::vector<std::unique_ptr<data::SpooledFile>> spools;
+  const auto descriptors = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+  };
+  const auto before = descriptors();
+  for (int index = 0; index < 100; ++index) {
+    spools.push_back(std::make_unique<data::SpooledFile>("test"));
+    const std::string text = std::string(500'000, ' ') + std::to_string(index);
+    spools.back()->append(std::as_bytes(std::span(text)));
+    spools.back()->finish();
+  }
+  BOOST_CHECK_EQUAL(descriptors(), before + 1);
+  for (int index = 0; index < 100; ++index) {
+    BOOST_CHECK_EQUAL(spools[index]->text(500'000, 9), std::to_string(index));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_file_that_is_opened_again_must_be_unchanged) {
+  const auto path = [&](int index) { return scratch.path("part" + std::to_string(index)); };
+  std::vector<data::StoragePointer> files;
+  files.reserve(200);
+  for (int index = 0; index < 200; ++index) {
+    files.push_back(data::open_storage(write_file(path(index), std::to_string(index))));
+  }
+  BOOST_CHECK_EQUAL(files[50]->text(0, 9), "50");
+  std::filesystem::last_write_time(
+      path(51), std::filesystem::last_write_time(path(51)) + std::chrono::seconds(1));
+  CHECK_CONTAINS(error_of([&] { files[51]->text(0, 9); }), "part51 was changed while in use");
+  std::filesystem::remove(path(52));
+  CHECK_CONTAINS(error_of([&] { files[52]->text(0, 9); }), "part52");
 }
 
 BOOST_AUTO_TEST_SUITE_END()
