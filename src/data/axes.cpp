@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <optional>
-#include <set>
 
-#include "data/readers/named_arrays.hpp"
+#include "data/dimensions.hpp"
 #include "data/rows.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -41,84 +40,6 @@ Shape row_shape(const Shape& shape, const std::vector<int>& axes) {
     row.push_back(shape[axis]);
   }
   return row;
-}
-
-// ---- Named dimensions
-
-const std::set<std::string> sample_dimensions = {
-    "n",   "sample",      "samples",      "batch",    "example",  "examples",
-    "obs", "observation", "observations", "instance", "instances"};
-const std::set<std::string> channel_dimensions = {"c",          "channel", "channels", "band",
-                                                  "bands",      "rgb",     "color",    "colour",
-                                                  "wavelength", "variable"};
-const std::set<std::string> space_dimensions = {
-    "x",      "y",     "z",   "h",    "w",   "lat",  "lon",    "latitude", "longitude",
-    "height", "width", "row", "rows", "col", "cols", "column", "columns"};
-
-// Formats 1 and 2 ignored the names.
-Names dimensions_of(const Array& array, const DataRequest& request) {
-  return is_migrated(request.schema) || array.header.reversed ? Names() : array.header.dimensions;
-}
-
-bool is_dimension_of(const std::set<std::string>& kind, const std::string& dimension) {
-  const Names words = words_of(dimension);
-  return !words.empty() && kind.contains(words.back());
-}
-
-// The one axis with this name.
-std::optional<int> axis_named(const Names& dimensions, const std::string& name) {
-  if (name.empty() || std::ranges::count(dimensions, name) != 1) {
-    return std::nullopt;
-  }
-  return static_cast<int>(std::ranges::find(dimensions, name) - dimensions.begin());
-}
-
-// The only dimension that the inputs share with the targets, or else one with a telling name.
-std::optional<int> named_sample_axis(const FileContents& contents, const DataRequest& request) {
-  const Names dimensions = dimensions_of(*contents.inputs, request);
-  const Names of_targets = contents.targets ? dimensions_of(*contents.targets, request) : Names();
-  Names shared;
-  Names telling;
-  for (const std::string& name : dimensions) {
-    if (axis_named(of_targets, name)) {
-      shared.push_back(name);
-    }
-    if (is_dimension_of(sample_dimensions, name)) {
-      telling.push_back(name);
-    }
-  }
-  if (shared.size() == 1 || telling.size() == 1) {
-    return axis_named(dimensions, shared.size() == 1 ? shared[0] : telling[0]);
-  }
-  // For predict, which reads no targets.
-  const Field* trained = find_field(request.schema, samples_field);
-  if (!dimensions.empty() && trained != nullptr && trained->axes.size() == dimensions.size()) {
-    std::vector<int> axes = axis_first(dimensions.size(), trained->axes.find('n'));
-    const Shape sample = row_shape(contents.inputs->logical_shape(), axes);
-    if (element_count(sample) == element_count(trained->shape)) {
-      return axes[0];
-    }
-  }
-  return std::nullopt;
-}
-
-// The position in `axes` of the one axis that is named as channels, or that alone is not spatial.
-std::optional<size_t> named_channel_position(const Names& dimensions,
-                                             const std::vector<int>& axes) {
-  std::vector<size_t> channels;
-  std::vector<size_t> not_spatial;
-  for (size_t at = 1; at < dimensions.size(); ++at) {
-    if (is_dimension_of(channel_dimensions, dimensions[axes[at]])) {
-      channels.push_back(at);
-    }
-    if (!is_dimension_of(space_dimensions, dimensions[axes[at]])) {
-      not_spatial.push_back(at);
-    }
-  }
-  if (channels.size() == 1 || not_spatial.size() == 1) {
-    return channels.size() == 1 ? channels[0] : not_spatial[0];
-  }
-  return std::nullopt;
 }
 
 // ---- The axes of the samples
@@ -239,27 +160,6 @@ std::optional<std::vector<int>> plain_axes(const Array& array, const FileContent
   return std::nullopt;
 }
 
-// Orders the axes by the names that they share with the inputs. One without a match is channels.
-std::optional<std::vector<int>> axes_by_name(const Names& own, const Names& of_inputs,
-                                             const std::vector<int>& inputs) {
-  std::vector<int> axes;
-  for (size_t at = 0; at < of_inputs.size(); ++at) {
-    if (const std::optional<int> axis = axis_named(own, of_inputs[inputs[at]])) {
-      axes.push_back(*axis);
-    } else if (at != 1) {
-      return std::nullopt;
-    }
-  }
-  for (int axis = 0; axis < std::ssize(own) && axes.size() >= 3; ++axis) {
-    if (std::ranges::count(axes, axis) == 0) {
-      axes.insert(axes.begin() + 1, axis);
-    }
-  }
-  const bool is_permutation = std::ranges::is_permutation(axes, axes_in_order(own.size()));
-  return is_permutation && own.size() >= 3 && own.size() <= of_inputs.size() ? std::optional(axes)
-                                                                             : std::nullopt;
-}
-
 // For an array with values at each pixel that is stored like the samples: their permutation, less
 // the channels if it has none.
 std::optional<std::vector<int>> pixel_axes(const Array& array, const FileContents& contents,
@@ -309,8 +209,7 @@ std::vector<int> input_axes(const FileContents& contents, const DataRequest& req
   const bool samples_last =
       samples_are_last(contents, model_shape, find_field(request.schema, samples_field));
   std::vector<int> axes =
-      axis_first(shape.size(), samples_last ? shape.size() - 1
-                                            : named_sample_axis(contents, request).value_or(0));
+      axis_first(shape.size(), samples_last ? shape.size() - 1 : sample_axis(contents, request));
   if (axes.size() == 4 || axes.size() == 5) {
     const auto channels = axes.begin() + static_cast<int>(channel_position(*contents.inputs, axes,
                                                                            model_shape, request));

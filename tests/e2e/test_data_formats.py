@@ -85,6 +85,8 @@ def test_every_plain_type_keeps_its_values(read, tmp_path, kind):
     read.check(files.hdf5(tmp_path / "a.h5", x=x, y=Y), x, Y)
     assert f"{x.dtype}, values 0 to {int(x.max())}" in read.report["summary"]
     fingerprint = read.report["fingerprint"]
+    swapped = x.astype(x.dtype.newbyteorder(">"))
+    read.check(files.hdf5(tmp_path / "a.h5", {"chunks": True}, x=swapped, y=Y), x, Y)
     read(files.npz(tmp_path / "a.npz", x=x.astype(np.float32), y=Y))
     assert read.report["fingerprint"] == fingerprint
 
@@ -139,7 +141,14 @@ def test_large_chunks_do_not_make_a_shuffled_epoch_crawl(lockstep, tmp_path, chu
     """Decoding a chunk for each sample would take minutes. One size is cached, one unpacked."""
     x, y = files.samples((800,), count=12_000)
     x //= 64
-    recipe = {"model": "mlp", "hidden": 4, "batch": 500, "grain": 100, "epochs": 1}
+    recipe = {
+        "model": "mlp",
+        "hidden": 4,
+        "batch": 500,
+        "grain": 100,
+        "epochs": 1,
+        "divide_by": 255,
+    }
     storage = {"chunks": (chunk_rows, 800), "compression": "gzip", "compression_opts": 1}
     plain = files.hdf5(tmp_path / "plain.h5", x=x, y=y)
     chunked = files.hdf5(tmp_path / "chunked.h5", storage, x=x, y=y)
@@ -160,7 +169,7 @@ def test_arrays_are_found_by_their_usual_names_or_by_option(read, tmp_path):
     odd = files.hdf5(tmp_path / "b.h5", scans=X, grades=Y)
     read.check(odd, X, Y, x_name="/scans", y_name="Grades")
     assert "'grades', 'scans'" in read.refusal(odd, x_name="scan")
-    assert list(read(odd, x_name="scans", y_name="absent", targets=False)) == ["x"]
+    assert list(read(odd, x_name="scans", y_name="absent", targets=False)) == ["schema", "x"]
 
 
 def test_several_files_are_one_set(read, tmp_path):
@@ -189,7 +198,7 @@ def test_two_single_arrays_can_be_paired_by_hand(read, tmp_path):
     np.save(tmp_path / "grades.npy", Y)
     read.check(f"{tmp_path / 'scans.npy'}+{tmp_path / 'grades.npy'}", X, Y)
     assert "scans.npy+LABELS" in read.refusal(tmp_path / "scans.npy")
-    assert list(read(tmp_path / "scans.npy", targets=False)) == ["x"]
+    assert list(read(tmp_path / "scans.npy", targets=False)) == ["schema", "x"]
 
 
 def test_cifar_100_gives_its_fine_labels(read, tmp_path):

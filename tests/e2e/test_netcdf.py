@@ -94,6 +94,16 @@ def test_dimensions_name_the_axes_and_coordinates_are_not_data(read, tmp_path, k
     read.check(data, cube.transpose(2, 3, 0, 1), cube[0].transpose(1, 0, 2), loss="mse")
 
 
+def test_predict_finds_the_samples_where_training_did(lockstep, tmp_path):
+    x = np.float32(X[:5] / 255)
+    data = netcdf(tmp_path / "a.nc", data=("level site", x.T, {}), label=("site", Y[2:7], {}))
+    twin = files.npz(tmp_path / "a.npz", x=x, y=Y[2:7])
+    lockstep.train(tmp_path / "run", data=data, model="mlp", hidden=4, batch=5, steps=1)
+    for name, path in {"a.csv": data, "b.csv": twin}.items():
+        lockstep("predict", tmp_path / "run", data=path, out=tmp_path / name)
+    assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text()
+
+
 def test_a_sole_record_variable_is_not_padded_and_a_short_file_is_refused(read, tmp_path):
     x = X.astype("i2")
     data = netcdf(tmp_path / "a.nc", CLASSIC[0], "time", rain=("time f", x, {}))

@@ -77,6 +77,7 @@ FileContents read_datasets(hid_t file, const StoragePointer& storage, const Loca
 
   Names files;
   Names notes;
+  bool has_metadata = false;
   FileContents contents =
       choose_arrays(location, entries, request, [&](const std::string& name, Role role) {
         const DatasetPath path = {location.path, stored_names.at(name)};
@@ -85,12 +86,15 @@ FileContents read_datasets(hid_t file, const StoragePointer& storage, const Loca
         ArrayHeader header = hdf5_header(dataset, location.path + ":/" + name);
         header.reversed = is_matlab;
         const CfAttributes attributes = hdf5_cf_attributes(dataset);
+        has_metadata =
+            has_metadata || is_netcdf || !attributes.empty() || !header.dimensions.empty();
         return apply_cf_conventions(hdf5_array(std::move(dataset), path, header, storage, files),
                                     attributes, is_netcdf, role, request, notes);
       });
   contents.format = is_matlab ? "MATLAB 7.3" : is_netcdf ? "netCDF-4" : "HDF5";
   contents.axes = is_matlab ? Axes::samples_first_or_last : Axes::samples_first;
   contents.files = std::move(files);
+  contents.needs_old_rules |= has_metadata && is_migrated(request.schema);
   contents.notes.insert(contents.notes.end(), notes.begin(), notes.end());
   return contents;
 }

@@ -128,7 +128,7 @@ StoragePointer external_storage(hid_t dataset, hid_t creation, bool library_read
 // The library takes 0.5 MiB for each open file. Guarded by hdf5::Lock, and never destroyed, because
 // closing a handle needs that lock.
 HandlePool<Handle>& dataset_pool() {
-  static auto* pool = new HandlePool<Handle>(48);
+  static auto* pool = new HandlePool<Handle>(32);
   return *pool;
 }
 
@@ -190,9 +190,8 @@ class StoredDataset final : public LibraryDataset {
 
 class LibraryArray final : public Array {
  public:
-  // A named type would keep its file open, and its copy does not.
-  LibraryArray(ArrayHeader stated, hid_t type, DatasetPointer dataset)
-      : Array(std::move(stated)), type_(H5Tcopy(type)), dataset_(std::move(dataset)) {}
+  LibraryArray(ArrayHeader stated, DatasetPointer dataset)
+      : Array(std::move(stated)), dataset_(std::move(dataset)) {}
 
   void read(int axis, int64_t first, int64_t count, std::byte* out) const override {
     Shape slice = header.shape;
@@ -204,7 +203,7 @@ class LibraryArray final : public Array {
       const Handle in_file = simple_space(header.shape);
       check(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, start.data(), nullptr, extents.data(),
                                 nullptr));
-      dataset_->read(type_, simple_space(slice), in_file, out);
+      dataset_->read(hdf5::native_type(header.dtype), simple_space(slice), in_file, out);
     });
   }
 
@@ -214,7 +213,6 @@ class LibraryArray final : public Array {
   }
 
  private:
-  Handle type_;
   DatasetPointer dataset_;
 };
 
@@ -255,8 +253,8 @@ ArrayPointer hdf5_array(Handle dataset, const DatasetPath& path, ArrayHeader hea
                         const StoragePointer& storage, Names& files) {
   const Handle creation(H5Dget_create_plist(dataset));
   if (H5Pget_layout(creation) != H5D_CONTIGUOUS) {
-    const Handle type(H5Dget_type(dataset));
-    return std::make_shared<LibraryArray>(std::move(header), type,
+    header.big_endian = false;  // the library converts
+    return std::make_shared<LibraryArray>(std::move(header),
                                           library_dataset(std::move(dataset), path, files, 0));
   }
   // Contiguous values are read directly from the file, which avoids HDF5's global lock.

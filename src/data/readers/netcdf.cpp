@@ -229,6 +229,7 @@ FileContents read_classic_netcdf(const StoragePointer& storage, const Location& 
                                     true, role, request, notes);
       });
   contents.format = "netCDF";
+  contents.needs_old_rules = is_migrated(request.schema);
   contents.notes.insert(contents.notes.end(), notes.begin(), notes.end());
   return contents;
 }

@@ -66,6 +66,8 @@ struct FileContents {
   std::function<std::string(int64_t)> row_name;   // replaces "row N" in messages
   Names notes;                                    // for the summary: what was skipped or assumed
   std::string synthetic_key;                      // synthetic data: all that it depends on
+  // The schema is migrated, and a new run would read this file differently or refuse it.
+  bool needs_old_rules = false;
   // Empty files to create in DataRequest::cache_folder. Each spares later jobs a slow check.
   Names cache_markers;
 };

@@ -5,7 +5,6 @@
 
 #include "data/readers/named_arrays.hpp"
 #include "lockstep/core/error.hpp"
-#include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
@@ -74,8 +73,9 @@ bool is_for_other_samples(const std::string& name, const std::string& x_name,
 
 void report_unused_arrays(const std::string& path, const ArrayEntries& entries, const Names& used,
                           const DataRequest& request, FileContents& contents) {
-  // Without a loss there is nothing to weight. A run of an earlier format goes on as it began.
-  const bool may_matter = request.wants_targets() && !is_migrated(request.schema);
+  if (!request.wants_targets()) {
+    return;  // without a loss there is nothing to weight
+  }
   Names unused;
   for (const ArrayEntry& entry : entries) {
     const std::string& name = entry.name;
@@ -83,11 +83,15 @@ void report_unused_arrays(const std::string& path, const ArrayEntries& entries, 
       continue;
     }
     unused.push_back(name);
-    const bool is_ignored =
-        std::ranges::any_of(request.recipe.reading.ignored_arrays, [&](const std::string& pattern) {
-          return pattern == name || pattern == "/" + name || glob_matches(pattern, name);
-        });
-    if (is_ignored || !may_matter) {
+    const char* purpose = suspected_purpose(words_of(leaf_of(name)));
+    const bool may_matter =
+        !entry.broken_link.empty() ||
+        (purpose != nullptr && !is_for_other_samples(name, contents.input_name, entries));
+    if (!may_matter || std::ranges::count(request.recipe.reading.ignored_arrays, name) > 0) {
+      continue;
+    }
+    if (is_migrated(request.schema)) {
+      contents.needs_old_rules = true;
       continue;
     }
     if (!entry.broken_link.empty()) {
@@ -96,15 +100,12 @@ void report_unused_arrays(const std::string& path, const ArrayEntries& entries, 
           "--ignore-arrays {1}",
           path, name, entry.broken_link);
     }
-    const char* purpose = suspected_purpose(words_of(leaf_of(name)));
-    if (purpose != nullptr && !is_for_other_samples(name, contents.input_name, entries)) {
-      refuse(
-          "{} has the array {}, which may be {}, but would have no effect; apply it to the data "
-          "and remove it, or give --ignore-arrays {} to go without it",
-          path, excerpt(name), purpose, name);
-    }
+    refuse(
+        "{} has the array {}, which may be {}, but would have no effect; apply it to the data and "
+        "remove it, or give --ignore-arrays {} to go without it",
+        path, excerpt(name), purpose, name);
   }
-  if (!unused.empty() && request.wants_targets()) {
+  if (!unused.empty()) {
     contents.notes.push_back("unused: " + name_list(unused));
   }
 }

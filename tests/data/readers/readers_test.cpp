@@ -9,6 +9,7 @@
 #include "data/spooled_file.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/data/dataset.hpp"
+#include "lockstep/formats/hdf5.hpp"
 #include "support/files.hpp"
 #include "support/helpers.hpp"
 
@@ -105,9 +106,37 @@ BOOST_AUTO_TEST_CASE(a_file_that_is_opened_again_must_be_unchanged) {
   BOOST_CHECK_EQUAL(files[50]->text(0, 9), "50");
   std::filesystem::last_write_time(
       path(51), std::filesystem::last_write_time(path(51)) + std::chrono::seconds(1));
-  CHECK_CONTAINS(error_of([&] { files[51]->text(0, 9); }), "part51 was changed while in use");
+  CHECK_CONTAINS(error_of([&] { files[51]->text(0, 9); }, ExitCode::failure),
+                 "part51 was changed while in use");
   std::filesystem::remove(path(52));
-  CHECK_CONTAINS(error_of([&] { files[52]->text(0, 9); }), "part52");
+  CHECK_CONTAINS(error_of([&] { files[52]->text(0, 9); }, ExitCode::failure), "part52");
+}
+
+BOOST_AUTO_TEST_CASE(every_file_that_holds_values_is_listed) {
+  const Names paths = {scratch.path("top.h5"), scratch.path("linked.h5"), scratch.path("source.h5"),
+                       scratch.path("labels.raw")};
+  write_file(paths[3], "\0\1"s);
+  {
+    using hdf5::Handle;
+    const hdf5::Lock lock;
+    const Floats values = {3, 4};
+    hdf5::write_dataset(hdf5::create_file(paths[2]), "v", H5T_NATIVE_FLOAT, {2}, values.data());
+    const hsize_t extent = 2;
+    const Handle space(H5Screate_simple(1, &extent, nullptr));
+    const Handle mapped(H5Pcreate(H5P_DATASET_CREATE));
+    hdf5::check(H5Pset_virtual(mapped, space, "source.h5", "v", space));
+    const Handle x(H5Dcreate2(hdf5::create_file(paths[1]), "x", H5T_NATIVE_FLOAT, space,
+                              H5P_DEFAULT, mapped, H5P_DEFAULT));
+    const Handle top = hdf5::create_file(paths[0]);
+    hdf5::check(H5Lcreate_external("linked.h5", "x", top, "x", H5P_DEFAULT, H5P_DEFAULT));
+    const Handle external(H5Pcreate(H5P_DATASET_CREATE));
+    hdf5::check(H5Pset_external(external, "labels.raw", 0, 2));
+    const Handle y(
+        H5Dcreate2(top, "y", H5T_NATIVE_UINT8, space, H5P_DEFAULT, external, H5P_DEFAULT));
+  }
+  const auto dataset = open_dataset(request_for({{"data", paths[0]}, {"shuffle", "false"}}));
+  BOOST_CHECK(dataset->files() == paths);
+  BOOST_CHECK((values_of<float>(read_all(*dataset).inputs[0]) == Floats{3, 4}));
 }
 
 BOOST_AUTO_TEST_SUITE_END()
