@@ -190,7 +190,7 @@ void SpooledFile::read(int64_t offset, std::span<std::byte> out) const {
 }
 
 StoragePointer open_storage(const std::string& path) {
-  const StoragePointer file = open_pooled_file(path);
+  StoragePointer file = open_pooled_file(path);
   return file->text(0, 3) == "\x1F\x8B\x08" ? gunzip(path) : file;
 }
 

@@ -101,13 +101,13 @@ std::pair<std::string, bool> link_target(hid_t group, const std::string& name) {
   return {DatasetPath{file, object}.place(), true};
 }
 
-struct Listing {
+struct Hdf5Listing {
   ArrayEntries entries;
   std::set<std::string> coordinates;
 };
 
 // Follows external links to groups only from the first file, as links may form a cycle.
-void list_group(hid_t group, const std::string& prefix, Listing& listing) {
+void list_group(hid_t group, const std::string& prefix, Hdf5Listing& listing) {
   for (const std::string& link : hdf5::link_paths(group)) {
     const std::string name = prefix + link;
     const hid_t id = H5Oopen(group, link.c_str(), H5P_DEFAULT);
@@ -140,7 +140,7 @@ void list_group(hid_t group, const std::string& prefix, Listing& listing) {
 }  // namespace
 
 ArrayEntries hdf5_entries(hid_t file) {
-  Listing listing;
+  Hdf5Listing listing;
   list_group(file, "", listing);
   for (ArrayEntry& entry : listing.entries) {
     entry.is_coordinate = listing.coordinates.contains(entry.name);

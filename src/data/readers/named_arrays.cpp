@@ -54,7 +54,7 @@ class ArrayChooser {
       return required(location_.array, "for the samples");
     }
     const std::string wanted = options_.x_name.empty() ? trained(samples_field) : options_.x_name;
-    const std::string name = wanted.empty() ? usual_samples() : samples_like(wanted);
+    std::string name = wanted.empty() ? usual_samples() : samples_like(wanted);
     const Names others = in_other_splits(name);
     if (is_later() && !others.empty() && !is_migrated(request_.schema)) {
       refuse("{0} holds {1} beside {2}; say which is meant, as {0}:{3} or {0}:{4}", location_.path,
