@@ -57,7 +57,8 @@ class ArrayDataset final : public DatasetBase {
         geometry_(source_.info().fields[0].shape, request),
         takes_bytes_(request.input_dtype == DType::u8),
         normalizes_(request.recipe.normalizes()),
-        cross_entropy_(request.cross_entropy) {
+        cross_entropy_(request.cross_entropy),
+        cache_folder_(request.cache_folder) {
     const Shape model_shape = input_shape(geometry_.output_shape(), request);
     if (shuffles_) {
       source_.prepare_for_shuffling();
@@ -78,6 +79,13 @@ class ArrayDataset final : public DatasetBase {
     }
     info_.samples = source_.info().samples;
     info_.schema = std::move(found.schema);
+    // The schema stays marked as migrated, so that validation and later jobs read such files by
+    // the same rules as this one.
+    if (source_.info().needs_old_rules) {
+      for (Field& field : info_.schema) {
+        field.stored_dtype.reset();
+      }
+    }
     info_.classes = found.classes;
     info_.summary = found.summary;
     info_.fingerprint_covers_all = found.covers_all;
@@ -103,6 +111,12 @@ class ArrayDataset final : public DatasetBase {
 
   std::string file_name(int64_t sample) const override { return source_.file_name(sample); }
   std::vector<std::string> files() const override { return source_.files(); }
+
+  void write_cache() const override {
+    if (!cache_folder_.empty()) {
+      source_.write_cache(cache_folder_);
+    }
+  }
 
   std::vector<std::string> places(const GrainSpan& span) const override {
     std::vector<std::string> found;
@@ -201,6 +215,7 @@ class ArrayDataset final : public DatasetBase {
   bool takes_bytes_;
   bool normalizes_;
   bool cross_entropy_;
+  std::string cache_folder_;
 };
 
 }  // namespace

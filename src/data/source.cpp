@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
+#include <fstream>
 #include <map>
 #include <set>
 #include <utility>
@@ -89,11 +91,12 @@ void Source::add(FileContents contents, const DataRequest& request) {
   Shard shard = {std::move(contents), info_.samples};
   add_samples(shard, axes, request);
   for (const Field& wanted : request.extra_inputs) {
-    add_extra_input(shard, wanted);
+    add_extra_input(shard, wanted, axes, request);
   }
   if (request.wants_targets()) {
     add_targets(shard, axes, request);
   }
+  info_.needs_old_rules |= shard.contents.needs_old_rules;
   info_.samples += shard.rows[0].count();
   shards_.push_back(std::move(shard));
 }
@@ -144,7 +147,8 @@ void Source::add_samples(Shard& shard, const std::vector<int>& axes, const DataR
   add_field(shard, std::move(field), std::move(rows));
 }
 
-void Source::add_extra_input(Shard& shard, const Field& wanted) {
+void Source::add_extra_input(Shard& shard, const Field& wanted, const std::vector<int>& sample_axes,
+                             const DataRequest& request) {
   const auto found = shard.contents.extra_inputs.find(wanted.name);
   if (found == shard.contents.extra_inputs.end()) {
     refuse(
@@ -152,8 +156,8 @@ void Source::add_extra_input(Shard& shard, const Field& wanted) {
         "the samples, or give --loss output if that input is the targets",
         excerpt(wanted.name), shard.rows[0].place());
   }
-  Rows rows(found->second, axes_in_order(found->second->header.shape.size()),
-            caches_[shard.rows.size()]);
+  const std::vector<int> axes = extra_input_axes(shard.contents, sample_axes, wanted, request);
+  Rows rows(found->second, axes, caches_[shard.rows.size()]);
   if (rows.count() != shard.rows[0].count() || !equal_when_squeezed(rows.shape(), wanted.shape)) {
     refuse("{} has the shape {}, but the model's input needs {}", rows.place(),
            shape_text(found->second->logical_shape()),
@@ -161,6 +165,7 @@ void Source::add_extra_input(Shard& shard, const Field& wanted) {
   }
   Field field = wanted;
   field.array = wanted.name;
+  field.axes = axis_letters(axes);
   field.divisor = 0;
   add_field(shard, std::move(field), std::move(rows));
 }
@@ -400,6 +405,17 @@ std::string Source::place(size_t field, int64_t row) const {
 std::string Source::file_name(int64_t row) const {
   const Shard& shard = shard_of(row);
   return shard.contents.file_name ? name_as_text(shard.contents.file_name(row - shard.first)) : "";
+}
+
+void Source::write_cache(const std::string& folder) const {
+  for (const Shard& shard : shards_) {
+    for (const std::string& marker : shard.contents.cache_markers) {
+      // Without the marker, the next job only repeats a check.
+      std::error_code ignored;
+      std::filesystem::create_directories(folder, ignored);
+      const std::ofstream file(std::filesystem::path(folder) / marker);
+    }
+  }
 }
 
 std::vector<std::string> Source::files() const {

@@ -17,6 +17,7 @@ struct SourceInfo {
   Schema fields;
   bool is_offset_applied = false;  // --label-offset is subtracted from the labels
   int64_t one_hot_width = 1;       // 1 for plain labels
+  bool needs_old_rules = false;    // as in FileContents, for any of the files
   std::string format;
   std::vector<std::string> notes;
   std::string synthetic_key;  // synthetic data: all that it depends on
@@ -58,6 +59,7 @@ class Source {
   // See the Dataset methods of these names.
   std::string file_name(int64_t row) const;
   std::vector<std::string> files() const;
+  void write_cache(const std::string& folder) const;
 
  private:
   struct Shard {
@@ -70,7 +72,8 @@ class Source {
   void add(FileContents contents, const DataRequest& request);
   void add_field(Shard& shard, Field field, Rows rows);
   void add_samples(Shard& shard, const std::vector<int>& axes, const DataRequest& request);
-  void add_extra_input(Shard& shard, const Field& wanted);
+  void add_extra_input(Shard& shard, const Field& wanted, const std::vector<int>& sample_axes,
+                       const DataRequest& request);
   void add_targets(Shard& shard, const std::vector<int>& sample_axes, const DataRequest& request);
   void resolve_class_names(const DataRequest& request);
   const Shard& shard_of(int64_t row) const;
