@@ -71,6 +71,13 @@ def image():
     yield b"\xff" + saved(picture.save, "JPEG", progressive=True)
     for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I"):
         yield b"\x47" + saved(picture.crop((0, 0, 6, 5)).convert(mode).save, "PNG")
+        yield b"\x47" + saved(picture.crop((0, 0, 6, 5)).convert(mode).save, "TIFF")
+    for compression in ("tiff_lzw", "packbits", "jpeg"):
+        yield b"\x22" + saved(picture.convert("YCbCr").save, "TIFF", compression=compression)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the orientation
+    for kind in ("JPEG", "PNG", "TIFF"):
+        yield b"\x22" + saved(picture.save, kind, exif=exif)
 
 
 def onnx():

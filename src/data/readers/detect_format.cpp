@@ -6,6 +6,7 @@
 #include <set>
 
 #include "data/image/image.hpp"
+#include "data/readers/image_files.hpp"
 #include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
 #include "data/tables/tables.hpp"
@@ -132,7 +133,8 @@ FileContents open_file(const Location& location, const DataRequest& request, Sib
   const std::string& path = location.path;
   std::error_code unreadable;
   if (fs::is_directory(path, unreadable)) {
-    return read_image_folder(path, request);
+    return location.targets_path.empty() ? read_image_folder(path, request)
+                                         : read_images_and_masks(location, request);
   }
   const StoragePointer storage = open_storage(path);
   const bool has_one_array = is_npy(*storage) || is_idx(*storage);
