@@ -136,8 +136,9 @@ std::vector<Setting> optimizer_settings(Recipe& recipe) {
       group_factors_setting("gradient-factor", recipe.gradient_factors,
                             "multiplies some parameters' gradients from a step on"),
       group_factors_setting("lr-factor", recipe.lr_factors, "the same for their learning rate"),
-      integer_setting("quantum-bits", recipe.quantum_bits, {8, 100},
-                      "gradients are summed as whole multiples of 2^-N"),
+      integer_setting(
+          "quantum-bits", recipe.quantum_bits, {8, 100},
+          "bits kept below the magnitude of each tensor's gradient; over 43 counts as 43"),
   };
 }
 

@@ -61,12 +61,19 @@ struct AlertRules {
   // A few samples may be alike, or all easy, by chance.
   bool can_show_collapse = report.samples == batch && report.targets >= 16;
 
+  // The size that outputs may grow to in a healthy run: 1, or that of a regression's targets, which
+  // its first error shows.
+  double output_unit() const {
+    const double first_loss = memory.loss.seen > 0 ? memory.loss.first : report.loss;
+    return loss_is_in_nats ? 1 : std::max(1.0, std::sqrt(first_loss));
+  }
+
   std::optional<Alert> model_alert(double update_ratio) const {
     std::optional<Alert> alert = loss_alert();
     if (!alert) {
       alert = gradient_alert();
     }
-    if (!alert && update_ratio > max_update_ratio) {
+    if (!alert && update_ratio > max_update_ratio * output_unit()) {
       alert = {"update", "",
                fmt::format("the update was {:.3g} times the size of the weights", update_ratio)};
     }
@@ -115,9 +122,10 @@ struct AlertRules {
       const double spread = activation.spread;
       const double low = std::ranges::min(range->second.lows);
       const double high = std::ranges::max(range->second.highs);
-      // Outputs of the order of one are normal, however small they began.
-      if (!(spread <= factor * std::max(high, 1.0)) ||
-          (can_show_collapse && spread < low / collapse)) {
+      // Outputs rightly shrink along with the error when a regression's targets are tiny.
+      const double floor = loss_is_in_nats ? low : std::min(low, std::sqrt(report.loss));
+      if (!(spread <= factor * std::max(high, output_unit())) ||
+          (can_show_collapse && spread < floor / collapse)) {
         return Alert{"spread", activation.layer,
                      fmt::format("the first layer affected is {}, with a spread of {}",
                                  activation.layer, range_text(spread, low, high))};

@@ -12,7 +12,7 @@ Average average_with_decay(double beta) {
 
 }  // namespace
 
-UpdateRule update_rule(const OptimizerRecipe& recipe, double lr, int64_t step) {
+UpdateRule update_rule(const OptimizerRecipe& recipe, double lr, int64_t updates) {
   const auto rounded_lr = static_cast<float>(lr);
   const auto momentum = static_cast<float>(recipe.momentum);
   const auto epsilon = static_cast<float>(recipe.epsilon);
@@ -22,10 +22,10 @@ UpdateRule update_rule(const OptimizerRecipe& recipe, double lr, int64_t step) {
       break;
     case OptimizerKind::adam:
     case OptimizerKind::adamw: {
-      const auto updates = static_cast<double>(step + 1);
+      const auto t = static_cast<double>(updates + 1);
       return Adam{rounded_lr,
-                  static_cast<float>(lr / (1 - std::pow(recipe.beta1, updates))),
-                  static_cast<float>(1 / std::sqrt(1 - std::pow(recipe.beta2, updates))),
+                  static_cast<float>(lr / (1 - std::pow(recipe.beta1, t))),
+                  static_cast<float>(1 / std::sqrt(1 - std::pow(recipe.beta2, t))),
                   average_with_decay(recipe.beta1),
                   of_square,
                   epsilon,

@@ -24,12 +24,14 @@ Stepper::Stepper(const RankContext& context, const TrainingPlan& plan, Observer&
       plan_(plan),
       observer_(observer),
       runner_(context, plan.model, Mode::train, *plan.data, plan.batches),
-      loss_scale_(loss_scale),
-      parameters_(parameters) {
+      quantum_rule_(plan.recipe.quantum_bits, plan.batches.grains_in(0)),
+      loss_scale_(loss_scale) {
   if (plan.recipe.precision == Precision::fp16 && loss_scale.scale == 0) {
     loss_scale_.scale = plan.recipe.loss_scale;
   }
   for (const TensorSpec& parameter : plan.model.spec().parameters) {
+    const auto stored = std::ranges::find(parameters, parameter.name, &ParameterState::name);
+    parameters_.push_back(stored != parameters.end() ? *stored : ParameterState{parameter.name});
     lr_factors_.push_back(factors_of(parameter.name, plan.recipe.lr_factors));
   }
 }
@@ -42,11 +44,12 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
                        .lr = plan_.lr.at(step),
                        .loss_scale = loss_scale_.scale};
 
-  // 1. Sum the batch's gradients, and again with a coarser quantum if the integers overflowed.
+  // 1. Sum the batch's gradients, and again in the rare case that one does not fit its quantum.
   Pass pass = plan_pass(step, stats);
+  choose_quanta(pass, report.seconds);
   sum_gradients(pass, report.seconds);
-  const bool is_redone = find_non_finite(pass.sums).empty() && coarsen_quantum(pass);
-  if (is_redone) {
+  if (refit_quanta(pass)) {
+    ++repeated_steps_;
     sum_gradients(pass, report.seconds);
   }
 
@@ -55,8 +58,6 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
     skip_or_throw(pass, non_finite);
     report.skipped = true;
     report.gradient_norm = NAN;
-  } else if (!is_redone) {
-    warn_of_underflow(pass);
   }
   report_loss(pass, report);
 
@@ -69,19 +70,15 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
 }
 
 // `slots` counts the batch's targets, padding included. Each loss is weighted by 1 / slots, so the
-// sum over all grains is the batch's mean. In fp16 the weight is the loss scale instead, and the
-// quantum grows in proportion, so that the integers do not depend on the scale.
+// sum over all grains is the batch's mean. In fp16 the weight is the loss scale instead.
 Stepper::Pass Stepper::plan_pass(int64_t step, StatsScope stats) const {
   const auto slots =
       static_cast<double>(plan_.batches.samples_in(step) * plan_.data->info().targets_per_sample);
   const double scale = loss_scale_.scale > 0 ? loss_scale_.scale * slots : 1;
-  const double quantum = std::ldexp(scale, -static_cast<int>(plan_.recipe.quantum_bits));
-  return {.constants = {.step = step,
-                        .loss_seed = static_cast<float>(scale / slots),
-                        .quantum = quantum,
-                        .stats = stats},
-          .target_slots = slots,
-          .gradient_scale = scale};
+  return {
+      .constants = {.step = step, .loss_seed = static_cast<float>(scale / slots), .stats = stats},
+      .target_slots = slots,
+      .gradient_scale = scale};
 }
 
 void Stepper::sum_gradients(Pass& pass, TimeSplit& seconds) {
@@ -131,6 +128,10 @@ void Stepper::update(const Pass& pass, StepReport& report) {
   context_.device.update({update_rules(step, report.lr),
                           static_cast<float>(report.gradient_unit * clipping),
                           static_cast<float>(optimizer.weight_decay)});
+  for (ParameterState& parameter : parameters_) {
+    ++parameter.updates;
+  }
+  track_magnitudes(pass);
   if (loss_scale_.scale > 0) {
     loss_scale_.updated(plan_.recipe.loss_scale_window);
   }
@@ -139,14 +140,15 @@ void Stepper::update(const Pass& pass, StepReport& report) {
   }
 }
 
-// One rule for each range of consecutive parameters that have the same --lr-factor.
+// One rule for each range of consecutive parameters that have the same --lr-factor and the same
+// number of updates behind them.
 std::vector<ParamGroup> Stepper::update_rules(int64_t step, double lr) const {
-  const int64_t updates = step - loss_scale_.skipped_steps;
   std::vector<ParamGroup> runs;
-  double last_factor = -1;
+  double last_factor = 0;
   for (size_t i = 0; i < lr_factors_.size(); ++i) {
     const double factor = factor_at(lr_factors_[i], step);
-    if (factor != last_factor) {
+    const int64_t updates = parameters_[i].updates;
+    if (i == 0 || factor != last_factor || updates != parameters_[i - 1].updates) {
       const int64_t first = plan_.model.spec().parameters[i].offset;
       if (!runs.empty()) {
         runs.back().end = first;

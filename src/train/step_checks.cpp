@@ -1,5 +1,5 @@
-// The three ways in which a step's sum can be unusable: out of the integers' range, an fp16
-// overflow, and a real NaN. None of them commits any state.
+// The two ways in which a step's sum can be NaN or infinite: an fp16 overflow, and a real
+// divergence. Neither changes a weight.
 
 #include <algorithm>
 #include <bit>
@@ -11,14 +11,6 @@
 
 namespace lockstep {
 namespace {
-
-// The finest quantum that can hold a step's gradients: one grain's must stay below 2^51 quanta, and
-// the sum of all below 2^63. Both `largest` and `grains` are the same on every layout.
-double finest_quantum(float largest, int64_t grains) {
-  const int carry_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(grains)));
-  const int bits = std::min(51, 63 - carry_bits);
-  return largest == 0 ? 0 : std::ldexp(1.0, std::ilogb(largest) + 1 - bits);
-}
 
 // The 1st, 2nd, 4th, 8th and so on, so that a run with many keeps a readable log.
 bool should_warn(int64_t occurrence) {
@@ -84,39 +76,6 @@ void Stepper::skip_or_throw(const Pass& pass, const std::string& non_finite) {
   throw SharedError(ExitCode::diverged,
                     fmt::format("training diverged in step {}: {} is NaN or infinite.{}{}{}", step,
                                 non_finite, found, found.empty() ? " " : "\n", advice));
-}
-
-// Returns whether the quantum had to grow, in which case the pass must be repeated.
-bool Stepper::coarsen_quantum(Pass& pass) {
-  const int64_t step = pass.constants.step;
-  const float largest = std::ranges::max(pass.sums.largest);
-  const double quantum = finest_quantum(largest, plan_.batches.grains_in(step));
-  if (quantum <= pass.constants.quantum) {
-    return false;
-  }
-  pass.constants.quantum = quantum;
-  if (should_warn(++steps_redone_)) {
-    observer_.warn(fmt::format(
-        "step {}: a gradient of {:.3g} is too large for the integer sum, so the step is done again "
-        "with a quantum of 2^{} ({} so far). If this goes on, lower --quantum-bits",
-        step + 1, largest / pass.gradient_scale, std::ilogb(quantum / pass.gradient_scale),
-        steps_redone_));
-  }
-  return true;
-}
-
-void Stepper::warn_of_underflow(const Pass& pass) {
-  const std::vector<float>& largest = pass.sums.largest;
-  for (size_t i = 0; i < largest.size(); ++i) {
-    if (largest[i] > 0 && largest[i] < 256 * pass.constants.quantum &&
-        underflowed_.insert(i).second) {
-      observer_.warn(fmt::format(
-          "step {}: the whole gradient of {} is at most {:.3g}, so the quantum of 2^-{} leaves it "
-          "under 8 bits. If that matters, raise --quantum-bits",
-          pass.constants.step + 1, plan_.model.spec().parameters[i].name,
-          largest[i] / pass.gradient_scale, plan_.recipe.quantum_bits));
-    }
-  }
 }
 
 }  // namespace lockstep

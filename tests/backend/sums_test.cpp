@@ -45,8 +45,8 @@ BOOST_AUTO_TEST_CASE(a_total_is_exact_and_the_same_in_any_order) {
 }
 
 BOOST_AUTO_TEST_CASE(a_total_takes_any_float_and_counts_what_is_not_finite) {
-  for (const double term : {double(FLT_MAX), -1e-20, 1.0 / 3, 0.0}) {
-    BOOST_CHECK_SMALL(read_total(total_of({term}).data(), loss_total) - term, 0x1p-96);
+  for (const double term : {double(FLT_MAX), double(FLT_TRUE_MIN), -1e-20, 1.0 / 3, 0.0}) {
+    BOOST_CHECK_SMALL(read_total(total_of({term}).data(), loss_total) - term, 0x1p-160);
   }
   const std::vector<uint64_t> words = total_of({NAN, 1, -INFINITY, 1e300});
   BOOST_CHECK_EQUAL(read_total(words.data(), not_finite_total), 3);

@@ -41,6 +41,15 @@ def test_a_run_can_thaw_a_layer(lockstep, tmp_path):
     assert "conv1.weight" in moved(*(read_hdf5(path, "model") for path in checkpoints(tmp_path)))
 
 
+def test_a_thawed_layers_first_adam_update_has_the_size_of_its_rate(lockstep, tmp_path):
+    recipe = SMALL | {"steps": 31, "optimizer": "adam", "lr": 1e-3, "lr_factor": "fc1.*:0.5"}
+    recipe |= {"keep": 0, "threads": 1}
+    lockstep.train(tmp_path, freeze="fc1.*", stop_at_step=30, **recipe)
+    lockstep.train(tmp_path, accept_changes=True, **recipe)
+    before, after = (read_hdf5(path, "model")["fc1.weight"] for path in checkpoints(tmp_path))
+    assert np.abs(after - before).max() == pytest.approx(5e-4, rel=1e-3)
+
+
 @pytest.mark.parametrize("option", ["gradient_factor", "lr_factor"])
 def test_a_factor_holds_for_its_group_from_its_step(lockstep, tmp_path, option):
     plain = states(lockstep, tmp_path / "plain", 2)

@@ -100,7 +100,7 @@ def draw_recipe(draw):
         "weight_decay": draw.choice([0, 0.01]),
         "no_decay": draw.choice([None, "*.bias"]),
         "clip_norm": draw.choice([0, 0.5]),
-        "quantum_bits": draw.choice([24, 40, 60]),  # at 60, most steps have to be done again
+        "quantum_bits": draw.choice([8, 40, 60]),  # at 8, every magnitude shows in the result
         "lr": 0.003,
         "lr_schedule": schedule,
         "lr_decay": 0.7,

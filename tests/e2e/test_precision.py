@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from files import read_hdf5, write_hdf5
-from layouts import result
+from layouts import check_one_result, result
 from runner import checkpoints, metrics
 
 # The scale starts far too high, and a short window keeps it running into overflows.
@@ -135,3 +135,32 @@ def test_the_scale_is_removed_whatever_it_is(lockstep, tmp_path):
         norms[scale] = metrics(run, "train")[0]["gnorm"]
     assert norms[1e-4] != norms[128]
     assert norms[1e-4] == pytest.approx(norms[128], rel=0.05)
+
+
+def regression(tmp_path, size):
+    draw = np.random.default_rng(1)
+    x = draw.normal(size=(48, 3)).astype(np.float32)
+    y = (x @ np.float32([[2], [-1], [0.5]]) + 1) * np.float32(size)
+    data = write_hdf5(tmp_path / "regression.h5", x=x, y=y)
+    return {"data": data, "loss": "mse", "hidden": 0, "batch": 48, "grain": 8, "lr": 0.2}
+
+
+@pytest.mark.parametrize("size", [1e-15, 1e9])
+def test_targets_of_any_size_are_fitted_from_the_usual_start_without_a_warning(
+    lockstep, tmp_path, size
+):
+    run = tmp_path / "run"
+    done = lockstep("train", out=run, steps=250, threads=1, **regression(tmp_path, size))
+    assert "warning" not in done.stdout + done.stderr
+    weight = read_hdf5(checkpoints(run)[-1], "model")["fc1.weight"]
+    np.testing.assert_allclose(weight / size, [[2, -1, 0.5]], rtol=1e-5)
+
+
+def test_quanta_that_jump_are_the_same_on_every_layout(lockstep, tmp_path):
+    draw = np.random.default_rng(2)
+    sizes = np.repeat([1e-9, 1e-9, 1e5, 1e-3, 1e-3, 0, 1e-20, 1], 6)[:, None]
+    x = (draw.normal(size=(48, 3)) * sizes).astype(np.float32)
+    data = write_hdf5(tmp_path / "jumps.h5", x=x, y=np.arange(48) % 2)
+    recipe = {"data": data, "hidden": 4, "shuffle": False, "batch": 6, "grain": 2, "steps": 8}
+    # So few bits that any other quantum would change the result.
+    check_one_result(lockstep, tmp_path, recipe | {"optimizer": "adam", "quantum_bits": 12})

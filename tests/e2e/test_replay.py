@@ -94,8 +94,7 @@ def test_a_fault_in_the_backward_pass_names_the_grains_rows(lockstep, tmp_path):
     assert "row 2 holds a value of size 1e+30" in text
 
 
-def test_a_sum_that_is_infinite_only_when_done_again_is_not_applied(lockstep, tmp_path):
-    # Each grain's gradient is finite, and too large for the first quantum.
+def test_an_infinite_sum_of_finite_gradients_is_not_applied(lockstep, tmp_path):
     data = tmp_path / "a.csv"
     data.write_text("a,b,target\n" + "2e19,0,0\n" * 8)
     options = {"data": data, "loss": "mse", "hidden": 0, "batch": 8, "grain": 1, "steps": 3}

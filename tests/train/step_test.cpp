@@ -75,6 +75,12 @@ struct Trial {
   }
 
   float weight() const { return state().parameters[0]; }
+
+  float gradient() const {
+    std::vector<float> stored;
+    device->store_gradient(stored);
+    return stored[0];
+  }
 };
 
 // One linear layer from zero weights, by plain SGD. Its logits are equal, so a sample of class 0
@@ -122,12 +128,114 @@ BOOST_AUTO_TEST_CASE(the_short_last_batch_is_divided_by_its_own_size) {
   BOOST_CHECK_CLOSE(trial.weight(), (1.5 + 2.5) / 2, 1e-4);
 }
 
-BOOST_AUTO_TEST_CASE(a_gradient_beyond_the_integer_range_is_summed_again_and_reported) {
-  Trial trial = linear_trial({4e12F, -1e12F, 7, 7}, {0, 0, 0, 1}, {.batch = 2, .grain = 1});
+BOOST_AUTO_TEST_CASE(gradients_of_any_size_are_exact_from_the_first_step) {
+  for (const float size : {1e-28F, 1e-11F, 1.0F, 4e12F, 1e30F}) {
+    // The bias's gradient is of the order of 1 throughout.
+    Trial trial = linear_trial({size, 3 * size}, {0, 0}, {.batch = 2, .grain = 1});
+    trial.stepper->run(0);
+    BOOST_CHECK_CLOSE(trial.weight(), size, 1e-4);
+    BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
+    BOOST_CHECK_EQUAL(trial.warnings.text, "");
+  }
+}
+
+// The weights stay at zero, so the first weight's gradient is minus half the mean of the values.
+BOOST_AUTO_TEST_CASE(no_jump_up_or_down_costs_precision) {
+  RandomSequence random(8);
+  std::vector<float> values(120);
+  for (size_t i = 0; i < values.size(); i += 2) {
+    const int exponent = static_cast<int>(random.below(180)) - 90;
+    values[i] = random.below(4) == 0 ? 0 : std::ldexp(random.uniform(1, 2), exponent);
+    values[i + 1] = random.below(6) == 0 ? 0 : std::ldexp(random.uniform(1, 2), exponent);
+  }
+  Trial trial = linear_trial(values, std::vector<int32_t>(values.size()),
+                             {.lr = {.lr = 0}, .batch = 2, .grain = 1});
+  for (int64_t step = 0; step < 60; ++step) {
+    trial.stepper->run(step);
+    BOOST_CHECK_CLOSE(trial.gradient(), -(values[2 * step] + values[2 * step + 1]) / 4, 2e-3);
+  }
+  BOOST_CHECK_GT(trial.stepper->repeated_steps(), 0);
+  BOOST_CHECK_EQUAL(trial.warnings.text, "");
+}
+
+BOOST_AUTO_TEST_CASE(a_collapse_and_then_a_hard_batch_repeat_no_step) {
+  std::vector<float> values;
+  values.reserve(101);
+  for (int step = 0; step < 100; ++step) {
+    values.push_back(std::ldexp(1.3F, -std::min(step, 18)));
+  }
+  values.push_back(1.3F);
+  Trial trial =
+      linear_trial(values, std::vector<int32_t>(values.size()), {.lr = {.lr = 0}, .batch = 1});
+  for (int64_t step = 0; step < std::ssize(values); ++step) {
+    trial.stepper->run(step);
+    BOOST_CHECK_CLOSE(trial.gradient(), -values[step] / 2, 1e-4);
+  }
+  BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
+}
+
+BOOST_AUTO_TEST_CASE(a_change_of_the_gradient_factor_repeats_no_step) {
+  Recipe recipe = {.lr = {.lr = 0}, .batch = 1};
+  recipe.gradient_factors = {{.pattern = "*.weight", .factor = 1e-15, .from = 1},
+                             {.pattern = "*.weight", .factor = 1e6, .from = 2}};
+  Trial trial = linear_trial({3, 3, 3}, {0, 0, 0}, recipe);
+  int64_t step = 0;
+  for (const double factor : {1.0, 1e-15, 1e6}) {
+    trial.stepper->run(step++);
+    BOOST_CHECK_CLOSE(trial.gradient(), -1.5 * factor, 1e-4);
+  }
+  BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
+}
+
+BOOST_AUTO_TEST_CASE(a_layer_behind_one_that_starts_at_zero_repeats_no_step) {
+  Recipe recipe = {.model = {.hidden = {6}}, .lr = {.lr = 1e-14, .warmup_steps = 5}, .batch = 2};
+  recipe.steps = 8;
+  resolve(recipe);
+  TrainingPlan plan =
+      make_plan(recipe, std::make_unique<Column>(std::vector<float>{1, -2}, std::vector{0, 1}));
+  ModelState start = plan.model.initial_state();
+  std::ranges::fill(tensor_in(start, plan.model.spec(), "fc2.weight"), 0);
+  Trial trial(std::move(plan), start, 1, 0);
+  for (int64_t step = 0; step < 8; ++step) {
+    trial.stepper->run(step);
+    BOOST_CHECK_EQUAL(trial.stepper->parameters()[0].magnitude > 0, step >= 2);
+  }
+  BOOST_CHECK_LT(trial.stepper->parameters()[0].magnitude, 1e-13);
+  BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
+}
+
+// With both averages at zero, Adam's first update has the size of the rate. A late one is
+// 0.1 / sqrt(0.001) times that.
+BOOST_AUTO_TEST_CASE(each_tensor_counts_its_own_updates_and_is_found_by_name) {
+  Recipe recipe = {.optimizer = {.kind = OptimizerKind::adam}, .lr = {.lr = 1}, .batch = 1};
+  resolve(recipe);
+  TrainingPlan plan =
+      make_plan(recipe, std::make_unique<Column>(std::vector<float>{1}, std::vector{0}));
+  const std::vector<float> zeros(plan.model.spec().parameter_floats);
+  Trial trial(std::move(plan), {zeros, {}, {zeros, zeros}}, 1, 0);
+  trial.stepper.emplace(trial.context, trial.plan, trial.warnings, LossScale{},
+                        std::vector<ParameterState>{{"fc1.bias", 50'000}, {"frozen.weight", 7}});
   trial.stepper->run(0);
-  BOOST_CHECK_CLOSE(trial.weight(), 0.75e12, 1e-4);
-  CHECK_CONTAINS(trial.warnings.text, "step 1: a gradient of 1e+12 is too large");
-  BOOST_CHECK_EQUAL(trial.stepper->run(1).samples, 2);
+  const int64_t bias = trial.plan.model.spec().parameters[1].offset;
+  BOOST_CHECK_CLOSE(trial.weight(), 1, 1e-3);
+  BOOST_CHECK_CLOSE(trial.state().parameters[bias], std::sqrt(10), 1e-3);
+  const std::vector<ParameterState>& states = trial.stepper->parameters();
+  BOOST_REQUIRE_EQUAL(states.size(), 2);
+  BOOST_CHECK_EQUAL(states[0].updates, 1);
+  BOOST_CHECK_EQUAL(states[1].updates, 50'001);
+}
+
+BOOST_AUTO_TEST_CASE(the_loss_scale_moves_no_magnitude_and_a_skipped_step_is_no_update) {
+  Trial trial =
+      linear_trial({1000, 1000, 1000, 1000}, {0, 0, 0, 0},
+                   {.lr = {.lr = 0}, .batch = 1, .precision = Precision::fp16, .loss_scale = 512});
+  for (int64_t step = 0; step < 4; ++step) {
+    BOOST_CHECK_EQUAL(trial.stepper->run(step).skipped, step < 2);
+    const ParameterState& weight = trial.stepper->parameters()[0];
+    BOOST_CHECK_EQUAL(weight.updates, std::max<int64_t>(step - 1, 0));
+    BOOST_CHECK_EQUAL(weight.magnitude, step < 2 ? 0 : 500);
+  }
+  BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
 }
 
 BOOST_AUTO_TEST_CASE(a_mean_square_that_overflows_leaves_the_weight_as_it_is) {
@@ -140,15 +248,6 @@ BOOST_AUTO_TEST_CASE(a_mean_square_that_overflows_leaves_the_weight_as_it_is) {
     std::get<Adam>(rule)(weight, gradient, 0, mean, square);
   }
   BOOST_CHECK_EQUAL(weight, 2);
-}
-
-BOOST_AUTO_TEST_CASE(a_gradient_near_the_quantum_is_reported_once) {
-  Trial trial = linear_trial({1e-11F, 1e-11F}, {0, 0}, {.batch = 1});
-  trial.stepper->run(0);
-  const std::string first = trial.warnings.text;
-  trial.stepper->run(1);
-  CHECK_CONTAINS(first, "the whole gradient of fc1.weight");
-  BOOST_CHECK_EQUAL(trial.warnings.text, first);
 }
 
 BOOST_AUTO_TEST_CASE(a_value_that_is_not_finite_stops_the_step_and_changes_no_state) {

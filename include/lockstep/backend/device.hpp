@@ -27,10 +27,14 @@ enum class StatsScope { off, centre, whole };
 // What changes from step to step. Programs read it from memory, so one serves for all steps.
 struct StepConstants {
   int64_t step = 0;
-  float loss_seed = 1;  // the gradient of each sample's loss
-  double quantum = 0x1p-40;
-  bool sums_gradients = true;  // false for a pass that only has totals and outputs
+  float loss_seed = 1;                       // the gradient of each sample's loss
+  std::vector<double> quantum_by_parameter;  // or empty, where gradients are of the order of 1
+  bool sums_gradients = true;                // false for a pass that only has totals and outputs
   StatsScope stats = StatsScope::off;
+
+  double quantum(size_t parameter) const {
+    return quantum_by_parameter.empty() ? 0x1p-40 : quantum_by_parameter[parameter];
+  }
 };
 
 // The same on every rank.

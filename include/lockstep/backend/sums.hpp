@@ -29,15 +29,15 @@ LOCKSTEP_PORTABLE uint32_t magnitude_bits(float value) {
   return same_bits<uint32_t>(value) & 0x7fffffffU;
 }
 
-// ---- Totals: the loss, metrics and statistics. Eight words hold 32 bits of a term each, from
-// 2^-96 up, so every finite float fits and there is no range to choose. A total takes 2^31 terms.
+// ---- Totals: the loss, metrics and statistics. Ten words hold 32 bits of a term each, from
+// 2^-160 up, so every finite float fits and there is no range to choose. A total takes 2^31 terms.
 
-inline constexpr int total_words = 8;
+inline constexpr int total_words = 10;
 
 // `add(word, amount)` adds to a word of the array of all totals, atomically where workers share it.
 template <class AddWord>
 LOCKSTEP_PORTABLE void add_to_total(int64_t total, double value, AddWord add) {
-  constexpr int lowest_exponent = -96;
+  constexpr int lowest_exponent = -160;
   constexpr uint64_t low_half = 0xffffffffU;
   const auto bits = same_bits<uint64_t>(value);
   uint64_t mantissa = (bits & ((1ULL << 52) - 1)) | (1ULL << 52);
@@ -63,7 +63,7 @@ LOCKSTEP_PORTABLE void add_to_total(int64_t total, double value, AddWord add) {
 
 LOCKSTEP_PORTABLE double read_total(const uint64_t* words, int64_t total) {
   double value = 0;
-  double unit = 0x1p-96;
+  double unit = 0x1p-160;
   for (int i = 0; i < total_words; ++i) {
     value += static_cast<double>(static_cast<int64_t>(words[total * total_words + i])) * unit;
     unit *= 0x1p32;

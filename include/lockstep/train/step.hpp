@@ -1,9 +1,8 @@
 #pragma once
 
-#include <set>
-
 #include "lockstep/optim/loss_scale.hpp"
 #include "lockstep/optim/parameter_state.hpp"
+#include "lockstep/optim/quantum.hpp"
 #include "lockstep/report/events.hpp"
 #include "lockstep/runtime/grain_runner.hpp"
 #include "lockstep/runtime/training_plan.hpp"
@@ -25,13 +24,16 @@ class Stepper {
   const LossScale& loss_scale() const { return loss_scale_; }
   const std::vector<ParameterState>& parameters() const { return parameters_; }
   GrainRunner& runner() { return runner_; }
+  // How many of this job's steps were summed twice, because a gradient jumped out of range.
+  int64_t repeated_steps() const { return repeated_steps_; }
 
  private:
   // A forward and backward pass over the global batch.
   struct Pass {
     StepConstants constants;
-    double target_slots = 0;    // the batch's targets, padding included
-    double gradient_scale = 1;  // the summed gradient, over the mean gradient of those slots
+    double target_slots = 0;         // the batch's targets, padding included
+    double gradient_scale = 1;       // the summed gradient, over the mean gradient of those slots
+    std::vector<double> magnitudes;  // by parameter: as stored, or else as probed
     StepSums sums;
     GrainOutputs outputs;  // of this rank's grains, if the monitor or a post-update hook needs them
   };
@@ -47,20 +49,24 @@ class Stepper {
   // step_checks.cpp
   std::string find_non_finite(const StepSums& sums) const;
   void skip_or_throw(const Pass& pass, const std::string& non_finite);
-  bool coarsen_quantum(Pass& pass);
-  void warn_of_underflow(const Pass& pass);
+
+  // step_quanta.cpp
+  void choose_quanta(Pass& pass, TimeSplit& seconds);
+  std::vector<float> probe(StepConstants constants, TimeSplit& seconds);
+  bool refit_quanta(Pass& pass) const;
+  void track_magnitudes(const Pass& pass);
 
   RankContext context_;
   const TrainingPlan& plan_;
   Observer& observer_;
   GrainRunner runner_;
+  QuantumRule quantum_rule_;
   LossScale loss_scale_;
   std::vector<ParameterState> parameters_;            // in the order of the spec
   std::vector<std::vector<GroupFactor>> lr_factors_;  // by parameter
   int64_t prefetched_step_ = -1;  // the step whose grains the loader yields next
-  int64_t steps_redone_ = 0;
+  int64_t repeated_steps_ = 0;
   int64_t forward_overflows_ = 0;
-  std::set<size_t> underflowed_;  // parameters that have had their warning
 };
 
 }  // namespace lockstep

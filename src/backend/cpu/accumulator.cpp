@@ -70,15 +70,23 @@ void Accumulator::ChunkLock::lock() {
 Accumulator::Accumulator(const ModelSpec& spec, World& world, Workers& workers)
     : world_(world),
       workers_(workers),
+      quantum_by_parameter_(spec.parameters.size()),
       quanta_(spec.parameter_floats),
       gradient_(spec.parameter_floats),
       chunk_locks_(ceil_div(spec.parameter_floats, chunk_floats)),
       chunk_squares_(chunk_locks_.size()),
       largest_(spec.parameters.size()),
-      totals_(spec.totals * total_words) {}
+      totals_(spec.totals * total_words) {
+  for (const TensorSpec& parameter : spec.parameters) {
+    edges_.push_back(parameter.offset);
+  }
+  edges_.push_back(spec.parameter_floats);
+}
 
 void Accumulator::clear(const StepConstants& constants) {
-  quantum_ = constants.quantum;
+  for (size_t i = 0; i < quantum_by_parameter_.size(); ++i) {
+    quantum_by_parameter_[i] = constants.quantum(i);
+  }
   sealed_from_ = INT64_MAX;
   std::ranges::fill(largest_, 0);
   std::ranges::fill(totals_, 0);
@@ -91,7 +99,7 @@ void Accumulator::clear(const StepConstants& constants) {
 
 void Accumulator::add_gradient(const AddGradient& place, const float* gradient, int64_t count) {
   const Stopwatch stopwatch;
-  const uint32_t largest = add_range(place.offset, gradient, count);
+  const uint32_t largest = add_range(place.parameter, place.offset, gradient, count);
   record_addition(place.parameter, largest, stopwatch.seconds());
 }
 
@@ -100,14 +108,16 @@ void Accumulator::add_rows(const AddGradient& place, std::span<const int32_t> ro
   const Stopwatch stopwatch;
   uint32_t largest = 0;
   for (const int32_t row : rows) {
-    largest = std::max(largest, add_range(place.offset + row * width, gradient, width));
+    largest =
+        std::max(largest, add_range(place.parameter, place.offset + row * width, gradient, width));
     gradient += width;
   }
   record_addition(place.parameter, largest, stopwatch.seconds());
 }
 
 // The quanta are integers, so the order of workers and of chunks cannot change their sums.
-uint32_t Accumulator::add_range(int64_t offset, const float* gradient, int64_t count) {
+uint32_t Accumulator::add_range(int parameter, int64_t offset, const float* gradient,
+                                int64_t count) {
   if (offset + count > sealed_from_.load(std::memory_order_relaxed)) {
     fail("a kernel added to a gradient that had left for the other ranks; this is a bug");
   }
@@ -117,13 +127,14 @@ uint32_t Accumulator::add_range(int64_t offset, const float* gradient, int64_t c
   // another chunk: steps of the golden ratio spread any number of them evenly.
   const uint32_t phase = chunks > 2 ? long_additions_++ * 0x9e3779b9U : 0;
   const int64_t start = (phase * chunks) >> 32;
+  const double inverse = 1 / quantum_by_parameter_[parameter];
   uint32_t largest = 0;
   for (int64_t i = 0; i < chunks; ++i) {
     const int64_t chunk = first_chunk + (start + i) % chunks;
     const int64_t first = std::max(offset, chunk * chunk_floats);
     const int64_t end = std::min(offset + count, (chunk + 1) * chunk_floats);
     const std::lock_guard lock(chunk_locks_[chunk]);
-    vectorised([=, &largest, quanta = quanta_.data(), inverse = 1 / quantum_] {
+    vectorised([=, &largest, quanta = quanta_.data()] {
       largest = std::max(
           largest, add_quanta(gradient + (first - offset), quanta + first, end - first, inverse));
     });
@@ -154,11 +165,16 @@ void Accumulator::convert(Range shard) {
 
 void Accumulator::convert_now(Range range) {
   const Stopwatch stopwatch;
-  vectorised([range, quanta = quanta_.data(), out = gradient(), quantum = quantum_] {
-    for (int64_t i = range.first; i < range.first + range.count; ++i) {
-      out[i] = from_halves(quanta[i], quantum);
-    }
-  });
+  const int64_t range_end = range.first + range.count;
+  size_t parameter = std::ranges::upper_bound(edges_, range.first) - edges_.begin() - 1;
+  for (int64_t first = range.first; first < range_end; first = edges_[++parameter]) {
+    vectorised([first, end = std::min(range_end, edges_[parameter + 1]), quanta = quanta_.data(),
+                out = gradient(), quantum = quantum_by_parameter_[parameter]] {
+      for (int64_t i = first; i < end; ++i) {
+        out[i] = from_halves(quanta[i], quantum);
+      }
+    });
+  }
   busy_seconds_ += stopwatch.seconds();
 }
 

@@ -59,13 +59,14 @@ class Accumulator : public ReducerBackend {
     void unlock() { is_held.store(false, std::memory_order_release); }
   };
 
-  uint32_t add_range(int64_t offset, const float* gradient, int64_t count);
+  uint32_t add_range(int parameter, int64_t offset, const float* gradient, int64_t count);
   void record_addition(int parameter, uint32_t largest, double seconds);
   void convert_now(Range range);
 
   World& world_;
   Workers& workers_;
-  double quantum_ = 0;
+  std::vector<int64_t> edges_;  // parameter i, with its padding, lies from edge i to edge i + 1
+  std::vector<double> quantum_by_parameter_;
   AlignedArray<uint64_t> quanta_;
   AlignedArray<float> gradient_;
   std::vector<ChunkLock> chunk_locks_;

@@ -25,15 +25,15 @@ struct AddAtomically {
 struct GradientSums {
   Array<uint64_t> words;
   uint32_t* largest = nullptr;
-  const GrainConstants* grain = nullptr;
+  const double* quantum = nullptr;  // read at run time, so a captured graph serves every step
 
   GradientSums() = default;
   GradientSums(const Context& ctx, const AddGradient& op, int64_t count)
       : words(array_of(ctx.shared.quanta + op.offset, count)),
         largest(ctx.shared.largest + op.parameter),
-        grain(ctx.grain) {}
+        quantum(ctx.shared.quantum_by_parameter + op.parameter) {}
 
-  __device__ double inverse_quantum() const { return 1 / grain->step.quantum; }
+  __device__ double inverse_quantum() const { return 1 / *quantum; }
 
   // Returns the larger of `bits` and the value's magnitude, for note_largest().
   __device__ uint32_t add(int64_t at, float value, double inverse, uint32_t bits) const {

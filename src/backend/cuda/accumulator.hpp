@@ -15,10 +15,11 @@ class Accumulator : public ReducerBackend {
   Accumulator(const ModelSpec& spec, int ranks, const Stream& stream, Wait wait,
               Communicator& comm);
 
-  uint64_t* quanta() const { return quanta_.as<uint64_t>(); }
+  uint64_t* quanta() const { return sums_.as<uint64_t>(quanta_offset_); }
   float* gradient() const { return gradient_.as<float>(); }
-  uint32_t* largest() const { return small_.as<uint32_t>(largest_offset_); }
-  uint64_t* totals() const { return small_.as<uint64_t>(totals_offset_); }
+  uint32_t* largest() const { return sums_.as<uint32_t>(largest_offset_); }
+  uint64_t* totals() const { return sums_.as<uint64_t>(totals_offset_); }
+  const double* quantum_by_parameter() const { return quantum_by_parameter_.as<double>(); }
 
   void clear(const StepConstants& constants);
 
@@ -38,15 +39,18 @@ class Accumulator : public ReducerBackend {
   const Stream& stream_;
   Wait wait_;
   Communicator& comm_;
-  double quantum_ = 0;
   int64_t length_;  // padded, because NCCL needs shards of equal size
-  Memory quanta_;
   Memory gradient_;
-  // small_ holds the partial sums of squares, the largest magnitudes, then the totals.
+  Memory parameter_by_chunk_;
+  Memory quantum_by_parameter_;
+  Memory quantum_on_host_;
+  // sums_ holds the partial sums of squares, the largest magnitudes, the totals, then the quanta,
+  // so that one launch clears them all.
   int64_t largest_offset_;
   int64_t totals_offset_;
-  Memory small_;
-  Memory small_on_host_;  // as far as the reported totals
+  int64_t quanta_offset_;
+  Memory sums_;
+  Memory sums_on_host_;  // as far as the reported totals
 };
 
 }  // namespace lockstep::cuda

@@ -69,7 +69,7 @@ class CudaDevice : public Device {
 
   std::unique_ptr<Program> compile(Graph graph) override {
     const SharedArrays shared = {&*state_, accumulator_->quanta(), accumulator_->totals(),
-                                 accumulator_->largest()};
+                                 accumulator_->largest(), accumulator_->quantum_by_parameter()};
     auto program = std::make_unique<CudaProgram>(lower(std::move(graph), passes), *reducer_, shared,
                                                  workers_, tf32_);
     main_.record(begun_);  // in mid-step too, workers have to wait for new copies of weights

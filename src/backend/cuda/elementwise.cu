@@ -93,13 +93,13 @@ bool changes_only_the_format(const Elementwise& op, const Operand& x, const Oper
 
 KERNEL fill_with_seed(int64_t count, const GrainConstants* grain, AnyArray y) {
   if (thread_index() < count) {
-    store_one(y, thread_index(), grain->step.loss_seed);
+    store_one(y, thread_index(), grain->loss_seed);
   }
 }
 
 KERNEL look_up_step(Scheduled op, const GrainConstants* grain, AnyArray y) {
   if (threadIdx.x == 0) {
-    store_one(y, 0, op.at(grain->step.step));
+    store_one(y, 0, op.at(grain->step));
   }
 }
 
@@ -112,7 +112,7 @@ KERNEL draw_mask(int64_t draws, int64_t sample_size, uint64_t key, float probabi
   const int64_t sample = thread_index() / ceil_div(sample_size, wide);
   const int64_t draw = thread_index() % ceil_div(sample_size, wide);
   const RandomWords words =
-      random_words(key, grain->step.step, static_cast<uint32_t>(grain->position + sample),
+      random_words(key, grain->step, static_cast<uint32_t>(grain->position + sample),
                    static_cast<uint32_t>(draw));
   Pack<wide> factors;
   for (int i = 0; i < wide; ++i) {

@@ -21,7 +21,8 @@ class ResidentState;
 
 // Kernels read these from device memory, so that one captured graph serves every grain and step.
 struct GrainConstants {
-  StepConstants step;
+  int64_t step = 0;
+  float loss_seed = 1;
   int64_t position = 0;
 };
 
@@ -31,6 +32,7 @@ struct SharedArrays {
   uint64_t* quanta = nullptr;
   uint64_t* totals = nullptr;
   uint32_t* largest = nullptr;
+  const double* quantum_by_parameter = nullptr;
 };
 
 AnyArray locate(const Operand& operand, std::byte* arena, const SharedArrays& shared);

@@ -128,7 +128,7 @@ void CudaProgram::send_inputs(const Worker& worker, const StepConstants& step, c
   const auto send = [&](void* device, const void* host, int64_t bytes) {
     worker.stream.upload(device, std::memcpy(staging.take(bytes), host, bytes), bytes);
   };
-  const GrainConstants constants = {step, grain.span.position};
+  const GrainConstants constants = {step.step, step.loss_seed, grain.span.position};
   send(worker.memory.as(), &constants, sizeof constants);
   for (size_t i = 0; i < schedule_.inputs.size(); ++i) {
     const Operand& input = schedule_.inputs[i];

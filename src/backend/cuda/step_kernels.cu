@@ -64,9 +64,13 @@ KERNEL add_channel_moments(int64_t channels, AddMoments op, AnyArray mean, AnyAr
 
 constexpr int quanta_per_pack = 2;
 
-KERNEL convert(int64_t packs, Array<uint64_t> quanta, double quantum, Array<float> gradient) {
+// The arrays begin at element `first` of the model.
+KERNEL convert(int64_t packs, int64_t first, Array<uint64_t> quanta, QuantumTable table,
+               Array<float> gradient) {
   if (thread_index() < packs) {
     const int64_t at = thread_index() * quanta_per_pack;
+    const int32_t parameter = table.parameter_by_chunk[(first + at) / floats_per_chunk];
+    const double quantum = table.quantum_by_parameter[parameter];
     const auto words = load<quanta_per_pack>(quanta, at);
     store<quanta_per_pack, float>(
         gradient, at, {{from_quanta(words[0], quantum), from_quanta(words[1], quantum)}});
@@ -160,10 +164,10 @@ Kernel make_kernel(const AddMoments& op, Setup& setup) {
   }};
 }
 
-void convert_quanta(cudaStream_t stream, int64_t count, uint64_t* quanta, double quantum,
-                    float* gradient) {
-  launch_threads(convert, stream, count / quanta_per_pack, array_of(quanta, count), quantum,
-                 array_of(gradient, count));
+void convert_quanta(cudaStream_t stream, int64_t first, int64_t count, uint64_t* quanta,
+                    QuantumTable table, float* gradient) {
+  launch_threads(convert, stream, count / quanta_per_pack, first, array_of(quanta + first, count),
+                 table, array_of(gradient + first, count));
 }
 
 int64_t square_parts(int64_t count) {

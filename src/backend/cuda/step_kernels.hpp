@@ -13,8 +13,15 @@ namespace lockstep::cuda {
 // Tensors start on multiples of this, so each such chunk belongs to one tensor.
 inline constexpr int64_t floats_per_chunk = alignment_bytes / sizeof(float);
 
-void convert_quanta(cudaStream_t stream, int64_t count, uint64_t* quanta, double quantum,
-                    float* gradient);
+// In device memory.
+struct QuantumTable {
+  const int32_t* parameter_by_chunk;
+  const double* quantum_by_parameter;
+};
+
+// Converts the elements [first, first + count) of the flat arrays.
+void convert_quanta(cudaStream_t stream, int64_t first, int64_t count, uint64_t* quanta,
+                    QuantumTable table, float* gradient);
 
 // sum_squares() writes this many partial sums, for the host to add in order.
 int64_t square_parts(int64_t count);

@@ -35,7 +35,7 @@ struct TwoTensors {
 
   ModelSpec spec = make_spec();
   AddGradient large = {1, spec.parameters[1].offset};
-  StepConstants constants;
+  StepConstants constants = {.quantum_by_parameter = {0x1p-90, 0x1p-40}};
   World world;
   cpu::Workers workers{3};
   cpu::Accumulator accumulator{spec, world, workers};
@@ -67,7 +67,7 @@ BOOST_AUTO_TEST_CASE(workers_side_by_side_give_the_plain_sum_step_after_step) {
     for (int64_t grain = 0; grain < grains; ++grain) {
       gradients.push_back(wide_gradient(step * grains + grain, count));
       for (int64_t i = 0; i < count; ++i) {
-        quanta[i] += to_quanta(gradients.back()[i], 1 / constants.quantum);
+        quanta[i] += to_quanta(gradients.back()[i], 1 / constants.quantum(1));
         largest = std::max(largest, std::abs(gradients.back()[i]));
       }
     }
@@ -77,7 +77,7 @@ BOOST_AUTO_TEST_CASE(workers_side_by_side_give_the_plain_sum_step_after_step) {
     });
     std::vector<float> expected(count);
     std::ranges::transform(quanta, expected.begin(),
-                           [&](uint64_t sum) { return from_quanta(sum, constants.quantum); });
+                           [&](uint64_t sum) { return from_quanta(sum, constants.quantum(1)); });
     BOOST_CHECK(reduced_gradient() == expected);
     BOOST_CHECK(sums.largest == std::vector<float>({0, largest}));
   }
@@ -90,9 +90,18 @@ BOOST_AUTO_TEST_CASE(the_fast_conversion_rounds_as_the_plain_one_over_all_64_bit
   for (uint64_t& sum : quanta) {
     const uint64_t high = random.word();
     sum = static_cast<int64_t>(high << 32 | random.word()) >> (expected.size() % 64);
-    expected.push_back(from_quanta(sum, constants.quantum));
+    expected.push_back(from_quanta(sum, constants.quantum(1)));
   }
   BOOST_CHECK(reduced_gradient() == expected);
+}
+
+BOOST_AUTO_TEST_CASE(tensors_that_share_a_chunk_keep_their_own_quanta) {
+  const std::vector<float> tiny(5, 3e-19F);
+  const std::vector<float> usual(count, 3);
+  accumulator.add_gradient({0, 0}, tiny.data(), 5);
+  accumulator.add_gradient(large, usual.data(), count);
+  BOOST_CHECK(reduced_gradient() == usual);
+  BOOST_CHECK(std::equal(tiny.begin(), tiny.end(), accumulator.gradient()));
 }
 
 BOOST_AUTO_TEST_CASE(rows_add_as_the_whole_table_with_zeros_between_them) {

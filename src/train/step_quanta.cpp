@@ -1,0 +1,99 @@
+// Chooses each tensor's quantum before a pass. A stored magnitude is that of the gradient of a
+// grain's summed loss, so it depends on neither the size of the batch nor fp16's loss scale. Times
+// the loss seed, it is the size of what the kernels add.
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <utility>
+
+#include "lockstep/train/step.hpp"
+
+namespace lockstep {
+namespace {
+
+// Behind a layer that starts at zero, gradients are zero until an update has moved that layer.
+constexpr int64_t probed_updates = 4;
+
+bool lacks_magnitude(const ParameterState& parameter) {
+  return parameter.magnitude == 0;
+}
+
+bool needs_probe(const std::vector<ParameterState>& parameters) {
+  const auto is_new = [](const ParameterState& parameter) {
+    return lacks_magnitude(parameter) && parameter.updates < probed_updates;
+  };
+  return std::ranges::any_of(parameters, is_new) ||
+         std::ranges::all_of(parameters, lacks_magnitude);
+}
+
+}  // namespace
+
+void Stepper::choose_quanta(Pass& pass, TimeSplit& seconds) {
+  const double seed = pass.constants.loss_seed;
+  // A --gradient-factor that changes in this step outdates the magnitudes.
+  const bool is_outdated = std::ranges::count(plan_.recipe.gradient_factors, pass.constants.step,
+                                              &GroupFactor::from) > 0;
+  const std::vector<float> probed = is_outdated || needs_probe(parameters_)
+                                        ? probe(pass.constants, seconds)
+                                        : std::vector<float>(parameters_.size());
+  double fallback = 0;  // for a tensor whose gradient has always been zero
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const double stored = is_outdated ? 0 : parameters_[i].magnitude;
+    pass.magnitudes.push_back(stored == 0 && std::isfinite(probed[i]) ? probed[i] / seed : stored);
+    fallback = std::max(fallback, pass.magnitudes.back());
+  }
+  fallback = fallback > 0 ? fallback : 1;
+  for (const double magnitude : pass.magnitudes) {
+    pass.constants.quantum_by_parameter.push_back(
+        quantum_rule_.quantum_for((magnitude > 0 ? magnitude : fallback) * seed));
+  }
+}
+
+// Runs the step's first grain alone, and returns each tensor's largest gradient. The next begin()
+// clears all that it has summed. Collective.
+std::vector<float> Stepper::probe(StepConstants constants, TimeSplit& seconds) {
+  std::optional<GrainSpan> span;
+  if (context_.world.is_root()) {
+    span = plan_.batches.span(constants.step, 0);
+  }
+  runner_.read_ahead([span]() mutable { return std::exchange(span, std::nullopt); });
+  prefetched_step_ = -1;
+
+  constants.stats = StatsScope::off;
+  context_.device.begin(constants);
+  runner_.run(span ? 1 : 0);
+  const StepSums sums = context_.device.finish();
+  seconds.data_wait += runner_.take_data_wait();
+  seconds.communication += sums.communication_seconds;
+  return sums.largest;
+}
+
+// Returns whether some gradient has left the range of its quantum. The pass must then be repeated,
+// and has quanta that fit.
+bool Stepper::refit_quanta(Pass& pass) const {
+  const std::vector<float>& largest = pass.sums.largest;
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  if (pass.sums.totals[not_finite_total] > 0 || !std::ranges::all_of(largest, is_finite)) {
+    return false;
+  }
+  bool has_changed = false;
+  for (size_t i = 0; i < largest.size(); ++i) {
+    double& quantum = pass.constants.quantum_by_parameter[i];
+    if (!quantum_rule_.fits(largest[i], quantum)) {
+      quantum = quantum_rule_.quantum_for(largest[i]);
+      has_changed = true;
+    }
+  }
+  return has_changed;
+}
+
+void Stepper::track_magnitudes(const Pass& pass) {
+  const double seed = pass.constants.loss_seed;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    parameters_[i].magnitude =
+        quantum_rule_.next_magnitude(pass.magnitudes[i], pass.sums.largest[i] / seed);
+  }
+}
+
+}  // namespace lockstep
