@@ -18,6 +18,7 @@ constexpr double gradient_rise = 10;
 constexpr double spread_rise = 10;
 constexpr double affected_rise = 3;  // enough to name a layer once an alert is raised
 constexpr double collapse = 1000;
+constexpr double learned_loss = 1e-3;
 constexpr double max_update_ratio = 1e4;
 
 // The first windows are short, so that a run has a range from its second step on.
@@ -106,8 +107,10 @@ struct AlertRules {
     const double norm = report.gradient_norm;
     const double low = std::ranges::min(range.lows);
     const double high = std::ranges::max(range.highs);
+    // A batch that a classifier has learned has next to no gradient.
+    const bool is_learned = loss_is_in_nats && std::abs(report.loss) < learned_loss;
     if (!has_risen(norm, range, high, gradient_rise) &&
-        !(can_show_collapse && norm < low / collapse)) {
+        !(can_show_collapse && !is_learned && norm < low / collapse)) {
       return std::nullopt;
     }
     return Alert{"gnorm", "", "the gradient norm is " + range_text(norm, low, high)};

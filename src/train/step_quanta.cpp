@@ -27,6 +27,25 @@ bool needs_probe(const std::vector<ParameterState>& parameters) {
          std::ranges::all_of(parameters, lacks_magnitude);
 }
 
+// The gradient of a cross-entropy is p - 1 for the right class, and p is rounded to 24 bits. So in
+// a batch that is classified this well, fp32 itself has left the gradient under 8 correct bits.
+bool is_learned(const Recipe& recipe, const StepSums& sums) {
+  return recipe.model.loss == Loss::cross_entropy && std::abs(sums.totals[loss_total]) < 0x1p-16;
+}
+
+// What each quantum has to suit: the tensor's largest gradient. A learned batch is no reason for a
+// finer quantum, which the next hard batch would overflow.
+std::vector<double> gradient_sizes(const Recipe& recipe, const StepSums& sums,
+                                   const std::vector<double>& magnitudes, double seed) {
+  std::vector<double> sizes(sums.largest.begin(), sums.largest.end());
+  if (is_learned(recipe, sums)) {
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      sizes[i] = std::max(sizes[i], magnitudes[i] * seed);
+    }
+  }
+  return sizes;
+}
+
 }  // namespace
 
 void Stepper::choose_quanta(Pass& pass, TimeSplit& seconds) {
@@ -72,16 +91,18 @@ std::vector<float> Stepper::probe(StepConstants constants, TimeSplit& seconds) {
 // Returns whether some gradient has left the range of its quantum. The pass must then be repeated,
 // and has quanta that fit.
 bool Stepper::refit_quanta(Pass& pass) const {
-  const std::vector<float>& largest = pass.sums.largest;
   const auto is_finite = [](float value) { return std::isfinite(value); };
-  if (pass.sums.totals[not_finite_total] > 0 || !std::ranges::all_of(largest, is_finite)) {
+  if (pass.sums.totals[not_finite_total] > 0 ||
+      !std::ranges::all_of(pass.sums.largest, is_finite)) {
     return false;
   }
+  const std::vector<double> sizes =
+      gradient_sizes(plan_.recipe, pass.sums, pass.magnitudes, pass.constants.loss_seed);
   bool has_changed = false;
-  for (size_t i = 0; i < largest.size(); ++i) {
+  for (size_t i = 0; i < sizes.size(); ++i) {
     double& quantum = pass.constants.quantum_by_parameter[i];
-    if (!quantum_rule_.fits(largest[i], quantum)) {
-      quantum = quantum_rule_.quantum_for(largest[i]);
+    if (!quantum_rule_.fits(sizes[i], quantum)) {
+      quantum = quantum_rule_.quantum_for(sizes[i]);
       has_changed = true;
     }
   }
@@ -90,9 +111,9 @@ bool Stepper::refit_quanta(Pass& pass) const {
 
 void Stepper::track_magnitudes(const Pass& pass) {
   const double seed = pass.constants.loss_seed;
+  const std::vector<double> sizes = gradient_sizes(plan_.recipe, pass.sums, pass.magnitudes, seed);
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    parameters_[i].magnitude =
-        quantum_rule_.next_magnitude(pass.magnitudes[i], pass.sums.largest[i] / seed);
+    parameters_[i].magnitude = quantum_rule_.next_magnitude(pass.magnitudes[i], sizes[i] / seed);
   }
 }
 

@@ -65,6 +65,16 @@ BOOST_AUTO_TEST_CASE(the_median_and_the_extremes_are_exact) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_learned_batch_without_a_gradient_is_no_collapse) {
+  const auto learned_twice = [](StepReport& report) {
+    if (report.step == 250 || report.step == 300) {
+      report.loss = 0;
+      report.gradient_norm = report.step == 250 ? 1e-12 : 0;
+    }
+  };
+  BOOST_CHECK_EQUAL(alerts_of(learned_twice), "");
+}
+
 BOOST_AUTO_TEST_CASE(each_signal_alerts_when_it_leaves_its_range_and_then_settles) {
   BOOST_CHECK_EQUAL(alerts_of([](StepReport&) {}), "");
   BOOST_CHECK_EQUAL(alerts_of(at_step_300([](StepReport& r) { r.loss = 5; })),

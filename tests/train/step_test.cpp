@@ -16,9 +16,9 @@ using namespace lockstep;
 namespace {
 
 // Rows of one value each, in their order, with labels out of two classes or padding.
-class Column : public Dataset {
+class OneColumn : public Dataset {
  public:
-  Column(std::vector<float> values, std::vector<int32_t> labels)
+  OneColumn(std::vector<float> values, std::vector<int32_t> labels)
       : values_(std::move(values)),
         labels_(std::move(labels)),
         info_{.samples = std::ssize(values_),
@@ -89,7 +89,7 @@ Trial linear_trial(std::vector<float> values, std::vector<int32_t> labels, Recip
   recipe.lr.lr = recipe.lr.lr < 0 ? 1 : recipe.lr.lr;
   resolve(recipe);
   TrainingPlan plan =
-      make_plan(recipe, std::make_unique<Column>(std::move(values), std::move(labels)));
+      make_plan(recipe, std::make_unique<OneColumn>(std::move(values), std::move(labels)));
   const ModelState zeros = {std::vector<float>(plan.model.spec().parameter_floats)};
   return {std::move(plan), zeros, 2, 0};
 }
@@ -174,6 +174,22 @@ BOOST_AUTO_TEST_CASE(a_collapse_and_then_a_hard_batch_repeat_no_step) {
   BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
 }
 
+// The logits are x and 0, so the gradient falls to e^-x.
+BOOST_AUTO_TEST_CASE(learned_batches_between_hard_ones_repeat_no_step) {
+  std::vector<float> values(90, 60);
+  values[0] = values[3] = values[89] = 0.5F;
+  Trial trial =
+      linear_trial(values, std::vector<int32_t>(values.size()), {.lr = {.lr = 0}, .batch = 1});
+  ModelState state = trial.state();
+  state.parameters[0] = 1;
+  trial.device->replace(state);
+  for (int64_t step = 0; step < std::ssize(values); ++step) {
+    trial.stepper->run(step);
+  }
+  BOOST_CHECK_CLOSE(trial.gradient(), -0.5 / (1 + std::exp(0.5)), 1e-4);
+  BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
+}
+
 BOOST_AUTO_TEST_CASE(a_change_of_the_gradient_factor_repeats_no_step) {
   Recipe recipe = {.lr = {.lr = 0}, .batch = 1};
   recipe.gradient_factors = {{.pattern = "*.weight", .factor = 1e-15, .from = 1},
@@ -192,7 +208,7 @@ BOOST_AUTO_TEST_CASE(a_layer_behind_one_that_starts_at_zero_repeats_no_step) {
   recipe.steps = 8;
   resolve(recipe);
   TrainingPlan plan =
-      make_plan(recipe, std::make_unique<Column>(std::vector<float>{1, -2}, std::vector{0, 1}));
+      make_plan(recipe, std::make_unique<OneColumn>(std::vector<float>{1, -2}, std::vector{0, 1}));
   ModelState start = plan.model.initial_state();
   std::ranges::fill(tensor_in(start, plan.model.spec(), "fc2.weight"), 0);
   Trial trial(std::move(plan), start, 1, 0);
@@ -210,7 +226,7 @@ BOOST_AUTO_TEST_CASE(each_tensor_counts_its_own_updates_and_is_found_by_name) {
   Recipe recipe = {.optimizer = {.kind = OptimizerKind::adam}, .lr = {.lr = 1}, .batch = 1};
   resolve(recipe);
   TrainingPlan plan =
-      make_plan(recipe, std::make_unique<Column>(std::vector<float>{1}, std::vector{0}));
+      make_plan(recipe, std::make_unique<OneColumn>(std::vector<float>{1}, std::vector{0}));
   const std::vector<float> zeros(plan.model.spec().parameter_floats);
   Trial trial(std::move(plan), {zeros, {}, {zeros, zeros}}, 1, 0);
   trial.stepper.emplace(trial.context, trial.plan, trial.warnings, LossScale{},
@@ -226,9 +242,9 @@ BOOST_AUTO_TEST_CASE(each_tensor_counts_its_own_updates_and_is_found_by_name) {
 }
 
 BOOST_AUTO_TEST_CASE(the_loss_scale_moves_no_magnitude_and_a_skipped_step_is_no_update) {
-  Trial trial =
-      linear_trial({1000, 1000, 1000, 1000}, {0, 0, 0, 0},
-                   {.lr = {.lr = 0}, .batch = 1, .precision = Precision::fp16, .loss_scale = 512});
+  Trial trial = linear_trial(
+      {1000, 1000, 1000, 1000}, {0, 0, 0, 0},
+      {.lr = {.lr = 0}, .batch = 1, .precision = Precision::fp16, .loss_scale = 0x1p18});
   for (int64_t step = 0; step < 4; ++step) {
     BOOST_CHECK_EQUAL(trial.stepper->run(step).skipped, step < 2);
     const ParameterState& weight = trial.stepper->parameters()[0];
