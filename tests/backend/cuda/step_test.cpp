@@ -76,7 +76,7 @@ struct Toy {
   StepSums step(Device& device, Program& program, size_t micro_batch,
                 const OptimizerRecipe& optimizer = {}, int64_t number = 0) const {
     // Coarse enough to round, and different for each tensor and step.
-    const double quantum = std::ldexp(1.0, -10 - static_cast<int>(number));
+    const double quantum = std::ldexp(1.0, -20 - static_cast<int>(number));
     device.begin({.step = number, .quantum_by_parameter = {quantum, quantum / 32}});
     run(device, program, micro_batch);
     StepSums sums = device.finish();
