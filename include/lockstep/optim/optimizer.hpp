@@ -132,10 +132,9 @@ struct ParamGroup {
 };
 
 struct Update {
-  std::vector<ParamGroup>
-      runs;                  // in order, covering all; they differ in the lr and its corrections
-  float gradient_scale = 1;  // applied to the summed gradient first, as for clipping
-  float weight_decay = 0;    // for tensors whose spec says that they decay
+  std::vector<ParamGroup> runs;  // in order, covering all; they differ in lr and bias correction
+  float gradient_scale = 1;      // applied to the summed gradient first, as for clipping
+  float weight_decay = 0;        // for tensors whose spec says that they decay
 };
 
 // The rule for the update that follows a tensor's `updates` finished ones.
