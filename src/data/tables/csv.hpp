@@ -1,14 +1,13 @@
 #pragma once
 
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "data/tables/cells.hpp"
 #include "data/tables/tables.hpp"
 
-// csv_records.cpp splits text into records, cells and numbers. csv_table.cpp finds the table in
-// them.
+// csv_records.cpp splits text into records and cells. csv_delimiter.cpp and csv_header.cpp find the
+// table in the first records, and csv.cpp parses it.
 
 namespace lockstep::data {
 
@@ -18,9 +17,7 @@ struct Record {
 
   // The number of cells, not counting empty ones at the end.
   int64_t width() const;
-  // The cells that are numbers with either decimal mark.
   int64_t count_numbers() const;
-  bool is_comment() const;
 };
 
 // Reads UTF-8 text record by record. If the delimiter is a space, a run of spaces counts as one.
@@ -48,33 +45,29 @@ class RecordReader {
   int64_t line_ = 1;
 };
 
-struct Number {
-  double value = 0;
-  char mark = '\0';             // its decimal mark, if it has one
-  bool may_be_grouped = false;  // as "1,234", whose comma could also separate thousands
-};
-
-// If the decimal mark is given, the other mark may separate thousands.
-std::optional<Number> parse_cell(std::string_view cell, DecimalMark mark = DecimalMark::automatic);
-
-// Where the table lies in a CSV file, and what each column is. Columns count from 0.
-struct Table {
+// The first records of a file.
+struct Preview {
   char delimiter = ',';
-  int64_t first_line = 0;  // of the samples
-  int64_t width = 0;
-  std::vector<std::string> names;  // empty without a header
-  std::vector<int64_t> features;
-  std::vector<int64_t> targets;
-  std::string missing_targets;  // the error to report if there are none
-  std::vector<std::string> notes;
-
-  // "3 ('petal')", counting from 1 as people do.
-  std::string column_text(int64_t column) const;
-  // In lower case; empty unless the header gives every feature a distinct name.
-  std::vector<std::string> feature_names() const;
+  std::vector<Record> records;
+  int64_t width = 0;  // of the table, judged by the commonest number of cells
 };
 
-// Infers the delimiter, the header and the columns' roles from the first rows.
-Table find_table(const Storage& text, const std::string& path, const DataRequest& request);
+Preview find_delimiter(const Storage& text, const std::string& path);
+// The refusal of prose.
+std::string not_a_table(const std::string& path);
+
+// Where the table lies in a CSV file.
+struct CsvLayout {
+  char delimiter = ',';
+  int64_t width = 0;
+  Names names;             // empty without a header
+  int64_t first_line = 0;  // of the samples
+  int64_t title_lines = 0;
+  bool starts_with_text = false;  // the first column is text, so a sample may start with '#'
+
+  bool is_comment(const Record& record) const;
+};
+
+CsvLayout find_header(const Preview& preview, const std::string& path, const DataRequest& request);
 
 }  // namespace lockstep::data

@@ -1,8 +1,6 @@
 #include "data/tables/csv.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -13,34 +11,6 @@ namespace {
 
 constexpr int64_t csv_buffer_bytes = 1 << 16;
 
-std::optional<double> plain_number(std::string_view text) {
-  double value = 0;
-  const char* end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, value);
-  if (rest != end || error == std::errc::invalid_argument) {
-    return std::nullopt;
-  }
-  if (error == std::errc::result_out_of_range) {
-    return text.find('-', 1) == std::string_view::npos ? INFINITY : 0;
-  }
-  return value;
-}
-
-// Whether the digits are as "1,234" or "-12,345,678".
-bool is_grouped(std::string_view digits, char separator) {
-  digits.remove_prefix(digits.starts_with('-') ? 1 : 0);
-  if (digits.size() < 5 || digits.size() % 4 == 0 || digits[0] == '0') {
-    return false;
-  }
-  for (size_t i = 0; i < digits.size(); ++i) {
-    const bool is_digit = digits[i] >= '0' && digits[i] <= '9';
-    if ((digits.size() - i) % 4 == 0 ? digits[i] != separator : !is_digit) {
-      return false;
-    }
-  }
-  return true;
-}
-
 }  // namespace
 
 int64_t Record::width() const {
@@ -49,15 +19,8 @@ int64_t Record::width() const {
 }
 
 int64_t Record::count_numbers() const {
-  return std::ranges::count_if(cells, [](const std::string& cell) {
-    return parse_cell(cell, DecimalMark::point) || parse_cell(cell, DecimalMark::comma);
-  });
-}
-
-// "#N/A,1,2" and "#ff0000,1,2" are samples.
-bool Record::is_comment() const {
-  const std::string& start = cells[0];
-  return start.starts_with('#') && (start == "#" || start[1] == ' ' || count_numbers() == 0);
+  return std::ranges::count_if(
+      cells, [](const std::string& cell) { return parse_cell(cell).has_value(); });
 }
 
 RecordReader::RecordReader(const Storage& text, char delimiter, std::string path)
@@ -113,6 +76,15 @@ int RecordReader::read_cell(std::string& cell, const Record& record) {
       cell += static_cast<char>(c == '"' ? take() : c);
     }
   }
+  // The part of the cell that is already in the buffer is copied at once, for speed.
+  size_t end = at_;
+  while (end < buffer_.size() && buffer_[end] != delimiter_ && buffer_[end] != '\n' &&
+         buffer_[end] != '\r') {
+    ++end;
+  }
+  cell.append(buffer_, at_, end - at_);
+  record_bytes_ += static_cast<int64_t>(end - at_);
+  at_ = end;
   int c = take();
   for (; c != delimiter_ && c != '\n' && c != end_of_text; c = take()) {
     cell += static_cast<char>(c);
@@ -146,38 +118,6 @@ bool RecordReader::next(Record& record) {
     }
   }
   return false;
-}
-
-std::optional<Number> parse_cell(std::string_view cell, DecimalMark mark) {
-  constexpr std::string_view typeset_minus = "\u2212";
-  if (mark != DecimalMark::comma) {
-    if (const std::optional<double> value = plain_number(cell)) {
-      return Number{*value, cell.find('.') == std::string_view::npos ? '\0' : '.'};
-    }
-  }
-  std::string text(cell.substr(cell.starts_with('+') && !cell.starts_with("+-") ? 1 : 0));
-  if (text.starts_with(typeset_minus)) {
-    text.replace(0, typeset_minus.size(), "-");
-  }
-  const bool has_comma = text.find(',') != std::string::npos;
-  const char decimal =
-      mark == DecimalMark::comma || (mark == DecimalMark::automatic && has_comma) ? ',' : '.';
-  const char grouping = decimal == ',' ? '.' : ',';
-  const size_t decimal_at = text.find(decimal);
-  if (text.find(grouping) != std::string::npos) {
-    if (mark == DecimalMark::automatic || text.rfind(grouping) > decimal_at ||
-        !is_grouped(std::string_view(text).substr(0, decimal_at), grouping)) {
-      return std::nullopt;
-    }
-    std::erase(text, grouping);
-  }
-  const bool may_be_grouped = is_grouped(text, ',');
-  std::ranges::replace(text, ',', '.');
-  const std::optional<double> value = plain_number(text);
-  if (!value) {
-    return std::nullopt;
-  }
-  return Number{*value, decimal_at == std::string::npos ? '\0' : decimal, may_be_grouped};
 }
 
 }  // namespace lockstep::data
