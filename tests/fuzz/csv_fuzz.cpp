@@ -1,4 +1,4 @@
-// CSV and TSV: encodings, delimiters, headers, numbers and class names.
+// CSV and TSV: delimiters, headers, numbers, categories, gaps and class names.
 
 #include "fuzz/fuzz.hpp"
 
@@ -16,12 +16,15 @@ void lockstep::test::fuzz_csv(std::string_view input) {
   request.recipe.reading.decimal_mark = static_cast<DecimalMark>((choice >> 4 & 3) % 3);
   if ((choice & 64) != 0) {
     request.recipe.reading.ignored_columns = {"2"};
+    request.recipe.reading.category_columns = {"1"};
+    request.recipe.reading.missing_values = {"-1", "x"};
   }
   if ((choice & 128) != 0) {
-    request.input_shape = {2};
+    request.input_shape = {5};
     request.classes = 2;
-    request.schema = {{.name = samples_field, .columns = {{"b"}, {"a"}}},
-                      {.name = targets_field, .role = Role::target, .classes = {"cat", "1"}}};
+    request.schema = {
+        {.name = samples_field, .columns = {{"b", {}, true, 0.5}, {"a", {"1", "x"}, true}}},
+        {.name = targets_field, .role = Role::target, .classes = {"cat", "1"}}};
   }
   open_and_read(request, choice);
 }

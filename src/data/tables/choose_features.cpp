@@ -24,6 +24,15 @@ void match_trained_columns(TableSet& set, const std::vector<Column>& trained) {
     const ParsedTable& table = *file.table;
     if (names.empty() || table.names.empty()) {
       check_count(file, trained.size(), "the training data");
+      // Row numbers that training left out by name would shift every feature.
+      const ColumnProfile& first = table.columns[file.features[0]];
+      if (!names.empty() && first.counts_up && first.numbers >= 10 &&
+          !file.kept_columns.contains(file.features[0])) {
+        refuse(
+            "{} has no header, and its column {} counts the rows; add the header of the "
+            "training data",
+            table.path, file.features[0] + 1);
+      }
       continue;
     }
     file.features = match_names(names, table.names, file.features);

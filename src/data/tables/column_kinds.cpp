@@ -225,6 +225,13 @@ ColumnKind feature_kind(const Parts& parts, const ColumnHints& hints) {
   if (census.filled() == 0 && census.weak_gaps == 0) {
     return hints.is_kept ? ColumnKind::numbers : ColumnKind::empty;
   }
+  // Such as "inf", or "1.5" under --decimal comma.
+  const auto is_bad_number = [](std::string_view text) {
+    return parse_cell(text, DecimalMark::point) || parse_cell(text, DecimalMark::comma);
+  };
+  if (census.words > 0 && std::ranges::all_of(census.spellings, is_bad_number)) {
+    return ColumnKind::numbers;
+  }
   if (census.numbers == 0) {
     return kind_of_text(parts, census, std::ssize(census.spellings), hints);
   }
@@ -245,7 +252,7 @@ ColumnKind feature_kind(const Parts& parts, const ColumnHints& hints) {
                                 : distinct.values * census.numbers / distinct.numbers;
     return kind_of_text(parts, census, spellings + numbers, hints);
   }
-  return ColumnKind::numbers;  // check_numbers() names the first word
+  return ColumnKind::numbers;
 }
 
 bool are_class_names(const Parts& parts, const ColumnHints& hints, const Names& trained) {

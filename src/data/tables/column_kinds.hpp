@@ -17,7 +17,7 @@ struct ColumnHints {
   bool is_only_feature = false;
 };
 
-// Refuses a column that has two readings.
+// Refuses a column that has two readings. A column of numbers may still fail check_numbers().
 ColumnKind feature_kind(const Parts& parts, const ColumnHints& hints);
 
 // Whether class labels are names rather than numbers. `trained` are the model's class names.

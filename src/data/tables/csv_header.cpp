@@ -304,7 +304,8 @@ CsvLayout find_header(const Preview& preview, const std::string& path, const Dat
       break;
     }
     if (kind == RowKind::unclear && stated.empty()) {
-      if (!finder.has_numbers() && (preview.width == 1 || preview.delimiter == ' ')) {
+      if (!finder.has_numbers() &&
+          (preview.width == 1 || preview.delimiter == ' ' || row + 1 == records.size())) {
         refuse("{}", not_a_table(path));
       }
       refuse("{}, line {} could be a header or a sample; give --header true or --header false",

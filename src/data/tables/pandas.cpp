@@ -174,9 +174,9 @@ ParsedTable parse_frame(hid_t file, const std::string& key, const std::string& p
 }
 
 // The groups that hold a frame, in either format.
-Names frame_keys(hid_t file) {
+Names frame_keys(hid_t file, const Names& datasets) {
   Names keys;
-  for (const std::string& path : hdf5::dataset_paths(file)) {
+  for (const std::string& path : datasets) {
     const bool marks_frame = path.ends_with("/block0_values") || path.ends_with("/table");
     const std::string key = path.substr(0, path.rfind('/'));
     if (marks_frame &&
@@ -191,7 +191,14 @@ Names frame_keys(hid_t file) {
 
 std::optional<FileContents> read_pandas_frame(hid_t file, const std::string& path,
                                               const std::string& key, const DataRequest& request) {
-  Names keys = frame_keys(file);
+  const Names datasets = hdf5::dataset_paths(file);
+  const auto is_plain_array = [](const std::string& name) {
+    return name.find('/') == std::string::npos;
+  };
+  if (key.empty() && std::ranges::any_of(datasets, is_plain_array)) {
+    return std::nullopt;
+  }
+  Names keys = frame_keys(file, datasets);
   if (!key.empty()) {
     std::erase_if(keys, [&](const std::string& name) { return name != key && "/" + name != key; });
   }

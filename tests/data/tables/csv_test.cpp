@@ -91,15 +91,11 @@ BOOST_AUTO_TEST_CASE(a_bad_cell_is_named_by_line_and_column) {
   CHECK_CONTAINS(error("a,b,label\r\n\r\n1,2,0\r\n3,1\r\n"),
                  "line 4, column 3: the row has 2 cells");
   CHECK_CONTAINS(error("a,b,label\n1,2,0\n3,4,1,5\n"), "line 3, column 4: the row has 4 cells");
-  CHECK_CONTAINS(error("a,b,label\n,,cat\n3,4,dog\n"), "line 2, column 1 ('a'): the cell is empty");
-  CHECK_CONTAINS(error("a,b,label\n1,2,0\n3,4,\n"),
-                 "line 3, column 3 ('label'): the cell is empty");
-  CHECK_CONTAINS(error("a,b,label\n1,2,\"x\ny\"\n#N/A,4,z\n"),
-                 "line 4, column 1 ('a'): '#N/A' is not");
+  CHECK_CONTAINS(error("a,b,label\n1,2,\"x\ny\"\n1O,4,z\n"), "line 4, column 1 ('a'): '1O' is not");
   CHECK_CONTAINS(error("a,b,label\n1,1e39,0\n"), "column 2 ('b'): '1e39' is not a finite");
   CHECK_CONTAINS(error("a,label\n1,0\n\n2,1.5\n"), "line 4: the label is 1.5");
-  CHECK_CONTAINS(error("a,label\n1,0\n2,1\n3,?\n"), "line 4: the label '?' is text");
-  CHECK_CONTAINS(error("a,label\n1,cat\n2,Cat\n"), "'cat' on line 2 and 'Cat' on line 3");
+  CHECK_CONTAINS(error("a,label\n1,0\n2,1\n3,l\n"), "line 4: the label 'l' is text");
+  CHECK_CONTAINS(error("a,label\n1,Co\n2,CO\n"), "'Co' on line 2 and 'CO' on line 3");
   CHECK_CONTAINS(error("a,label\n1,0\n2,\"1\n"), "line 3: a quote is never closed");
 }
 
@@ -116,9 +112,54 @@ BOOST_AUTO_TEST_CASE(what_is_ambiguous_names_the_option_that_settles_it) {
   CHECK_CONTAINS(error("a;label\n1.25;0\n", {{"decimal", "comma"}}), "--decimal point");
 }
 
+BOOST_AUTO_TEST_CASE(one_clear_number_settles_the_separators_of_its_file) {
+  BOOST_CHECK((inputs("a,label\n\"2,500\",0\n\"1,000.5\",1\n") == Floats{2500, 1000.5}));
+  BOOST_CHECK((inputs("a,b,label\n\"2,500\",0.5,0\n") == Floats{2500, 0.5}));
+  BOOST_CHECK((inputs("a;label\n2.500;0\n1.000,5;1\n") == Floats{2500, 1000.5}));
+  BOOST_CHECK((inputs("a;label\n2\u202F500,5;0\n1'000;1\n") == Floats{2500.5, 1000}));
+  BOOST_CHECK((inputs("a,b,label\n\"-$1,200.50\",25%,0\n") == Floats{-1200.5, 0.25}));
+  CHECK_CONTAINS(error("a,label\n25%,0\n25,1\n"), "line 3, column 1 ('a'): the cell is not of");
+}
+
+BOOST_AUTO_TEST_CASE(a_header_is_told_from_the_rows_below_it) {
+  const OptionList last = {{"label-column", "last"}};
+  std::string rows;
+  for (int row = 0; row < 10; ++row) {
+    rows += fmt::format("0.{},0.{},0.{},{}\n", row, 9 - row, row % 3, row % 2);
+  }
+  const Floats expected = inputs(rows, last);
+  BOOST_CHECK_EQUAL(expected.size(), 30);
+  BOOST_CHECK(inputs("1990,2000,2020,grew\n" + rows, last) == expected);
+  CHECK_CONTAINS(error("500,600,700,800\n" + rows, last), "line 1 could be a header");
+  CHECK_CONTAINS(error("0.3,O.1,0.2,1\n" + rows, last), "--header");
+  BOOST_CHECK(inputs("500,600,700,800\n" + rows, {last[0], {"header", "true"}}) == expected);
+  BOOST_CHECK_EQUAL(inputs("5,6,7,1\n" + rows, {last[0], {"header", "false"}}).size(), 33);
+  BOOST_CHECK_EQUAL(inputs("NA,,?,1\n" + rows, last).size(), 66);
+
+  const std::string words = "red;big;yes\nblue;big;no\nred;small;no\nblue;small;yes\nred;big;no\n";
+  BOOST_CHECK_EQUAL(inputs(words, last).size(), 20);
+  BOOST_CHECK(inputs("colour;size;sold\n" + words, last) == inputs(words, last));
+  BOOST_CHECK(inputs("a;b;label\n" + words + "a;b;label\n" + words) == inputs(words + words, last));
+}
+
+BOOST_AUTO_TEST_CASE(the_habits_of_r_are_understood) {
+  for (const char* text :
+       {"\"\",\"a\",\"b\",\"class\"\n\"1\",1.5,TRUE,\"x\"\n\"2\",NA,FALSE,\"y\"\n",
+        "\"\";\"a\";\"b\";\"class\"\n\"1\";1,5;TRUE;\"x\"\n\"2\";NA;FALSE;\"y\"\n",
+        "\"a\" \"b\" \"class\"\n\"Fiat 128\" 1.5 TRUE \"x\"\n\"Volvo\" NA FALSE \"y\"\n",
+        "a\tb\tclass\n7\t1.5\tTRUE\tx\n3\tNA\tFALSE\ty\n"}) {
+    BOOST_CHECK_MESSAGE((inputs(text) == Floats{1.5, 0, 1, 1.5, 1, 0}), text);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_hash_starts_a_sample_only_in_a_column_of_text) {
+  BOOST_CHECK((inputs("label,a\n#,1\n# a remark\n+,2\n#,3\n*,4\n") == Floats{1, 2, 3, 4}));
+  BOOST_CHECK((inputs("a,label\n1,0\n# 2,1\n#\n3,1\n") == Floats{1, 3}));
+}
+
 BOOST_AUTO_TEST_CASE(later_files_follow_the_training_sets_classes_and_columns) {
   const DataInfo training =
-      open_dataset(request("A,B,label\n1,2,dog\n3,4,caf\xE9\n5,6,7\n"))->info();
+      open_dataset(request("A,B,label\n1,2,dog\n3,4,caf\u00E9\n5,6,7\n"))->info();
   BOOST_CHECK((class_names(training.schema) == Names{"7", "caf\u00E9", "dog"}));
   const auto later = [&](const std::string& text, DataUse use) {
     DataRequest next = request(text, {}, use);
@@ -137,7 +178,7 @@ BOOST_AUTO_TEST_CASE(later_files_follow_the_training_sets_classes_and_columns) {
   }
   CHECK_CONTAINS(error_of([&] { later("a,b,label\n1,2,cow\n", DataUse::evaluation); }), "'cow'");
   CHECK_CONTAINS(error_of([&] { later("a,c,label\n1,2,dog\n", DataUse::evaluation); }),
-                 "lacks the feature 'b'");
+                 "lacks the feature 'B'");
 }
 
 BOOST_AUTO_TEST_CASE(regression_takes_several_target_columns) {
