@@ -150,12 +150,13 @@ std::string normalized(std::string_view text, bool folds_case) {
     }
   }
   UErrorCode status = U_ZERO_ERROR;
-  const icu::Normalizer2* composer = icu::Normalizer2::getNFCInstance(status);
+  const icu::Normalizer2* composer = folds_case ? icu::Normalizer2::getNFKCCasefoldInstance(status)
+                                                : icu::Normalizer2::getNFCInstance(status);
   if (composer == nullptr) {
     fail("cannot load ICU's Unicode tables: {}", u_errorName(status));
   }
   std::string result;
-  composer->normalize(folds_case ? spaced.foldCase() : spaced, status).toUTF8String(result);
+  composer->normalize(spaced, status).toUTF8String(result);
   return result;
 }
 

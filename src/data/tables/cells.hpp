@@ -48,7 +48,7 @@ bool is_gap_among_numbers(std::string_view cell);
 
 // In Unicode's composed form (NFC), with one space for each run of blanks.
 std::string normal_form(std::string_view text);
-// Also case-folded, and without final full stops.
+// Also with case and width folded (NFKC_Casefold), and without final full stops.
 std::string folded_form(std::string_view text);
 // For column names: also with spaces for the underscores, dashes and stops between words.
 std::string folded_name(std::string_view name);

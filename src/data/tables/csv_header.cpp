@@ -14,7 +14,8 @@ namespace {
 
 enum class RowKind {
   header,
-  likely_header,  // the header, unless the next row is one too
+  likely_header,   // the header, unless the next row is one too
+  numeric_header,  // the header, unless an earlier row is one
   title,
   numbering,  // "0,1,2,3", which pandas writes for columns that have no names
   unclear,
@@ -103,14 +104,16 @@ class HeaderFinder {
     const Names names = names_in(row);
     const int64_t width = preview_.width;
     const int64_t filled = std::ssize(names) - std::ranges::count(names, "");
-    if (filled >= std::min<int64_t>(width, 2) && has_known_names(names)) {
+    const int64_t numbers = record.count_numbers();
+    // A class may be named "target" too, but then it recurs below.
+    if (filled >= std::min<int64_t>(width, 2) && has_known_names(names) &&
+        (numbers == 0 || !fits(record) || contrast(row, record.cells).known_words == 0)) {
       return RowKind::header;
     }
     const bool is_full = std::ssize(names) == width && filled >= width - 1 &&
                          (filled > 1 || width == 1 || names[0].empty());
     const bool is_remark =
         CsvLayout{.width = width, .starts_with_text = !is_numeric(0)}.is_comment(record);
-    const int64_t numbers = record.count_numbers();
     if (!is_full && (is_remark || (!fits(record) && numbers == 0) ||
                      (filled == 2 && numbers == 1 && width > 3 && is_word(record.cells[0]) &&
                       (!fits(record) || record.width() == 2)))) {  // "Date,2024"
@@ -256,7 +259,7 @@ class HeaderFinder {
       return is_odd && found.rows_below >= 8 ? RowKind::unclear : RowKind::sample;
     }
     if (is_even || (is_far && is_ordered) || found.words > count) {
-      return RowKind::header;
+      return RowKind::numeric_header;
     }
     const bool is_odd =
         is_far || found.words > 0 || found.new_words > 1 || (is_ordered && count > 3);

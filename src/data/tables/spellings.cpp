@@ -39,7 +39,9 @@ Names distinct_names(const std::vector<Spelling>& spellings, const std::string& 
   for (const Spelling& spelling : spellings) {
     const std::string normal = normal_key(spelling.text);
     const std::string folded = folded_form(normal);
-    const bool is_code = folded.size() <= 2 && folded != "no";
+    const int64_t letters =
+        std::ssize(folded) - std::ranges::count_if(folded, is_continuation_byte);
+    const bool is_code = letters <= 2 && folded != "no";
     if (is_code) {
       const Spelling* first = codes.try_emplace(folded, &spelling).first->second;
       if (clash.first == nullptr && normal_key(first->text) != normal) {

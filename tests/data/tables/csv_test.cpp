@@ -124,8 +124,10 @@ BOOST_AUTO_TEST_CASE(one_clear_number_settles_the_separators_of_its_file) {
 BOOST_AUTO_TEST_CASE(a_header_is_told_from_the_rows_below_it) {
   const OptionList last = {{"label-column", "last"}};
   std::string rows;
+  std::string hens;
   for (int row = 0; row < 10; ++row) {
     rows += fmt::format("0.{},0.{},0.{},{}\n", row, 9 - row, row % 3, row % 2);
+    hens += "0.5,0.25,0.5,hen\n";
   }
   const Floats expected = inputs(rows, last);
   BOOST_CHECK_EQUAL(expected.size(), 30);
@@ -135,6 +137,10 @@ BOOST_AUTO_TEST_CASE(a_header_is_told_from_the_rows_below_it) {
   BOOST_CHECK(inputs("500,600,700,800\n" + rows, {last[0], {"header", "true"}}) == expected);
   BOOST_CHECK_EQUAL(inputs("5,6,7,1\n" + rows, {last[0], {"header", "false"}}).size(), 33);
   BOOST_CHECK_EQUAL(inputs("NA,,?,1\n" + rows, last).size(), 66);
+
+  const std::string decoys = "1,2,target\n3,4,decoy\n5,6,target\n";
+  BOOST_CHECK_EQUAL(inputs(decoys, last).size(), 6);
+  BOOST_CHECK_EQUAL(inputs("a,b,c,d\n1,2,3,owl\n" + hens, last).size(), 33);
 
   const std::string words = "red;big;yes\nblue;big;no\nred;small;no\nblue;small;yes\nred;big;no\n";
   BOOST_CHECK_EQUAL(inputs(words, last).size(), 20);
