@@ -153,16 +153,17 @@ ColumnKind kind_of_numbers(const Parts& parts, const Census& census, const Colum
 
 // "12 kg", "<0.5", "(120)", "31/01/2024", "3 Jan 2024": a value, in a form that is not read.
 bool is_unread_value(std::string_view text) {
-  constexpr size_t nowhere = std::string_view::npos;
   const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
   const size_t first = text.find_first_of("0123456789");
-  if (first == nowhere || text.size() > 24 || std::ranges::count_if(text, is_letter) > 4) {
+  if (first == std::string_view::npos || text.size() > 24 ||
+      std::ranges::count_if(text, is_letter) > 4) {
     return false;
   }
   const std::string_view digits = text.substr(first, text.find_last_of("0123456789") + 1 - first);
-  const bool has_year = digits.size() >= 6 && digits.find_first_of("/.-: ") != nowhere;
+  const bool has_year =
+      digits.size() >= 6 && digits.find_first_of("/.-: ") != std::string_view::npos;
   return std::ranges::none_of(text.substr(0, first), is_letter) &&
-         (has_year || digits.find_first_not_of("0123456789.,:") == nowhere);
+         (has_year || digits.find_first_not_of("0123456789.,:") == std::string_view::npos);
 }
 
 ColumnKind kind_of_text(const Parts& parts, const Census& census, int64_t distinct,

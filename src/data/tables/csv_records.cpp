@@ -62,6 +62,19 @@ int RecordReader::take() {
 
 // Returns the character that ended the cell: the delimiter, '\n' or end_of_text.
 int RecordReader::read_cell(std::string& cell, const Record& record) {
+  // For speed, a cell of plain ASCII that ends within the buffer is copied at once.
+  const char delimiter = delimiter_;
+  const char* start = buffer_.data() + at_;
+  const char* end = start;
+  while (*end > '"' && *end < '\x7F' && *end != delimiter) {  // the buffer's final NUL stops this
+    ++end;
+  }
+  if (*end == delimiter && end > start && record_bytes_ < max_line_bytes) {
+    cell.assign(start, end);
+    at_ += cell.size() + 1;
+    record_bytes_ += std::ssize(cell) + 1;
+    return delimiter;
+  }
   cell.clear();
   while (peek() == ' ' || (peek() == '\t' && delimiter_ != '\t')) {
     take();
@@ -76,15 +89,6 @@ int RecordReader::read_cell(std::string& cell, const Record& record) {
       cell += static_cast<char>(c == '"' ? take() : c);
     }
   }
-  // The part of the cell that is already in the buffer is copied at once, for speed.
-  size_t end = at_;
-  while (end < buffer_.size() && buffer_[end] != delimiter_ && buffer_[end] != '\n' &&
-         buffer_[end] != '\r') {
-    ++end;
-  }
-  cell.append(buffer_, at_, end - at_);
-  record_bytes_ += static_cast<int64_t>(end - at_);
-  at_ = end;
   int c = take();
   for (; c != delimiter_ && c != '\n' && c != end_of_text; c = take()) {
     cell += static_cast<char>(c);
