@@ -32,13 +32,14 @@ Handle stored_type(DType dtype) {
   return type;
 }
 
-// Labels become class indices, and float targets float32. All else keeps its type.
+// Labels become class indices. Float targets become float32, unless it would round large ids.
 DType packed_dtype(const Field& field) {
   const DType stored = field.stored_dtype.value();
   if (is_label(field)) {
     return DType::i32;
   }
-  return field.role == Role::target && is_float(stored) ? DType::f32 : stored;
+  const bool is_small = std::max(-field.low, field.high) < 0x1p24;
+  return field.role == Role::target && is_float(stored) && is_small ? DType::f32 : stored;
 }
 
 struct Chunk {
@@ -47,9 +48,9 @@ struct Chunk {
   std::vector<Tensor> fields;
 };
 
-Chunk read_chunk(const Source& source, int64_t first, int64_t count) {
+Chunk read_chunk(const Source& source, const Schema& schema, int64_t first, int64_t count) {
   Chunk chunk = {first, count};
-  for (const Field& field : source.info().fields) {
+  for (const Field& field : schema) {
     const size_t index = chunk.fields.size();
     Tensor& packed =
         chunk.fields.emplace_back(Tensor::zeros(packed_dtype(field), batched(count, field.shape)));
@@ -134,8 +135,8 @@ PackResult pack_dataset(const DataRequest& request, const std::string& path, int
   while (requested < info.samples || !ahead.empty()) {
     while (requested < info.samples && std::ssize(ahead) < std::max(threads, 1)) {
       const int64_t count = std::min(chunk_rows, info.samples - requested);
-      ahead.push_back(
-          std::async(std::launch::async, read_chunk, std::cref(source), requested, count));
+      ahead.push_back(std::async(std::launch::async, read_chunk, std::cref(source),
+                                 std::cref(found.schema), requested, count));
       requested += count;
     }
     const Chunk chunk = ahead.front().get();
