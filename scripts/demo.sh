@@ -30,7 +30,9 @@ news() {
   grep -vE '^(data|model|batch|length|rate|decay|device|rank|validation|step|warning: .* share) '
 }
 
-rm -rf "$runs"/{full,one-rank,restarted}
+# A new folder each time: the runs of an earlier demo may have been trained further.
+mkdir -p "$runs"
+runs=$(mktemp -d "$runs/XXXX")
 
 printf '\n== Training on 2 ranks\n'
 on_ranks 2 --out "$runs/full"

@@ -104,8 +104,8 @@ Checkpoint read_checkpoint(const std::string& path) {
                                   "the release that wrote it, or a later one",
                                   path, checkpoint.format, checkpoint_format));
   }
-  checkpoint.record =
-      parse_record(field(fields.texts, "run", path), field(fields.texts, "recipe", path), path);
+  checkpoint.recipe_text = field(fields.texts, "recipe", path);
+  checkpoint.record = parse_record(field(fields.texts, "run", path), checkpoint.recipe_text, path);
   for (NamedTensor& tensor : archive.tensors) {
     if (tensor.name == "history/train") {
       checkpoint.history.steps = rows_of<History::Step>(tensor.tensor);

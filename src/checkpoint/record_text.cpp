@@ -12,6 +12,8 @@ namespace lockstep {
 
 // These member names are the JSON keys. A renamed member would silently lose its stored value.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Departure, step, text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FilesDigest::Group, stamp, hash, weighted_hash)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FilesDigest, files, groups, copies)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SampleShapes, input, output)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossScale, scale, clean_updates, skipped_steps, failed_forwards)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ParameterState, name, updates, magnitude)
@@ -19,9 +21,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRange, seen, first, lows, highs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AlertMemory, loss, gradient_norm, spreads, raised_step,
                                    outside_step, has_named_layer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunRecord, step, total_steps, shapes, data_samples,
-                                   data_fingerprint, machine_fingerprint, departures,
-                                   validation_data, validation_fingerprint, validated_step,
-                                   best_step, best_loss, loss_scale, parameters, alerts)
+                                   data_fingerprint, data_files, machine_fingerprint, departures,
+                                   validation_data, validation_fingerprint, validation_files,
+                                   relative_paths, keep, kept_up_to, validated_step, best_step,
+                                   best_loss, loss_scale, parameters, alerts)
 
 namespace {
 

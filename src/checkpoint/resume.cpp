@@ -60,7 +60,7 @@ void refuse_impossible(const RunRecord& stored, const RunRecord& next,
 // Describes the changes that alter the result, and so need --accept-changes.
 std::vector<std::string> changes_to_accept(const RunRecord& stored, const RunRecord& next,
                                            const std::vector<RecipeChange>& changes,
-                                           bool past_warmup) {
+                                           const std::string& changed_files, bool past_warmup) {
   // Only the cosine schedule depends on the run's length, and only after the warm-up.
   const bool length_changes_lr = next.recipe.lr.schedule == LrSchedule::cosine &&
                                  next.total_steps != stored.total_steps && past_warmup;
@@ -73,16 +73,27 @@ std::vector<std::string> changes_to_accept(const RunRecord& stored, const RunRec
       lines.push_back(change.text());
     }
   }
-  if (stored.data_fingerprint != next.data_fingerprint) {
+  if (stored.data_fingerprint != next.data_fingerprint || !changed_files.empty()) {
     const auto described = [](const RunRecord& record) {
       return fmt::format("{} ({}, fingerprint {:.8})", record.recipe.data.path,
                          counted(record.data_samples, "sample"), record.data_fingerprint);
     };
-    lines.push_back(RecipeChange{"data", described(stored), described(next)}.text());
+    lines.push_back(RecipeChange{"data", described(stored), described(next)}.text() +
+                    (changed_files.empty() ? "" : ", with " + changed_files));
   } else {
     std::ranges::copy(scaling_changes(stored.schema, next.schema), std::back_inserter(lines));
   }
   return lines;
+}
+
+// Only a run of format 1 or 2 has no stored type in its schema.
+std::string advice_for_older_run(const RunRecord& stored, const RunRecord& next) {
+  if (stored.data_fingerprint == next.data_fingerprint || stored.schema.at(0).stored_dtype) {
+    return "";
+  }
+  return "\nAn earlier release began this run. If the files are unchanged, that release read them "
+         "differently, as CHANGELOG.md lists (photos unturned, other tokens). Add --accept-changes "
+         "to go on with today's reading, or finish the run with that release";
 }
 
 }  // namespace
@@ -98,12 +109,16 @@ RunRecord new_record(const TrainingPlan& plan, const std::string& data_fingerpri
 }
 
 RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
-                         const std::string& data_fingerprint, bool accept_changes) {
+                         const std::string& data_fingerprint, const std::string& changed_files,
+                         bool accept_changes) {
   RunRecord next = new_record(plan, data_fingerprint);
   next.step = stored.step;
   next.machine_fingerprint = stored.machine_fingerprint;
   next.departures = stored.departures;
   next.validation_fingerprint = stored.validation_fingerprint;
+  next.validation_files = stored.validation_files;
+  next.keep = stored.keep;
+  next.kept_up_to = stored.kept_up_to;
   next.validated_step = stored.validated_step;
   next.best_step = stored.best_step;
   next.best_loss = stored.best_loss;
@@ -111,13 +126,13 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
 
   const std::vector<RecipeChange> changes = changes_between(stored, next);
   refuse_impossible(stored, next, changes);
-  const std::vector<std::string> differences =
-      changes_to_accept(stored, next, changes, stored.step > plan.lr.warmup_steps() + 1);
+  const std::vector<std::string> differences = changes_to_accept(
+      stored, next, changes, changed_files, stored.step > plan.lr.warmup_steps() + 1);
   if (!differences.empty() && !accept_changes) {
     refuse(
         "the run in --out is at step {} of another recipe. Undo the change, use a new --out, or "
-        "add --accept-changes to go on with it:\n  {}",
-        stored.step, join(differences, "\n  "));
+        "add --accept-changes to go on with it:\n  {}{}",
+        stored.step, join(differences, "\n  "), advice_for_older_run(stored, next));
   }
   if (next.total_steps < stored.step) {
     refuse(
@@ -137,6 +152,19 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
   next.loss_scale = restarts_scale ? LossScale{.skipped_steps = stored.loss_scale.skipped_steps}
                                    : stored.loss_scale;
   return next;
+}
+
+void record_keep(RunRecord& record, int64_t asked, const std::vector<int64_t>& steps) {
+  constexpr int64_t default_keep = 3;
+  if (asked >= 0) {
+    record.keep = asked;
+    record.kept_up_to = -1;
+  } else if (record.keep < 0) {
+    // Formats 1 and 2 did not store --keep. So their checkpoints stay, and if there are more than
+    // the default would have left, so do all later ones.
+    record.keep = std::ssize(steps) > default_keep ? 0 : default_keep;
+    record.kept_up_to = steps.empty() ? -1 : record.step;
+  }
 }
 
 void record_machines(RunRecord& record, const std::vector<std::string>& fingerprints_by_rank) {

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
-#include <fstream>
 
 #include "lockstep/core/text.hpp"
+#include "lockstep/formats/archive.hpp"
+#include "lockstep/formats/input_file.hpp"
+#include "lockstep/formats/unused_path.hpp"
 
 namespace lockstep {
 namespace {
@@ -14,6 +16,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view recipe_header =
     "# Written by lockstep: the whole recipe of this run, with its defaults filled in.";
+
+constexpr const char* event_file_pattern = "events.out.tfevents.*.lockstep";
 
 void check(const std::error_code& error, const char* verb, const std::string& path) {
   if (error) {
@@ -31,15 +35,28 @@ std::vector<fs::path> files_in(const std::string& folder) {
   return {fs::begin(files), fs::end(files)};
 }
 
-// Renames a file to PATH + `ending`, with a number appended if that name is taken.
-void set_aside(const std::string& path, const std::string& ending) {
-  std::string free_name = path + ending;
-  for (int copy = 2; fs::exists(free_name); ++copy) {
-    free_name = fmt::format("{}{}{}", path, ending, copy);
-  }
+void rename_file(const std::string& path, const std::string& new_name) {
   std::error_code error;
-  fs::rename(path, free_name, error);
+  fs::rename(path, new_name, error);
   check(error, "rename", path);
+}
+
+// Renames a file that is not this run's, and returns a warning.
+std::string set_aside(const std::string& path) {
+  const std::string new_name = unused_path(path + ".original");
+  rename_file(path, new_name);
+  return fmt::format("{} is not as this run left it, so it is kept as {}", path, new_name);
+}
+
+// Empty for anything but a regular file.
+std::string first_bytes(const std::string& path, size_t count) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored) ? InputFile(path).text(0, static_cast<int64_t>(count))
+                                            : "";
+}
+
+bool has_content(const std::string& path, const std::string& text) {
+  return first_bytes(path, text.size() + 1) == text;
 }
 
 void remove_file(const std::string& path) {
@@ -50,11 +67,11 @@ void remove_file(const std::string& path) {
 
 // Makes a hard link, or a copy where the file system has no hard links.
 void link_atomically(const std::string& path, const std::string& new_name) {
-  const std::string partial = new_name + ".partial";
+  const std::string partial = unused_path(new_name + ".partial");
   std::error_code error;
   fs::create_hard_link(path, partial, error);
   if (error) {
-    fs::copy_file(path, partial, fs::copy_options::overwrite_existing, error);
+    fs::copy_file(path, partial, error);
   }
   if (!error) {
     fs::rename(partial, new_name, error);
@@ -76,6 +93,14 @@ std::vector<std::string> RunFolder::log_paths() const {
     paths.push_back(file);
   }
   return paths;
+}
+
+bool RunFolder::reserves(const std::string& file) const {
+  const std::string name = fs::path(file).filename();
+  const std::string folder = fs::path(file).parent_path();
+  return file == recipe_path() || file == metrics_path() || file == best_path() ||
+         (folder == path_ + "/checkpoints" && glob_matches("step-*.h5", name)) ||
+         (folder == tensorboard_path() && glob_matches(event_file_pattern, name));
 }
 
 std::vector<int64_t> RunFolder::checkpoint_steps() const {
@@ -127,29 +152,102 @@ NewestCheckpoint RunFolder::newest_checkpoint() const {
          join(newest.faults, "\n  "));
 }
 
-void RunFolder::prepare(int64_t step, const Recipe& recipe) const {
+// A file with such a name is this run's only if it starts as the finished file would.
+void RunFolder::remove_partial_files() const {
+  const auto remove_matching = [](const std::string& folder, const std::string& name,
+                                  std::string_view start) {
+    for (const fs::path& file : files_in(folder)) {
+      if (glob_matches(name + ".partial", file.filename()) ||
+          glob_matches(name + ".partial[0-9]", file.filename())) {
+        std::string found = first_bytes(file, start.size());
+        std::erase(found, '\0');  // a crash of the node may leave zeros
+        if (fs::is_regular_file(file) && start.starts_with(found)) {
+          remove_file(file);
+        }
+      }
+    }
+  };
+  constexpr std::string_view archive_start = "lockstep archive";
+  remove_matching(path_ + "/checkpoints", "step-[0-9]*[0-9].h5", archive_start);
+  remove_matching(path_, "best.h5", archive_start);
+  remove_matching(path_, "recipe.ini", recipe_header);
+  remove_matching(path_, "metrics.jsonl", R"({"kind":")");
+}
+
+// Returns a warning, or nothing if there are no logs. Other programs' event files stay in place.
+std::string RunFolder::set_logs_aside() const {
+  const std::string events_folder = unused_path(tensorboard_path() + ".original");
+  for (const fs::path& file : files_in(tensorboard_path())) {
+    if (glob_matches(event_file_pattern, file.filename())) {
+      std::error_code error;
+      fs::create_directory(events_folder, error);
+      check(error, "create", events_folder);
+      rename_file(file, events_folder / file.filename());
+    }
+  }
+  return first_bytes(metrics_path(), 1).empty() ? "" : set_aside(metrics_path());
+}
+
+// best.h5 may be replaced only by a checkpoint that beat it on the same validation data. Any other
+// best.h5, as after a change of that data or a return to an earlier step, gets a second name.
+// Returns a warning if so.
+std::string RunFolder::keep_other_best(const RunRecord& record) const {
+  if (!is_path_taken(best_path())) {
+    return "";
+  }
+  RunRecord best;
+  try {
+    best = read_checkpoint(best_path()).record;
+  } catch (const Error&) {
+    return set_aside(best_path());
+  }
+  const bool is_current = best.step == record.best_step && best.best_loss == record.best_loss;
+  // The previous job may have been killed after its save, but before it marked the best.
+  const bool is_beaten = record.best_step == record.step && record.best_loss < best.best_loss &&
+                         best.validation_fingerprint == record.validation_fingerprint;
+  const std::string name = fmt::format("{}/best-step-{:08}.h5", path_, best.step);
+  constexpr size_t header_bytes = 512;  // they hold the hash of the rest
+  if (is_current || is_beaten ||
+      first_bytes(name, header_bytes) == first_bytes(best_path(), header_bytes)) {
+    return "";
+  }
+  const std::string unused_name = unused_path(name);
+  link_atomically(best_path(), unused_name);
+  return fmt::format("a later validation may replace {}, so it is also kept as {}", best_path(),
+                     unused_name);
+}
+
+std::vector<std::string> RunFolder::prepare(const RunRecord& record,
+                                            const std::string& stored_recipe) const {
   std::error_code error;
   fs::create_directories(path_ + "/checkpoints", error);
   check(error, "create", path_ + "/checkpoints");
-  remove_file(best_path() + ".partial");
-  for (const fs::path& file : files_in(path_ + "/checkpoints")) {
-    if (glob_matches("step-*.h5.partial", file.filename())) {
-      remove_file(file);
-    }
-  }
+  remove_partial_files();
   for (const int64_t later : checkpoint_steps()) {
-    if (later > step) {
-      set_aside(checkpoint_path(later), ".damaged");
+    if (later > record.step) {
+      rename_file(checkpoint_path(later), unused_path(checkpoint_path(later) + ".damaged"));
     }
   }
 
-  std::string first_line;
-  if (std::getline(std::ifstream(recipe_path()), first_line) && first_line != recipe_header) {
-    set_aside(recipe_path(), ".original");
+  std::vector<std::string> warnings = {keep_other_best(record)};
+  const auto with_header = [](const std::string& recipe) {
+    return fmt::format("{}\n{}", recipe_header, recipe);
+  };
+  const std::string text = with_header(recipe_text(record.recipe));
+  if (!has_content(recipe_path(), text)) {
+    // Without a checkpoint, only an equal recipe shows that the logs are from this run's first job.
+    if (stored_recipe.empty()) {
+      warnings.push_back(set_logs_aside());
+    }
+    if (is_path_taken(recipe_path()) && !has_content(recipe_path(), with_header(stored_recipe))) {
+      warnings.push_back(set_aside(recipe_path()));
+    }
+    AtomicFile file(recipe_path());
+    file.write(text);
+    file.commit();
   }
-  AtomicFile file(recipe_path());
-  file.write(fmt::format("{}\n{}", recipe_header, recipe_text(recipe)));
-  file.commit();
+  std::erase(warnings, "");
+  return warnings;
 }
 
 void RunFolder::mark_best(const RunRecord& record) const {
@@ -158,10 +256,17 @@ void RunFolder::mark_best(const RunRecord& record) const {
   }
 }
 
-void RunFolder::keep_newest(int64_t keep) const {
+void RunFolder::prune(const RunRecord& record) const {
   const std::vector<int64_t> steps = checkpoint_steps();
-  for (int64_t old = 0; keep > 0 && old < std::ssize(steps) - keep; ++old) {
-    remove_file(checkpoint_path(steps[old]));
+  for (int64_t old = 0; record.keep > 0 && old < std::ssize(steps) - record.keep; ++old) {
+    const std::string path = checkpoint_path(steps[old]);
+    std::error_code ignored;
+    const bool is_source = fs::equivalent(path, record.recipe.model.init_from, ignored);
+    // A run writes no symbolic links, and nothing but archives.
+    if (steps[old] > record.kept_up_to && !is_source && !fs::is_symlink(path, ignored) &&
+        is_archive(path)) {
+      remove_file(path);
+    }
   }
 }
 

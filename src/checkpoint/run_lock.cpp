@@ -76,6 +76,11 @@ struct Holder {
   }
 };
 
+// A user's file may have the same prefix.
+bool is_lock(const fs::path& file) {
+  return glob_matches(std::string(lock_prefix) + "[0-9]*_[0-9]*_*_*_*", file.filename());
+}
+
 bool is_alive(const fs::path& lock) {
   const Holder holder(lock);
   if (holder.is_visible()) {
@@ -121,7 +126,7 @@ RunLock::RunLock(const std::string& folder)
   thread_ = std::thread(&RunLock::keep_alive, this, stop_.get_future());
   try {
     for (const fs::path& other : fs::directory_iterator(folder)) {
-      if (other.filename().string().starts_with(lock_prefix) && other != path_) {
+      if (is_lock(other) && other != path_) {
         clear_or_refuse(other, path_);
       }
     }

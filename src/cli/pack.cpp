@@ -61,21 +61,24 @@ ExitCode run_pack(const Invocation& invocation) {
   std::string out;
   bool has_targets = true;
   int64_t threads = std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, 16);
+  bool overwrite = false;
   bool json = false;
   const CommandLine line(
-      invocation, {{"Data", source_settings(request.recipe)},
-                   {"Options",
-                    {text_setting("out", "FILE", out, "the HDF5 file"),
-                     choice_setting("loss", request.targets, {"cross-entropy", "mse"},
-                                    "whether the targets are classes or values"),
-                     flag_setting("targets", has_targets, "false packs samples alone, for predict"),
-                     integer_setting("threads", threads, {1, 1024}, "threads that read and decode"),
-                     json_setting(json)}}});
+      invocation,
+      {{"Data", source_settings(request.recipe)},
+       {"Options",
+        {text_setting("out", "FILE", out, "the HDF5 file"), overwrite_setting(overwrite),
+         choice_setting("loss", request.targets, {"cross-entropy", "mse"},
+                        "whether the targets are classes or values"),
+         flag_setting("targets", has_targets, "false packs samples alone, for predict"),
+         integer_setting("threads", threads, {1, 1024}, "threads that read and decode"),
+         json_setting(json)}}});
   request.use = DataUse::packing;
   request.reads_targets = has_targets;
-  check_output(out, data_paths(request.recipe.path));
+  check_output(out, OutputKind::packed_data, overwrite, data_paths(request.recipe.path));
 
   const PackResult result = pack_with_progress(request, out, threads);
+  mark_output(out, OutputKind::packed_data);
   if (json) {
     print_json({{"samples", result.samples},
                 {"bytes", result.bytes},

@@ -20,14 +20,18 @@ Recipe override_recipe(const Recipe& stored, const CommandLine& line, Recipe& re
   return recipe;
 }
 
+void print_warnings(const Session& session, Console& console) {
+  for (const std::string& warning : session.warnings()) {
+    console.warn(warning);
+  }
+}
+
 void print_introduction(std::FILE* stream, Session& session, bool has_batch, Console& console) {
   print_start(stream, session);
   const Dataset* validation = session.validation_data();
   print_field(stream, "validation",
               validation != nullptr ? validation->info().summary : "none (no --val-data)");
-  for (const std::string& warning : session.warnings()) {
-    console.warn(warning);
-  }
+  print_warnings(session, console);
   if (const std::optional<int64_t> step = session.resumed_step()) {
     console.note(fmt::format("resuming {} from step {}", session.run().folder.path(), *step));
   } else if (!has_batch) {
@@ -61,6 +65,27 @@ void print_outcome(const Session& session, const Outcome& outcome, bool json, Co
   }
 }
 
+ExitCode train_and_print(Session& session, const Invocation& invocation,
+                         const TrainOptions& options, bool has_batch) {
+  std::optional<Console> console;
+  if (invocation.world.is_root()) {
+    std::FILE* stream = options.json ? stderr : stdout;
+    session.add_observer(console.emplace(
+        stream, options.progress, session.record().total_steps, options.session.log_every,
+        session.plan().data->info().unit, target_unit(session.record())));
+    if (session.was_already_finished()) {
+      print_warnings(session, *console);
+    } else {
+      print_introduction(stream, session, has_batch, *console);
+    }
+  }
+  const Outcome outcome = session.train(Deadline(options.time_limit, invocation.since_start));
+  if (console) {
+    print_outcome(session, outcome, options.json, *console);
+  }
+  return outcome.code;
+}
+
 }  // namespace
 
 ExitCode run_train(const Invocation& invocation) {
@@ -84,22 +109,23 @@ ExitCode run_train(const Invocation& invocation) {
     options.session.validation_data = options.validation_data;
   }
 
-  Session session(world, options.recipe, options.session);
-  std::optional<Console> console;
-  if (world.is_root()) {
-    std::FILE* stream = options.json ? stderr : stdout;
-    session.add_observer(console.emplace(
-        stream, options.progress, session.record().total_steps, options.session.log_every,
-        session.plan().data->info().unit, target_unit(session.record())));
-    if (!session.was_already_finished()) {
-      print_introduction(stream, session, line.has("batch"), *console);
+  // After a touched data file, a new session goes on from the newest checkpoint. If that one is
+  // interrupted too before it has saved, the files are still being worked on, so the job stops.
+  for (bool is_repeat = false;; is_repeat = true) {
+    Session session(world, options.recipe, options.session);
+    try {
+      return train_and_print(session, invocation, options, line.has("batch"));
+    } catch (const DataTouched& error) {
+      if (is_repeat && session.run().save_pauses.empty()) {
+        throw;
+      }
+      if (world.is_root()) {
+        print_warning(error.what());
+      }
+      options.session.shared_hardware = session.hardware();
+      world.set_hang_timeout(options.session.hardware.hang_timeout);  // stops the steps' watchdog
     }
   }
-  const Outcome outcome = session.train(Deadline(options.time_limit, invocation.since_start));
-  if (console) {
-    print_outcome(session, outcome, options.json, *console);
-  }
-  return outcome.code;
 }
 
 }  // namespace lockstep

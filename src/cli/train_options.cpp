@@ -33,7 +33,8 @@ SettingGroup operation_settings(TrainOptions& options) {
                           "auto draws a bar on a terminal"),
            checkpoint_setting(loop),
            integer_setting("keep", loop.keep, step_count,
-                           "newest checkpoints to keep, beside best.h5; 0 keeps all"),
+                           "newest checkpoints to keep, beside best.h5; 0 keeps all (default: as "
+                           "many as before, or 3)"),
            integer_setting(
                "verify-every", loop.verify_every, step_count,
                "steps between comparisons of the ranks' weights, beside those at each save"),

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "lockstep/core/error.hpp"
+#include "lockstep/formats/unused_path.hpp"
 
 namespace lockstep {
 namespace {
@@ -39,14 +40,14 @@ void sync_folder_of(const std::string& path) {
 }  // namespace
 
 AtomicFile::AtomicFile(std::string path)
-    : path_(std::move(path)), partial_path_(path_ + ".partial") {
+    : path_(std::move(path)), partial_path_(unused_path(path_ + ".partial")) {
   // The rename would replace a device such as /dev/null, or fail only after all the work.
   std::error_code missing;
   const auto status = std::filesystem::status(path_, missing);
   if (exists(status) && !is_regular_file(status)) {
     fail("cannot write {}: it exists and is not a regular file", path_);
   }
-  descriptor_ = open(partial_path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  descriptor_ = open(partial_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) {
     fail_to("create", path_);
   }

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cmath>
 #include <cstring>
@@ -7,11 +9,24 @@
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/formats/atomic_file.hpp"
+#include "lockstep/formats/unused_path.hpp"
 #include "lockstep/report/json.hpp"
 #include "lockstep/report/logs.hpp"
 
 namespace lockstep {
 namespace {
+
+// Whether this log wrote the line, whole or torn by a kill or a crash.
+bool is_own_line(const std::string& line, const Json& parsed) {
+  constexpr std::string_view start = R"({"kind":")";
+  if (parsed.is_discarded()) {
+    return line.starts_with(start) || start.starts_with(line) || line.starts_with('\0');
+  }
+  constexpr std::array kinds = {"train", "val", "activation", "parameter", "alert", "settled"};
+  return std::ranges::any_of(kinds, [&](const char* kind) {
+    return line.starts_with(fmt::format(R"({}{}","step":)", start, kind));
+  });
+}
 
 // Copies the lines to keep into a new file, without any that a kill or a crash has torn. A
 // suspended run whose folder was taken over still has the old file open, so it cannot write here.
@@ -20,6 +35,7 @@ std::string rewind_log(const std::string& path, const LogPlan& plan) {
   AtomicFile new_log(path);
   std::ifstream old_log(path);
   std::string kept;
+  bool drops_foreign_lines = false;
   for (std::string line; std::getline(old_log, line);) {
     const Json parsed = Json::parse(line, nullptr, /*allow_exceptions=*/false);
     const bool has_step = parsed.contains("step") && parsed["step"].is_number();
@@ -27,6 +43,8 @@ std::string rewind_log(const std::string& path, const LogPlan& plan) {
     if (std::abs(step) < 0x1p62 &&
         plan.keeps(std::llround(step), line.starts_with(R"({"kind":"val")"))) {
       kept += line + "\n";
+    } else if (!is_own_line(line, parsed)) {
+      drops_foreign_lines = true;
     }
     if (kept.size() >= chunk_bytes) {
       new_log.write(kept);
@@ -35,6 +53,12 @@ std::string rewind_log(const std::string& path, const LogPlan& plan) {
   }
   if (const int error = errno; !old_log.eof() && std::filesystem::exists(path)) {
     fail("cannot read {}: {}", path, std::strerror(error));
+  }
+  if (drops_foreign_lines) {
+    std::error_code error;
+    if (!std::filesystem::copy_file(path, unused_path(path + ".original"), error)) {
+      fail("cannot keep a copy of {}: {}", path, error.message());
+    }
   }
   new_log.write(kept);
   new_log.commit();

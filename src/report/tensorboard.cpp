@@ -230,7 +230,9 @@ bool is_kept(const tfevents::Event& event, const LogPlan& plan) {
 // Goes through another name, because TensorBoard would read AtomicFile's PATH.partial as events.
 void rewrite_events(const std::string& folder, const std::string& path, const LogPlan& plan) {
   constexpr size_t buffer_bytes = 1 << 20;
-  const std::string temporary = folder + "/rewritten";
+  const std::string temporary = folder + "/.lockstep-rewritten";
+  std::error_code error;
+  std::filesystem::remove(temporary + ".partial", error);  // a killed job's
   AtomicFile file(temporary);
   std::string kept;
   read_events(path, [&](const tfevents::Event& event, const std::string& record) {
@@ -241,7 +243,6 @@ void rewrite_events(const std::string& folder, const std::string& path, const Lo
   });
   file.write(kept);
   file.commit();
-  std::error_code error;
   std::filesystem::rename(temporary, path, error);
   if (error) {
     fail("cannot write {}: {}", path, error.message());
@@ -258,16 +259,19 @@ class TensorBoardLog : public Observer {
     std::string last_recipe;
     for (const auto& [job, path] : files) {
       bool keeps_all = true;
+      bool has_events = false;
       const bool is_valid =
           read_events(path, [&](const tfevents::Event& event, const std::string&) {
+            has_events = true;
             if (!is_kept(event, plan)) {
               keeps_all = false;
             } else if (first_tag(event) == "recipe") {
               last_recipe = event.summary().SerializeAsString();
             }
           });
-      // The last file is always replaced: a suspended run that lost the folder may have it open.
-      if (!is_valid || !keeps_all || job == last_job) {
+      // The last file is always replaced: a suspended run that lost the folder may have it open. A
+      // file without one valid event may be someone else's, and shows nothing in TensorBoard.
+      if (has_events && (!is_valid || !keeps_all || job == last_job)) {
         rewrite_events(folder, path, plan);
       }
     }

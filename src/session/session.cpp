@@ -41,6 +41,8 @@ Trainer& Session::saving_trainer() {
 Outcome Session::train(const Deadline& deadline) {
   try {
     return saving_trainer().train(deadline);
+  } catch (const DataTouched&) {
+    throw;
   } catch (const SharedError& error) {
     const bool diverged = error.code() == ExitCode::diverged;
     throw SharedError(diverged ? ExitCode::diverged : ExitCode::failure, error.what());

@@ -5,11 +5,13 @@
 #include <future>
 #include <utility>
 
+#include "lockstep/checkpoint/moved_run.hpp"
 #include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/models/registry.hpp"
 #include "lockstep/report/logs.hpp"
 #include "lockstep/session/session.hpp"
+#include "session/same_samples.hpp"
 
 namespace lockstep {
 namespace {
@@ -91,6 +93,21 @@ void check_ranks_agree(World& world, const TrainingPlan& plan, const std::string
   });
 }
 
+// A run would replace or rename an input that has the name of one of its own files.
+void refuse_inputs_in(const RunFolder& folder, const std::vector<std::string>& paths) {
+  namespace fs = std::filesystem;
+  std::error_code unreadable;
+  const RunFolder real_folder(fs::weakly_canonical(folder.path(), unreadable));
+  for (const std::string& path : paths) {
+    // The name goes first, because resolving a million paths is slow.
+    const bool may_clash =
+        path.ends_with(".h5") || path.ends_with(".jsonl") || path.ends_with(".ini");
+    if (may_clash && real_folder.reserves(fs::weakly_canonical(path, unreadable))) {
+      refuse("the run would overwrite its own data, {}; use another --out", path);
+    }
+  }
+}
+
 // Data-dependent initialisation: computes the tensors that rank 0 names in `wanted` from the run's
 // first grain, and writes them to `state` and to the device, which holds that state. Collective.
 void calibrate(const RankContext& context, const TrainingPlan& plan,
@@ -165,19 +182,15 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
       inherit(*stored, recipe);
     }
     grains_in_flight_ = complete_recipe(recipe, layout());
-    plan_ = open_plan(recipe, inherited, has_folder ? run_.folder.cache_path() : "");
-    check_memory(*plan_, world_, options_.hardware.device);
-    check_thresholds(options_.loop.monitor, model());
-    if (has_folder) {
-      open_validation_data();
-    }
+    open_inputs(recipe, inherited);
   });
 
   // 2. The record and the weights, on the host.
   FirstWeights first;  // on rank 0
+  const std::string stored_recipe = newest.checkpoint ? newest.checkpoint->recipe_text : "";
   if (has_folder) {
     pin_initial_weights(world_, *plan_, stored ? stored->recipe.model : ModelRecipe(), first);
-    make_record(stored);
+    make_record(stored, newest.steps);
   } else {
     run_.record = new_record(*plan_, "");
   }
@@ -208,7 +221,7 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
     record_machines(run_.record, machines);
   }
 
-  warnings_ = first.warnings;
+  warnings_.insert(warnings_.end(), first.warnings.begin(), first.warnings.end());
   for (const std::string& fault : newest.faults) {
     warnings_.push_back(fault + "; it is set aside, and an older checkpoint is used");
   }
@@ -219,7 +232,7 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
 
   // 4. The first write.
   if (has_folder) {
-    run_root_io(world_, [&] { take_folder(newest.steps); });
+    run_root_io(world_, [&] { take_folder(newest.steps, stored_recipe); });
   } else {
     run_.state = {};  // only checkpoints need the host's copy
   }
@@ -228,18 +241,60 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
 // Fills in what a resumed run takes from its checkpoint.
 void Session::inherit(const RunRecord& stored, Recipe& recipe) {
   resumed_step_ = stored.step;
+  const MovedInputs moved(stored, options_.folder);
+  using Prefer = MovedInputs::Prefer;
   if (options_.recipe_on_resume) {
-    recipe = options_.recipe_on_resume(stored.recipe);
+    recipe = options_.recipe_on_resume(moved.recipe(stored.recipe, Prefer::new_place));
   }
+  recipe = moved.recipe(recipe, Prefer::old_place);  // the run's recipe.ini has the old paths
   if (recipe.batch == 0) {
     recipe.batch = stored.recipe.batch;
   }
-  options_.validation_data = options_.validation_data.value_or(stored.validation_data);
+  options_.validation_data = options_.validation_data
+                                 ? moved.path(*options_.validation_data, Prefer::old_place)
+                                 : moved.path(stored.validation_data, Prefer::new_place);
   // A requeued command has to work on any number of ranks, so its accumulation is only a limit.
   Layout& layout = options_.hardware.layout;
   const int64_t grain = recipe.grain > 0 ? recipe.grain : stored.recipe.grain;
   const int64_t grains_per_rank = ceil_div(ceil_div(recipe.batch, grain), layout.ranks);
   layout.accumulate = layout.micro_batch > 0 ? 0 : std::min(layout.accumulate, grains_per_rank);
+}
+
+// Opens the data, builds the model, and takes the stamps of the data's files.
+void Session::open_inputs(const Recipe& recipe, const Inheritance& inherited) {
+  const bool has_folder = !options_.folder.empty();
+  const auto open = [&] {
+    validation_.reset();
+    plan_.reset();
+    plan_ = open_plan(recipe, inherited, has_folder ? run_.folder.cache_path() : "");
+    check_memory(*plan_, world_, options_.hardware.device);
+    check_thresholds(options_.loop.monitor, model());
+    if (has_folder) {
+      open_validation_data();
+    }
+  };
+  const auto validation_paths = [&] {
+    return validation_ ? validation_->files() : std::vector<std::string>();
+  };
+  const auto opened_at = std::chrono::system_clock::now();
+  open();
+  if (!has_folder) {
+    return;
+  }
+  run_.data_files = DataFiles(world_, plan_->data->files());
+  run_.validation_files = DataFiles(world_, validation_paths());
+  refuse_inputs_in(run_.folder, run_.data_files.paths());
+  refuse_inputs_in(run_.folder, run_.validation_files.paths());
+  // Only opening lists the files, so the stamps come after it. They vouch for what it read unless a
+  // file was written meanwhile. In that case they vouch for a second opening.
+  const bool data_is_new = run_.data_files.wait_if_written_since(opened_at);
+  if (run_.validation_files.wait_if_written_since(opened_at) || data_is_new) {
+    open();
+    if (plan_->data->files() != run_.data_files.paths() ||
+        validation_paths() != run_.validation_files.paths()) {
+      refuse("files are still being added to or removed from the data; start once it is complete");
+    }
+  }
 }
 
 void Session::open_validation_data() {
@@ -255,8 +310,73 @@ void Session::open_validation_data() {
                                    run_.folder.cache_path());
 }
 
-// Refuses a change of the recipe or the data, and ranks whose inputs differ.
-void Session::make_record(const std::optional<RunRecord>& stored) {
+// Refuses nodes whose copies differ where the fingerprints would not show it. Collective.
+void Session::hash_files(const RunRecord& stored) {
+  DataFiles& data = run_.data_files;
+  DataFiles& validation = run_.validation_files;
+  data.hash(world_, stored.data_files);
+  validation.hash(world_,
+                  validation.paths() == data.paths() ? data.digest() : stored.validation_files);
+  const auto compare = [](const Dataset* set, const DataFiles& files) {
+    const std::string difference = files.difference_from_rank_0();
+    if (set != nullptr && !set->info().fingerprint_covers_all && !difference.empty()) {
+      refuse("the data here differs from rank 0's, with {}; give every node the same files",
+             difference);
+    }
+  };
+  world_.together([&] {
+    compare(plan_->data.get(), data);
+    compare(validation_.get(), validation);
+  });
+}
+
+// Names the training files that differ from the checkpoint's, unless they provably hold the same
+// samples. A run of format 1 or 2 recorded no files, and adopts these. Collective.
+std::string Session::changed_data_files(const RunRecord& stored, const std::string& fingerprint) {
+  std::string change =
+      stored.data_files.files > 0 ? run_.data_files.difference_from(stored.data_files) : "";
+  world_.broadcast(change);
+  if (change.empty() || fingerprint != stored.data_fingerprint) {
+    return change;
+  }
+  if (plan_->data->info().fingerprint_covers_all) {
+    return "";
+  }
+  RunRecord before = stored;
+  before.recipe =
+      MovedInputs(stored, options_.folder).recipe(stored.recipe, MovedInputs::Prefer::new_place);
+  return is_converted_copy(world_, before, *plan_) ? "" : change;
+}
+
+void Session::record_validation(const std::string& fingerprint) {
+  RunRecord& record = run_.record;
+  const std::string path = options_.validation_data.value_or("");
+  record.validation_data = path.empty() ? "" : with_absolute_paths(path);
+  if (!validation_) {
+    return;
+  }
+  std::string change = record.validation_files.files > 0
+                           ? run_.validation_files.difference_from(record.validation_files)
+                           : "";
+  world_.broadcast(change);
+  // The validation set changed, so the stored best loss is no longer comparable.
+  if (fingerprint != record.validation_fingerprint ||
+      (!change.empty() && !validation_->info().fingerprint_covers_all)) {
+    if (!record.validation_fingerprint.empty()) {
+      warnings_.push_back(fmt::format(
+          "the validation data has changed{}, so the search for the best loss starts again",
+          change.empty() ? "" : ", with " + change));
+    }
+    record.best_step = -1;
+  }
+  record.validation_fingerprint = fingerprint;
+  record.validation_files = run_.validation_files.digest();
+}
+
+// Refuses a change of the recipe or the data, and ranks whose inputs differ. Rank 0 found the
+// checkpoints `steps_found`.
+void Session::make_record(const std::optional<RunRecord>& stored,
+                          const std::vector<int64_t>& steps_found) {
   std::string data_fingerprint;
   std::string validation_fingerprint;
   world_.together([&] {
@@ -264,36 +384,40 @@ void Session::make_record(const std::optional<RunRecord>& stored) {
     validation_fingerprint = validation_ ? validation_->fingerprint() : "";
   });
   check_ranks_agree(world_, *plan_, data_fingerprint + validation_fingerprint);
+  hash_files(stored.value_or(RunRecord()));
+  const std::string changed_files = stored ? changed_data_files(*stored, data_fingerprint) : "";
   RunRecord& record = run_.record;
   world_.together([&] {
-    record = stored ? resumed_record(*stored, *plan_, data_fingerprint, options_.accept_changes)
+    record = stored ? resumed_record(*stored, *plan_, data_fingerprint, changed_files,
+                                     options_.accept_changes)
                     : new_record(*plan_, data_fingerprint);
   });
-  const std::string validation_path = options_.validation_data.value_or("");
-  record.validation_data = validation_path.empty() ? "" : with_absolute_paths(validation_path);
-  // The validation set changed, so the stored best loss is no longer comparable.
-  if (validation_ && validation_fingerprint != record.validation_fingerprint) {
-    record.validation_fingerprint = validation_fingerprint;
-    record.best_step = -1;
-  }
+  record.data_files = run_.data_files.digest();
+  record_validation(validation_fingerprint);
+  record.relative_paths = paths_relative_to(options_.folder, record);
+  record_keep(record, options_.loop.keep, steps_found);
   // The alerts' ranges only hold for the same recipe and data, so a new departure resets them.
   if (stored && record.departures.size() == stored->departures.size()) {
     record.alerts = stored->alerts;
-    if (recipe_changes(stored->recipe, record.recipe).empty()) {
+    const bool has_new_keep = options_.loop.keep >= 0 && options_.loop.keep != stored->keep;
+    uint32_t needs_save = has_new_keep || !recipe_changes(stored->recipe, record.recipe).empty();
+    world_.max({&needs_save, 1});  // the ranks' paths may differ
+    if (needs_save == 0) {
       run_.saved_step = record.step;
     }
   }
 }
 
 // Locks the folder, which had the checkpoints `steps_found`, and opens its logs. For rank 0.
-void Session::take_folder(const std::vector<int64_t>& steps_found) {
+void Session::take_folder(const std::vector<int64_t>& steps_found,
+                          const std::string& stored_recipe) {
   const RunRecord& record = run_.record;
   const RunFolder& folder = run_.folder;
   run_.lock = std::make_unique<RunLock>(folder.path());
   if (folder.checkpoint_steps() != steps_found) {
     refuse("another run wrote to {} while this one started; run the command again", folder.path());
   }
-  folder.prepare(record.step, record.recipe);
+  std::ranges::copy(folder.prepare(record, stored_recipe), std::back_inserter(warnings_));
   plan_->data->write_cache();
   if (validation_) {
     validation_->write_cache();

@@ -35,11 +35,10 @@ bool is_ready(const std::future<Result>& future) {
 
 }  // namespace
 
-Saver::Saver(const RankContext& context, const ModelSpec& spec, int64_t keep, RunState& run)
+Saver::Saver(const RankContext& context, const ModelSpec& spec, RunState& run)
     : world_(context.world),
       device_(context.device),
       spec_(spec),
-      keep_(keep),
       run_(run),
       verified_step_(run.record.step) {
   if (world_.is_root()) {
@@ -113,7 +112,7 @@ Saver::Written Saver::write(const RunRecord& record) {
                                             history_, state, [this] { ++progress_; });
   run_.lock->check();
   run_.folder.mark_best(record);
-  run_.folder.keep_newest(keep_);
+  run_.folder.prune(record);
   return {hash, stopwatch.seconds()};
 }
 

@@ -12,7 +12,7 @@ namespace lockstep {
 // in the background, the ranks compare the hashes between two steps, and then rank 0 writes.
 class Saver {
  public:
-  Saver(const RankContext& context, const ModelSpec& spec, int64_t keep, RunState& run);
+  Saver(const RankContext& context, const ModelSpec& spec, RunState& run);
 
   // These four are collective. Each throws on every rank if the ranks' weights differ, and all but
   // advance() also if a write has failed or the folder is no longer this run's.
@@ -47,7 +47,6 @@ class Saver {
   World& world_;
   Device& device_;
   const ModelSpec& spec_;
-  int64_t keep_;  // newest checkpoints
   RunState& run_;
   History history_;  // the writing thread's own copy
   std::optional<RunRecord> to_write_;

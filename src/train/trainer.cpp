@@ -25,6 +25,7 @@ struct Trainer::Agreement {
   bool out_of_time;
   bool save_is_due;
   bool some_rank_is_hashing;
+  bool data_check_is_due;
   StatsScope stats;  // of the next step
 };
 
@@ -38,7 +39,7 @@ Trainer::Trainer(const RankContext& context, const TrainingPlan& plan, const Dat
       observer_(observer),
       first_step_(run.record.step),
       stepper_(context, plan, observer, run.record.loss_scale, run.record.parameters),
-      saver_(std::make_unique<Saver>(context, plan.model.spec(), options.keep, run)) {
+      saver_(std::make_unique<Saver>(context, plan.model.spec(), run)) {
   if (validation != nullptr) {
     validator_.emplace(context, plan.model, *validation, plan.recipe.grain);
   }
@@ -68,6 +69,9 @@ Outcome Trainer::train(const Deadline& deadline) {
     if (record_.step > first_step_ || record_.best_step == record_.step) {
       save_or_verify(agreed);
     }
+    if (agreed.data_check_is_due) {
+      check_data();
+    }
     const int64_t grains = own_grains(world_, plan_.batches, record_.step).count;
     slow_ranks.add(run_step_or_save(agreed.stats).seconds, grains);
   }
@@ -83,6 +87,7 @@ StepReport Trainer::step() {
 
 void Trainer::save() {
   if (run_.saved_step != record_.step) {
+    check_data();
     saver_->start_save();
   }
   saver_->wait();
@@ -119,6 +124,7 @@ StepReport Trainer::run_step_or_save(StatsScope stats) {
     return run_step(stats);
   } catch (const SharedError& error) {
     if (error.code() == ExitCode::diverged) {
+      check_data();  // changed data would be the cause to report
       try {
         save();
         observer_.note(fmt::format("saved the state before that step as {}",
@@ -170,11 +176,14 @@ bool Trainer::is_out_of_time(const Deadline& deadline) {
 Trainer::Agreement Trainer::agree(const Deadline& deadline) {
   world_.heartbeat();
   const double interval = options_.checkpoint_seconds;
+  // A million files take a while to check, so the checks get at most 1% of the time.
+  const double data_interval = std::max(5.0, 100 * data_check_seconds_);
   uint32_t flags[] = {static_cast<uint32_t>(stop_signal()),
                       saver_->has_failed(),
                       is_out_of_time(deadline),
                       interval > 0 && saver_->seconds_since_save() >= interval,
                       saver_->is_hashing(),
+                      since_data_check_.seconds() >= data_interval,
                       static_cast<uint32_t>(wanted_stats())};
   world_.max(flags);
   return {.signal = static_cast<int>(flags[0]),
@@ -182,7 +191,8 @@ Trainer::Agreement Trainer::agree(const Deadline& deadline) {
           .out_of_time = flags[2] != 0,
           .save_is_due = flags[3] != 0,
           .some_rank_is_hashing = flags[4] != 0,
-          .stats = static_cast<StatsScope>(flags[5])};
+          .data_check_is_due = flags[5] != 0,
+          .stats = static_cast<StatsScope>(flags[6])};
 }
 
 std::optional<Outcome> Trainer::reason_to_stop(const Agreement& agreed, bool validated) const {
@@ -208,10 +218,39 @@ void Trainer::save_or_verify(const Agreement& agreed) {
   // While the forward pass keeps overflowing, new checkpoints would evict the good ones. Those
   // steps are skipped, so not saving them loses nothing.
   if (wanted && run_.saved_step != step && !record_.loss_scale.weights_are_suspect()) {
+    check_data();
     saver_->start_save();
   } else if (is_multiple(step, options_.verify_every)) {
     saver_->start_verify();
   }
+}
+
+// Throws on every rank unless all steps and validations so far have read the hashed bytes.
+void Trainer::check_data() {
+  since_data_check_.lap();
+  for (const DataFiles* files : {&run_.data_files, &run_.validation_files}) {
+    const std::string touched = files->touched_file(world_);
+    if (touched.empty()) {
+      continue;
+    }
+    saver_->wait();  // that save passed its own check
+    DataFiles now(world_, files->paths());
+    now.hash(world_, files->digest());
+    world_.together([&] {
+      if (const std::string change = now.difference_from(files->digest()); !change.empty()) {
+        fail(
+            "the data changed during the run: there are {}. No step that may have read them was "
+            "saved. Put the data back and run the same command again, or add --accept-changes",
+            change);
+      }
+    });
+    throw DataTouched(ExitCode::requeue,
+                      fmt::format("{} was touched during the run. Its bytes are as before, but may "
+                                  "not have been throughout, so the steps since the last "
+                                  "checkpoint must be repeated",
+                                  touched));
+  }
+  data_check_seconds_ = since_data_check_.lap();
 }
 
 }  // namespace lockstep

@@ -29,7 +29,7 @@ struct TwoCheckpoints {
     std::iota(weights.begin(), weights.end(), static_cast<float>(step));
     const TensorView tensor = {"model/w", DType::f32, {10, 10}, std::as_bytes(std::span(weights))};
     const History history = {.steps = std::vector<History::Step>(step, {2.3, 0.1, 1})};
-    folder.prepare(step, {});
+    folder.prepare({.step = step}, "");
     return write_checkpoint(folder.checkpoint_path(step), {.step = step}, history, {tensor});
   }
 

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "lockstep/checkpoint/data_files.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/formats/atomic_file.hpp"
@@ -34,10 +36,15 @@ struct RunRecord {
   Schema schema;
   int64_t data_samples = 0;
   std::string data_fingerprint;
+  FilesDigest data_files;  // empty in formats 1 and 2
   std::string machine_fingerprint;
   std::vector<Departure> departures;
   std::string validation_data;         // for a resume that names no data
   std::string validation_fingerprint;  // of the data that `best_loss` was measured on
+  FilesDigest validation_files;
+  std::map<std::string, std::string> relative_paths;  // of the inputs, from the run folder
+  int64_t keep = -1;        // newest checkpoints; 0 for all, and -1 in formats 1 and 2
+  int64_t kept_up_to = -1;  // checkpoints up to this step are outside that count
   int64_t validated_step = -1;
   int64_t best_step = -1;
   double best_loss = 0;
@@ -67,6 +74,7 @@ struct Checkpoint {
   std::string path;
   int64_t format = checkpoint_format;
   RunRecord record;
+  std::string recipe_text;  // as its release wrote it
   History history;
   std::string state_hash;
   std::vector<NamedTensor> state;  // "model/NAME" and "optimizer/NAME.SLOT"

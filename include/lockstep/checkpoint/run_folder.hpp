@@ -31,6 +31,9 @@ class RunFolder {
   // metrics.jsonl and the event files.
   std::vector<std::string> log_paths() const;
 
+  // Whether a run writes or removes a file of this path, which must start with path().
+  bool reserves(const std::string& file) const;
+
   // Ascending.
   std::vector<int64_t> checkpoint_steps() const;
 
@@ -39,15 +42,20 @@ class RunFolder {
 
   // The methods below write, so the caller must hold the folder's RunLock.
 
-  // Prepares to continue from `step`: removes a killed run's partial files, renames the damaged
-  // checkpoints of later steps, and writes recipe.ini.
-  void prepare(int64_t step, const Recipe& recipe) const;
+  // Prepares to continue with `record`, from a checkpoint whose recipe is `stored_recipe` (empty
+  // for a new run). Removes a killed run's partial files, sets aside whatever else the run would
+  // overwrite, and writes recipe.ini. Returns a warning for each file that has a new name.
+  std::vector<std::string> prepare(const RunRecord& record, const std::string& stored_recipe) const;
   // Links best.h5 to the checkpoint of `record`, if its validation loss is the best so far.
   void mark_best(const RunRecord& record) const;
-  // Removes all other checkpoints; 0 keeps all.
-  void keep_newest(int64_t keep) const;
+  // Removes the checkpoints beyond RunRecord::keep.
+  void prune(const RunRecord& record) const;
 
  private:
+  void remove_partial_files() const;
+  std::string set_logs_aside() const;
+  std::string keep_other_best(const RunRecord& record) const;
+
   std::string path_;
 };
 
@@ -60,8 +68,13 @@ RunRecord new_record(const TrainingPlan& plan, const std::string& data_fingerpri
 // The record for resuming `stored` with this plan. A change of the recipe or the data is refused
 // with its old and new values, unless `accept_changes`; then it is recorded. Moving the data is not
 // a change, nor is a new length under which the learning rates so far would have been the same.
+// `changed_files` names the data's files that differ; it is empty if the samples are the same.
 RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
-                         const std::string& data_fingerprint, bool accept_changes);
+                         const std::string& data_fingerprint, const std::string& changed_files,
+                         bool accept_changes);
+
+// Sets how many checkpoints the run keeps. `asked` is --keep, or -1; `steps` are those on the disk.
+void record_keep(RunRecord& record, int64_t asked, const std::vector<int64_t>& steps);
 
 // Adds a Departure if the ranks' machines differ from each other, or from the run's previous one.
 void record_machines(RunRecord& record, const std::vector<std::string>& fingerprints_by_rank);

@@ -79,6 +79,7 @@ class Session {
   // Returns once the current step's checkpoint is on disk.
   void save() { saving_trainer().save(); }
   // Steps, validates and saves until the last step or a stop, and returns with that step saved.
+  // Like save(), it throws if a data file has changed, and DataTouched if one may have.
   Outcome train(const Deadline& deadline = {});
   // Copies the state to the host, loads it again and recompiles: a restart without the disk.
   void reload();
@@ -114,9 +115,13 @@ class Session {
 
  private:
   void inherit(const RunRecord& stored, Recipe& recipe);
+  void open_inputs(const Recipe& recipe, const Inheritance& inherited);
   void open_validation_data();
-  void make_record(const std::optional<RunRecord>& stored);
-  void take_folder(const std::vector<int64_t>& steps_found);
+  void hash_files(const RunRecord& stored);
+  std::string changed_data_files(const RunRecord& stored, const std::string& fingerprint);
+  void record_validation(const std::string& fingerprint);
+  void make_record(const std::optional<RunRecord>& stored, const std::vector<int64_t>& steps_found);
+  void take_folder(const std::vector<int64_t>& steps_found, const std::string& stored_recipe);
   void load_device();
   Trainer& saving_trainer();
   Trainer& trainer() { return trainer_.value(); }

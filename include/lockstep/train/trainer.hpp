@@ -5,6 +5,7 @@
 
 #include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/checkpoint/run_lock.hpp"
+#include "lockstep/core/stopwatch.hpp"
 #include "lockstep/monitor/monitor.hpp"
 #include "lockstep/train/evaluate.hpp"
 #include "lockstep/train/step.hpp"
@@ -17,7 +18,7 @@ struct LoopOptions {
   int64_t validate_every = 0;  // steps; 0 for each epoch's end
   int64_t checkpoint_steps = 0;
   double checkpoint_seconds = 600;
-  int64_t keep = 3;
+  int64_t keep = -1;  // newest checkpoints; 0 for all, and -1 for as many as before, or else 3
   int64_t verify_every = 1000;
   int64_t stop_at_step = -1;
   MonitorOptions monitor;
@@ -33,6 +34,15 @@ struct RunState {
   std::string saved_hash;
   std::vector<double> save_pauses;  // the seconds for which each save of this job blocked training
   std::unique_ptr<RunLock> lock;
+  DataFiles data_files;
+  DataFiles validation_files;
+};
+
+// A data file was written to during the run, but now has its old bytes. Steps may have read others
+// in between, so they were not saved. A new session can go on from the newest checkpoint.
+class DataTouched : public SharedError {
+ public:
+  using SharedError::SharedError;
 };
 
 struct Outcome {
@@ -69,6 +79,7 @@ class Trainer {
   Agreement agree(const Deadline& deadline);
   std::optional<Outcome> reason_to_stop(const Agreement& agreed, bool validated) const;
   void save_or_verify(const Agreement& agreed);
+  void check_data();
 
   World& world_;
   const TrainingPlan& plan_;
@@ -83,6 +94,8 @@ class Trainer {
   std::optional<Monitor> monitor_;  // on rank 0
   double step_seconds_ = 0;
   bool out_of_time_ = false;
+  Stopwatch since_data_check_;
+  double data_check_seconds_ = 0;
 };
 
 }  // namespace lockstep
