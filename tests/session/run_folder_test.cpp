@@ -16,8 +16,8 @@ struct FolderOfARun {
   World world;
   Scratch scratch;
   RunFolder folder{scratch.path("run")};
-  Recipe recipe = {.data = {.path = write_table("train.csv", 12)},
-                   .model = {.name = "mlp", .hidden = {3}},
+  Recipe recipe = {.model = {.name = "mlp", .hidden = {3}},
+                   .data = {.path = write_table("train.csv", 12)},
                    .batch = 4,
                    .grain = 2};
   SessionOptions options = {.folder = folder.path(),
@@ -120,7 +120,8 @@ BOOST_AUTO_TEST_CASE(the_best_for_earlier_validation_data_is_kept_once) {
   const std::string best = read_file(folder.best_path());
   const int64_t step = read_checkpoint(folder.best_path()).record.step;
   write_table("val.csv", 5);
-  CHECK_CONTAINS(train_to(3).at(0), "val.csv");
+  const std::vector<std::string> warnings = train_to(3);
+  CHECK_CONTAINS(warnings.at(0), "val.csv");
   train_to(9);
   const std::string kept = in_run(fmt::format("best-step-{:08}.h5", step));
   BOOST_CHECK(read_file(kept) == best);

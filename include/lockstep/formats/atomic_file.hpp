@@ -9,7 +9,8 @@
 namespace lockstep {
 
 // A file that appears under its name only when it is complete and on the disk. Until commit() it
-// is PATH.partial, which the destructor removes. Every failure throws, naming the path and errno.
+// is PATH.partial (with a number, if that name is taken), which the destructor removes. Every
+// failure throws, naming the path and errno.
 class AtomicFile {
  public:
   explicit AtomicFile(std::string path);
