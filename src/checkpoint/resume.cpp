@@ -122,7 +122,11 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
   next.validated_step = stored.validated_step;
   next.best_step = stored.best_step;
   next.best_loss = stored.best_loss;
+  // A tensor that is now frozen loses its optimizer slots, and with them its count of updates.
   next.parameters = stored.parameters;
+  std::erase_if(next.parameters, [&](const ParameterState& parameter) {
+    return std::ranges::count(plan.model.spec().parameters, parameter.name, &TensorSpec::name) == 0;
+  });
 
   const std::vector<RecipeChange> changes = changes_between(stored, next);
   refuse_impossible(stored, next, changes);

@@ -35,21 +35,19 @@ void complete_state_dict(const RunRecord& record, const std::vector<NamedTensor>
 
 ExitCode run_export(const Invocation& invocation) {
   std::string out;
+  bool overwrite = false;
   bool json = false;
   const CommandLine line(
       invocation,
       {{"Options",
         {text_setting("out", "FILE", out,
                       "a safetensors file, or FILE.onnx for a model that came from one"),
-         json_setting(json)}}});
+         overwrite_setting(overwrite), json_setting(json)}}});
   const Checkpoint checkpoint = open_run_and_warn(line.operands()[0]);
   const RunRecord& record = checkpoint.record;
   const bool is_imported = record.recipe.model.is_onnx();
   const bool writes_onnx = lower_case(out).ends_with(".onnx");
-  // A resume checks the run's ONNX file, so the export must not overwrite that file.
-  check_output(out,
-               is_imported ? std::vector{record.recipe.model.name} : std::vector<std::string>(),
-               &record);
+  check_output(out, OutputKind::weights, overwrite, {}, &record);
   for (const std::string ending : {".onnx", ".h5", ".pt", ".pth"}) {
     if (lower_case(out).ends_with(ending) && !(writes_onnx && is_imported)) {
       refuse("export writes safetensors, not {}{}; give --out a name that ends in .safetensors",
@@ -71,6 +69,7 @@ ExitCode run_export(const Invocation& invocation) {
     metadata["state_hash"] = checkpoint.state_hash;
     write_safetensors(out, tensors, metadata);
   }
+  mark_output(out, OutputKind::weights);
   if (json) {
     print_json({{"step", step}, {"tensors", std::ssize(tensors)}, {"out", out}});
   } else {

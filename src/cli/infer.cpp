@@ -115,11 +115,14 @@ ExitCode run_predict(const Invocation& invocation) {
   World& world = invocation.world;
   InferenceOptions options;
   std::string out;
+  bool overwrite = false;
   TextPrediction text;
   const Setting own = text_setting(
       "out", "FILE", out, "HDF5 with /output, or CSV for *.csv; for text *.txt, *.jsonl or *.csv");
-  const CommandLine line(invocation, {inference_settings(options, own), text.settings(),
-                                      hardware_settings(options.hardware)});
+  SettingGroup settings = inference_settings(options, own);
+  settings.settings.push_back(overwrite_setting(overwrite));
+  const CommandLine line(invocation,
+                         {settings, text.settings(), hardware_settings(options.hardware)});
   Session session = open_session(invocation, line, options.hardware);
   const std::string& path = options.data.path;
   std::unique_ptr<Dataset> data;  // stays null for a model that writes text
@@ -138,7 +141,7 @@ ExitCode run_predict(const Invocation& invocation) {
       if (line.has("data") && !data) {
         inputs = data_paths(path);
       }
-      check_output(out, inputs, &session.record());
+      check_output(out, OutputKind::predictions, overwrite, inputs, &session.record());
     }
   });
   const int64_t samples = data ? data->info().samples : text.count();
@@ -157,6 +160,9 @@ ExitCode run_predict(const Invocation& invocation) {
       writer->commit();
     } else {
       text.write(out);
+    }
+    if (!out.empty()) {
+      mark_output(out, OutputKind::predictions);
     }
     if (options.json) {
       print_json({{"step", session.record().step}, {"samples", samples}, {"out", out}});

@@ -183,6 +183,9 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
     }
     grains_in_flight_ = complete_recipe(recipe, layout());
     open_inputs(recipe, inherited);
+    if (!stored) {
+      check_inherited_schema(inherited.schema, plan_->data->info().schema, recipe);
+    }
   });
 
   // 2. The record and the weights, on the host.
@@ -247,6 +250,7 @@ void Session::inherit(const RunRecord& stored, Recipe& recipe) {
     recipe = options_.recipe_on_resume(moved.recipe(stored.recipe, Prefer::new_place));
   }
   recipe = moved.recipe(recipe, Prefer::old_place);  // the run's recipe.ini has the old paths
+  keep_inherited_options(stored.recipe, recipe);
   if (recipe.batch == 0) {
     recipe.batch = stored.recipe.batch;
   }

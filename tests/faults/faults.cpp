@@ -8,6 +8,7 @@
 //   FAULT_NTH    only the nth of those, from 1    MPI_Isend sends a wrong value instead.
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <fnmatch.h>
 #include <mpi.h>
 #include <sys/file.h>
@@ -89,6 +90,12 @@ ssize_t pread(int descriptor, void* bytes, size_t count, off_t offset) {
 
 int fsync(int descriptor) {
   return spoil("fsync", descriptor) ? -1 : REAL(fsync)(descriptor);
+}
+
+int sync_file_range(int descriptor, off64_t offset, off64_t count, unsigned flags) {
+  return spoil("sync_file_range", descriptor)
+             ? -1
+             : REAL(sync_file_range)(descriptor, offset, count, flags);
 }
 
 // Linux releases the descriptor even when close fails.

@@ -151,8 +151,11 @@ BOOST_AUTO_TEST_CASE(without_a_folder_nothing_can_be_saved) {
 
 BOOST_AUTO_TEST_CASE(events_and_warnings_go_to_the_observers_and_nothing_is_printed) {
   Recipe recipe = session_recipe();
-  recipe.quantum_bits = 8;  // so coarse that the steps warn
+  recipe.precision = Precision::fp16;
+  recipe.data.deviation = {1e-7};  // every forward pass overflows, and so warns
+  recipe.steps = 7;
   SessionOptions options = on_cpu(folder);
+  options.loop.stop_at_step = 6;
   options.validation_data = "synthetic";
   EventCounts events;
   {
