@@ -1,9 +1,9 @@
 #include "lockstep/formats/encoding.hpp"
 
-#include <iconv.h>
 #include <utf8.h>
 
 #include <algorithm>
+#include <cstring>
 #include <iterator>
 
 #include "lockstep/core/error.hpp"
@@ -11,8 +11,26 @@
 
 namespace lockstep {
 
-bool is_utf8(std::string_view text) {
-  return utf8::is_valid(text.begin(), text.end());
+// Most text is ASCII, which is skipped eight bytes at a time.
+size_t utf8_length(std::string_view text) {
+  const char* at = text.data();
+  const char* const end = at + text.size();
+  while (end - at >= 8) {
+    uint64_t bytes = 0;
+    std::memcpy(&bytes, at, 8);
+    const char* next = at + 8;
+    if ((bytes & 0x8080808080808080) != 0) {
+      next = at + std::min<ptrdiff_t>(end - at, 64);
+      while (next != end && is_continuation_byte(*next)) {
+        ++next;
+      }
+      if (!utf8::is_valid(at, next)) {
+        break;
+      }
+    }
+    at = next;
+  }
+  return utf8::find_invalid(at, end) - text.data();
 }
 
 char32_t take_character(std::string_view& text) {
@@ -30,37 +48,10 @@ void append_character(std::string& text, char32_t character) {
   utf8::append(character, std::back_inserter(text));
 }
 
-const char* utf16_encoding(std::string_view start) {
-  if (start.starts_with("\xFF\xFE")) {
-    return "UTF-16LE";
-  }
-  return start.starts_with("\xFE\xFF") ? "UTF-16BE" : nullptr;
-}
-
-std::string take_as_utf8(std::string_view& bytes, const char* encoding) {
-  std::string converted(3 * bytes.size(), '\0');
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1) {
-    refuse("this system cannot convert text from {}; save the file as UTF-8", encoding);
-  }
-  char* in = const_cast<char*>(bytes.data());
-  size_t in_left = bytes.size();
-  char* out = converted.data();
-  size_t out_left = converted.size();
-  iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  bytes.remove_prefix(bytes.size() - in_left);
-  converted.resize(converted.size() - out_left);
-  return converted;
-}
-
 std::string valid_utf8(std::string_view text) {
-  if (is_utf8(text)) {
-    return std::string(text);
-  }
-  std::string converted = take_as_utf8(text, "WINDOWS-1252");
-  // Five bytes have no meaning in Windows-1252; Latin-1 has one for every byte.
-  return converted + take_as_utf8(text, "ISO-8859-1");
+  std::string valid;
+  utf8::replace_invalid(text.begin(), text.end(), std::back_inserter(valid));
+  return valid;
 }
 
 std::string_view without_blanks(std::string_view text) {

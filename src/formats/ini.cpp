@@ -102,22 +102,20 @@ IniLine parse_line(std::string_view line, const std::string& place) {
   return {name, parse_value(has_sign ? start.substr(1) : rest, place)};
 }
 
-std::string decoded(std::string_view text, const std::string& origin) {
-  const char* encoding = utf16_encoding(text);
-  std::string utf8 = encoding != nullptr ? take_as_utf8(text, encoding) : std::string(text);
-  if ((encoding != nullptr && !text.empty()) || utf8.find('\0') != std::string::npos) {
-    refuse("{} is not a text file of 'name = value' lines", origin);
+void check_is_utf8(std::string_view text, const std::string& path) {
+  const size_t valid = utf8_length(text.substr(0, text.find('\0')));
+  if (valid < text.size()) {
+    refuse("{}, line {} is not UTF-8 text; save the recipe as UTF-8 (--encoding is only for data)",
+           path, std::ranges::count(text.substr(0, valid), '\n') + 1);
   }
-  return utf8.starts_with(utf8_mark) ? utf8.substr(utf8_mark.size()) : utf8;
 }
 
 }  // namespace
 
 std::vector<IniLine> parse_ini(std::string_view text, const std::string& origin) {
-  const std::string utf8 = decoded(text, origin);
   std::vector<IniLine> lines;
   std::map<std::string, size_t> seen;  // by name, the index in `lines`
-  std::string_view rest = utf8;
+  std::string_view rest = text.substr(text.starts_with(utf8_mark) ? utf8_mark.size() : 0);
   for (int number = 1; !rest.empty(); ++number) {
     const std::string_view whole = rest.substr(0, rest.find_first_of("\r\n"));
     rest.remove_prefix(whole.size());
@@ -156,21 +154,25 @@ std::vector<IniLine> read_ini(const std::string& path) {
   if (!file.eof()) {
     refuse("cannot read {}: {}", path, std::generic_category().message(errno));
   }
+  check_is_utf8(text, path);
   return parse_ini(text, path);
 }
 
 std::string ini_line(const std::string& name, const std::string& value) {
-  const auto is_control = [](unsigned char c) { return c < ' '; };
+  // A path may hold any bytes, but a recipe file is UTF-8.
+  const auto needs_escape = [is_text = is_utf8(value)](unsigned char c) {
+    return c < ' ' || (c >= 0x80 && !is_text);
+  };
   const auto opens_value = [&](const auto& pair) { return value.starts_with(pair.first); };
   const std::string spaced = " " + value;
-  if (before_comment(spaced) == value && std::ranges::none_of(value, is_control) &&
+  if (before_comment(spaced) == value && std::ranges::none_of(value, needs_escape) &&
       std::ranges::none_of(quote_pairs, opens_value)) {
     return name + " =" + (value.empty() ? "" : spaced) + "\n";
   }
   std::string escaped;
   for (const char c : value) {
-    if (is_control(c)) {
-      escaped += fmt::format("\\x{:02x}", static_cast<int>(c));
+    if (needs_escape(c)) {
+      escaped += fmt::format("\\x{:02x}", static_cast<unsigned char>(c));
     } else {
       escaped += c == '"' || c == '\\' ? "\\" : "";
       escaped += c;

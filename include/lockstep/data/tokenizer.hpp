@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "lockstep/core/assets.hpp"
@@ -21,6 +22,11 @@ class Tokenizer {
   virtual int64_t size() const = 0;
   // Refuses text that has no token. The caller adds the file's name to the message.
   virtual Tokens encode(std::string_view text) const = 0;
+  // For a text that arrives in chunks. Encodes and removes the part of `text` whose tokens do not
+  // depend on what follows; the caller puts the rest before the next chunk.
+  virtual Tokens encode_prefix(std::string_view& text) const {
+    return encode(std::exchange(text, {}));
+  }
   // The tokens must be below size(). The result need not be valid UTF-8.
   virtual std::string decode(std::span<const int32_t> tokens) const = 0;
   // The token that ends a sentence or a document; -1 if there is none.
@@ -41,16 +47,8 @@ struct TextLine {
   std::string place;  // "a.txt, line 3"
 };
 
-struct InputLines {
-  std::vector<TextLine> lines;
-  int64_t legacy_lines = 0;  // lines that were not valid UTF-8, and were read as Windows-1252
-};
-
 // Every line of the files that a value of --data names; for SOURCE+TARGET, of SOURCE only.
-InputLines read_input_lines(const std::string& data);
-
-// "read 3 lines of invalid UTF-8 as Windows-1252"
-std::string legacy_lines_text(int64_t count);
+std::vector<TextLine> read_input_lines(const std::string& data, const std::string& encoding);
 
 // Replaces control characters with spaces, and strips whitespace from both ends.
 std::string plain_sentence(std::string_view line);

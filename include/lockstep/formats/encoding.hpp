@@ -9,7 +9,12 @@ namespace lockstep {
 
 inline constexpr std::string_view utf8_mark = "\xEF\xBB\xBF";
 
-bool is_utf8(std::string_view text);
+// The length of the longest prefix that is valid UTF-8.
+size_t utf8_length(std::string_view text);
+
+inline bool is_utf8(std::string_view text) {
+  return utf8_length(text) == text.size();
+}
 
 // True for each byte of a UTF-8 character but its first.
 inline bool is_continuation_byte(char byte) {
@@ -20,13 +25,7 @@ inline bool is_continuation_byte(char byte) {
 char32_t take_character(std::string_view& text);
 void append_character(std::string& text, char32_t character);
 
-// "UTF-16LE" or "UTF-16BE" for text that starts with such a byte-order mark; otherwise null.
-const char* utf16_encoding(std::string_view start);
-
-// Converts the longest prefix that is valid in `encoding`, and removes it from `bytes`.
-std::string take_as_utf8(std::string_view& bytes, const char* encoding);
-
-// The text itself if it is UTF-8; otherwise it is read as Windows-1252, as spreadsheets write.
+// For messages and file names: replaces whatever is not UTF-8 with U+FFFD.
 std::string valid_utf8(std::string_view text);
 
 // Strips whitespace, no-break spaces included, from both ends.

@@ -14,6 +14,7 @@ struct IniLine {
 
 // `name = value` lines as people type and save them. `origin` names the text in messages.
 std::vector<IniLine> parse_ini(std::string_view text, const std::string& origin);
+// Refuses a file that is not UTF-8.
 std::vector<IniLine> read_ini(const std::string& path);
 
 // One line, with its newline, that parse_ini reads back as exactly this value.

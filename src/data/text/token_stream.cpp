@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <utility>
 
 #include "data/readers/readers.hpp"
@@ -18,7 +19,7 @@ namespace lockstep::data {
 namespace {
 
 constexpr int64_t scanned_run = 1 << 18;
-constexpr int64_t max_scanned_runs = 256;
+constexpr int64_t max_scanned_runs = TokenStream::max_scanned_tokens / scanned_run;
 
 // Learnable tokens without a file: pairs whose second follows from its random first.
 class SyntheticTokens final : public Storage {
@@ -51,45 +52,9 @@ TokenFile synthetic_token_file(const DataRequest& request, int64_t vocabulary) {
     refuse("--synthetic-samples is above 2^40, the most that a set may have");
   }
   const uint64_t key = random_key(request.seed, "synthetic." + synthetic_split(request));
-  return {"synthetic",
-          std::make_shared<SyntheticTokens>(request.recipe.synthetic_samples * context + spare,
-                                            vocabulary, key),
-          DType::u32};
-}
-
-bool is_token_file(const std::string& path) {
-  return lower_case(path).ends_with(".bin") || lower_case(path).ends_with(".bin.gz");
-}
-
-// llm.c's header is 256 int32: a magic number, a version and the count. nanoGPT's files are bare
-// uint16.
-TokenFile binary_token_file(const std::string& path) {
-  TokenFile file = {path, open_storage(path), DType::u16};
-  const std::string start = file.bytes->text(0, 12);
-  int32_t header[3] = {};
-  std::memcpy(header, start.data(), start.size());
-  const bool is_gpt2 = header[0] == 20240520;
-  if (!is_gpt2 && header[0] != 20240801) {
-    if (file.bytes->size() % 2 != 0) {
-      refuse(
-          "{} has an odd number of bytes, so it is no file of 16-bit tokens; for raw bytes, train "
-          "with --tokens bytes",
-          path);
-    }
-    return file;
-  }
-  if (header[1] != (is_gpt2 ? 1 : 7)) {
-    refuse("{} is an llm.c token file of version {}, but only 1 and 7 are known", path, header[1]);
-  }
-  file.dtype = is_gpt2 ? DType::u16 : DType::u32;
-  file.header_bytes = 1024;
-  file.stated_vocabulary = is_gpt2 ? 50257 : 128256;
-  if (file.bytes->size() != file.header_bytes + header[2] * byte_size(file.dtype) ||
-      header[2] < 0) {
-    refuse("{} has {} bytes, but its header lists {}; write or fetch it again", path,
-           count_text(file.bytes->size()), counted(header[2], "token"));
-  }
-  return file;
+  const int64_t count = request.recipe.synthetic_samples * context + spare;
+  return {"synthetic", std::make_shared<SyntheticTokens>(count, vocabulary, key), DType::u32, 0,
+          count};
 }
 
 // SentencePiece's usual normalisation turns a line break into a space.
@@ -98,23 +63,29 @@ bool loses_line_breaks(const std::string& kind, const Tokenizer& tokenizer) {
          tokenizer.decode(tokenizer.encode("a\nb")).find('\n') == std::string::npos;
 }
 
-// Tokenizes a text file. `by_line` replaces each line break with the end token.
-TokenFile encoded_token_file(const std::string& path, const Tokenizer& tokenizer, bool by_line) {
+DType narrowest_dtype(const Tokenizer& tokenizer) {
+  if (tokenizer.size() <= 1 << 8) {
+    return DType::u8;
+  }
+  return tokenizer.size() <= 1 << 16 ? DType::u16 : DType::u32;
+}
+
+// Appends the tokens of a text file to `out`. `by_line` replaces each line break with the end
+// token.
+void tokenize_file(const std::string& path, const std::string& encoding, const Tokenizer& tokenizer,
+                   bool by_line, SpooledFile& out) {
   if (by_line && tokenizer.end_token() < 0) {
     refuse(
         "the tokenizer has neither a line break nor an end token (</s>), so the lines of {} would "
         "run together; name a --tokenizer that has one",
         path);
   }
-  const auto spool = std::make_shared<SpooledFile>(path);
-  const DType dtype = tokenizer.size() <= 1 << 8
-                          ? DType::u8
-                          : (tokenizer.size() <= 1 << 16 ? DType::u16 : DType::u32);
-  const int64_t token_bytes = byte_size(dtype);
-  const auto append = [&](std::string_view chunk) {
+  const int64_t token_bytes = byte_size(narrowest_dtype(tokenizer));
+  // Returns the end of `text` that is left for the next chunk.
+  const auto append = [&](std::string_view text, bool is_whole) {
     Tokens tokens;
     try {
-      tokens = tokenizer.encode(chunk);
+      tokens = is_whole ? tokenizer.encode(text) : tokenizer.encode_prefix(text);
     } catch (const Error& error) {
       refuse("{}: {}", path, error.what());
     }
@@ -125,17 +96,49 @@ TokenFile encoded_token_file(const std::string& path, const Tokenizer& tokenizer
     for (size_t i = 0; i < tokens.size(); ++i) {
       std::memcpy(&bytes[i * token_bytes], &tokens[i], token_bytes);
     }
-    spool->append(bytes);
+    out.append(bytes);
+    return std::string(text);
   };
-  TokenFile file = {path, spool, dtype};
-  file.legacy_lines = by_line ? read_each_line(path, append) : read_text_chunks(path, append);
-  return file;
+  if (by_line) {
+    read_each_line(path, encoding, [&](std::string_view line) { append(line, true); });
+    return;
+  }
+  std::string rest;
+  read_text_chunks(path, encoding,
+                   [&](std::string_view chunk) { rest = append(rest.append(chunk), false); });
+  append(rest, true);
 }
 
-std::string characters_in(const std::vector<std::string>& paths) {
+// Tokenizes the files of text, or finds them in the cache. Its content is the tokens of all files,
+// and then for each file the offset of its end, as int64.
+std::vector<TokenFile> open_text_files(const std::vector<std::string>& paths, const Assets& assets,
+                                       const DataRequest& request, TokenCache& cache) {
+  const std::unique_ptr<Tokenizer> tokenizer = open_tokenizer(assets);
+  const bool by_line = loses_line_breaks(assets.at(tokenizer_kind_asset), *tokenizer);
+  cache = TokenCache(request, paths, assets, [&](SpooledFile& out) {
+    std::vector<int64_t> ends;
+    for (const std::string& path : paths) {
+      tokenize_file(path, request.recipe.reading.encoding, *tokenizer, by_line, out);
+      ends.push_back(out.size());
+    }
+    out.append(std::as_bytes(std::span(ends)));
+  });
+  const StoragePointer content = cache.content();
+  std::vector<int64_t> ends(paths.size());
+  content->read(content->size() - 8 * std::ssize(ends), std::as_writable_bytes(std::span(ends)));
+  const DType dtype = narrowest_dtype(*tokenizer);
+  std::vector<TokenFile> files;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    const int64_t start = i > 0 ? ends[i - 1] : 0;
+    files.push_back({paths[i], content, dtype, start, (ends[i] - start) / byte_size(dtype)});
+  }
+  return files;
+}
+
+std::string characters_in(const std::vector<std::string>& paths, const std::string& encoding) {
   std::vector<bool> occurs(0x110000);
   for (const std::string& path : paths) {
-    read_text_chunks(path, [&](std::string_view chunk) {
+    read_text_chunks(path, encoding, [&](std::string_view chunk) {
       while (!chunk.empty()) {
         occurs.at(take_character(chunk)) = true;
       }
@@ -163,7 +166,8 @@ std::vector<std::string> token_paths(const std::string& text) {
 
 // The tokenizer for --tokens. Empty for token ids, whose count is known only once the files are
 // open.
-Assets chosen_tokenizer(const std::string& kind, const std::vector<std::string>& paths) {
+Assets chosen_tokenizer(const DataRequest& request, const std::vector<std::string>& paths) {
+  const std::string& kind = request.text.tokens;
   const auto binary = std::ranges::find_if(paths, is_token_file);
   if (kind == "bytes") {
     return tokenizer_assets(kind, "256");
@@ -174,7 +178,7 @@ Assets chosen_tokenizer(const std::string& kind, const std::vector<std::string>&
   if (binary != paths.end()) {
     refuse("{} holds token numbers and not their characters; leave out --tokens", *binary);
   }
-  return tokenizer_assets("characters", characters_in(paths));
+  return tokenizer_assets("characters", characters_in(paths, request.recipe.reading.encoding));
 }
 
 }  // namespace
@@ -200,27 +204,45 @@ TokenStream::TokenStream(const DataRequest& request)
 void TokenStream::open_files(const DataRequest& request) {
   const std::vector<std::string> paths = token_paths(request.recipe.path);
   if (tokenizer_.empty()) {
-    tokenizer_ = chosen_tokenizer(request.text.tokens, paths);
+    tokenizer_ = chosen_tokenizer(request, paths);
   }
   const Assets any_ids = tokenizer_assets("ids", std::to_string(max_classes));
   const Assets& assets = tokenizer_.empty() ? any_ids : tokenizer_;
-  const std::unique_ptr<Tokenizer> tokenizer = open_tokenizer(assets);
-  const std::string& kind = assets.at(tokenizer_kind_asset);
-  for (const std::string& path : paths) {
-    if (kind == "bytes") {
-      add({path, open_storage(path), DType::u8});
-    } else if (is_token_file(path)) {
-      add(binary_token_file(path));
-    } else {
-      add(encoded_token_file(path, *tokenizer, loses_line_breaks(kind, *tokenizer)));
+  if (assets.at(tokenizer_kind_asset) == "bytes") {
+    for (const std::string& path : paths) {
+      const StoragePointer bytes = open_storage(path);
+      add({path, bytes, DType::u8, 0, bytes->size()});
     }
+    return;
+  }
+  std::vector<std::string> binary_paths;
+  std::vector<std::string> text_paths;
+  std::ranges::partition_copy(paths, std::back_inserter(binary_paths),
+                              std::back_inserter(text_paths), is_token_file);
+  const std::vector<TokenFile> binaries = open_token_files(binary_paths, request);
+  if (!binaries.empty()) {
+    stored_dtype_ = binaries[0].dtype;
+  }
+  std::vector<TokenFile> texts;
+  if (!text_paths.empty()) {
+    texts = open_text_files(text_paths, assets, request, tokenized_);
+  }
+  auto binary = binaries.begin();
+  auto text = texts.begin();
+  for (const std::string& path : paths) {
+    add(is_token_file(path) ? *binary++ : *text++);
   }
 }
 
 void TokenStream::add(TokenFile file) {
-  starts_.push_back(size() + (file.bytes->size() - file.header_bytes) / byte_size(file.dtype));
-  legacy_lines_ += file.legacy_lines;
+  starts_.push_back(size() + file.count);
   files_.push_back(std::move(file));
+}
+
+std::vector<std::string> TokenStream::paths() const {
+  std::vector<std::string> paths(files_.size());
+  std::ranges::transform(files_, paths.begin(), &TokenFile::path);
+  return paths;
 }
 
 int64_t TokenStream::count_ids() const {
@@ -229,7 +251,7 @@ int64_t TokenStream::count_ids() const {
   if (stated > 0) {
     return stated;
   }
-  if (size() > scanned_run * max_scanned_runs) {
+  if (size() > max_scanned_tokens) {
     refuse("{} is too long to search for its largest token; give --vocabulary (GPT-2: 50257)",
            files_[0].path);
   }
@@ -257,7 +279,7 @@ void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
         tokens.first(std::min(std::ssize(tokens), starts_[index + 1] - first));
     const int64_t token_bytes = byte_size(file.dtype);
     std::vector<std::byte> stored(own.size() * token_bytes);
-    file.bytes->read(file.header_bytes + (first - starts_[index]) * token_bytes, stored);
+    file.bytes->read(file.offset + (first - starts_[index]) * token_bytes, stored);
     decode(file.dtype, stored.data(), own);
     const auto bad =
         std::ranges::find_if(own, [&](uint32_t token) { return token >= vocabulary_; });

@@ -2,21 +2,12 @@
 
 #include <functional>
 
-#include "data/array.hpp"
+#include "data/text/token_cache.hpp"
+#include "data/text/token_file.hpp"
 #include "lockstep/data/dataset.hpp"
 #include "lockstep/data/tokenizer.hpp"
 
 namespace lockstep::data {
-
-// One file's tokens, as little-endian integers.
-struct TokenFile {
-  std::string path;
-  StoragePointer bytes;
-  DType dtype = DType::u8;  // u8, u16 or u32
-  int64_t header_bytes = 0;
-  int64_t stated_vocabulary = 0;  // 0 if the format names none
-  int64_t legacy_lines = 0;
-};
 
 // The tokens of all files of --data, end to end. They stay on the disk or in a SpooledFile.
 class TokenStream {
@@ -26,13 +17,16 @@ class TokenStream {
   int64_t size() const { return starts_.back(); }
   int64_t vocabulary() const { return vocabulary_; }
   const Assets& tokenizer() const { return tokenizer_; }
-  int64_t legacy_lines() const {
-    return legacy_lines_;
-  }  // not valid UTF-8, and read as Windows-1252
+  std::vector<std::string> paths() const;
+  // The width of the first file of token numbers; i32 if there is none.
+  DType stored_dtype() const { return stored_dtype_; }
+  void write_cache() const { tokenized_.write(); }
 
   // Refuses a token outside the vocabulary.
   void read(int64_t first, std::span<int32_t> tokens) const;
   std::string place(int64_t token) const;  // "a.bin, token 3"
+
+  static constexpr int64_t max_scanned_tokens = 1 << 26;
 
   // Passes the tokens [first, first + count) to `sink` in runs; of more than 2^26, an even sample.
   void scan(int64_t first, int64_t count,
@@ -48,7 +42,8 @@ class TokenStream {
   std::vector<int64_t> starts_ = {0};
   Assets tokenizer_;
   int64_t vocabulary_;
-  int64_t legacy_lines_ = 0;
+  DType stored_dtype_ = DType::i32;
+  TokenCache tokenized_;  // of the files of text
 };
 
 }  // namespace lockstep::data

@@ -19,7 +19,8 @@ class TokenWindows final : public DatasetBase {
       : DatasetBase(request),
         stream_(request),
         context_(request.text.context),
-        has_targets_(request.wants_targets()) {
+        has_targets_(request.wants_targets()),
+        is_synthetic_(request.recipe.is_synthetic()) {
     choose_split(request);
     // Shuffled windows leave about one window spare, so that each epoch can start at another token.
     info_.samples =
@@ -31,18 +32,21 @@ class TokenWindows final : public DatasetBase {
     if (has_targets_) {
       info_.schema.push_back(token_field(targets_field, Role::target, {context_}, tokenizer));
     }
+    for (Field& field : info_.schema) {
+      field.stored_dtype = stream_.stored_dtype();
+    }
+    info_.fingerprint_covers_all = tokens_ <= TokenStream::max_scanned_tokens;
     info_.targets_per_sample = context_;
-    info_.summary = fmt::format("{} ({}), vocabulary {}, {} of {}", counted(tokens_, "token"),
-                                info_.assets.at(tokenizer_kind_asset), count_text(info_.classes),
+    const DType stored = stream_.stored_dtype();
+    const std::string width = stored == DType::i32 ? "" : fmt::format(", {}", dtype_name(stored));
+    info_.summary = fmt::format("{} ({}{}), vocabulary {}, {} of {}", counted(tokens_, "token"),
+                                tokenizer, width, count_text(info_.classes),
                                 counted(info_.samples, "window"), count_text(context_));
     if (tokens_ < stream_.size()) {
       info_.summary +=
           request.use == DataUse::training
               ? fmt::format("; {} more are held out", count_text(stream_.size() - tokens_))
               : "; held out of the training data";
-    }
-    if (stream_.legacy_lines() > 0) {
-      info_.summary += "; " + legacy_lines_text(stream_.legacy_lines());
     }
 
     Hasher hasher;
@@ -81,6 +85,12 @@ class TokenWindows final : public DatasetBase {
     return found;
   }
 
+  std::vector<std::string> files() const override {
+    return is_synthetic_ ? std::vector<std::string>() : stream_.paths();
+  }
+
+  void write_cache() const override { stream_.write_cache(); }
+
  private:
   // The last token is only ever a target.
   int64_t inputs() const { return has_targets_ ? tokens_ - 1 : tokens_; }
@@ -117,6 +127,7 @@ class TokenWindows final : public DatasetBase {
   TokenStream stream_;
   int64_t context_;
   bool has_targets_;
+  bool is_synthetic_;
   int64_t first_ = 0;  // this split is the tokens [first_, first_ + tokens_) of the stream
   int64_t tokens_ = 0;
 };

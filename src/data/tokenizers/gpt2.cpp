@@ -2,14 +2,13 @@
 // the 256 bytes, then one for each merge, then the end of a text.
 
 #include <array>
-#include <clocale>
-#include <cwctype>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <queue>
 #include <unordered_map>
 #include <utility>
 
+#include "data/tokenizers/gpt2_words.hpp"
 #include "data/tokenizers/tokenizers.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
@@ -21,43 +20,8 @@ namespace {
 
 constexpr std::string_view end_of_text = "<|endoftext|>";
 
-enum class CharacterClass { letter, number, blank, other };
-
-CharacterClass class_of(char32_t character) {
-  static const locale_t unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  if (unicode == nullptr) {
-    refuse("GPT-2's tokenizer needs the locale C.UTF-8, which this system lacks; use .bin files");
-  }
-  // The C library classifies these as punctuation.
-  constexpr std::u32string_view other_numbers = U"²³¹¼½¾";
-  constexpr std::u32string_view other_blanks = U"\x85\u00A0\u2007\u202F";
-  if (iswdigit_l(character, unicode) != 0 || other_numbers.find(character) != other_numbers.npos) {
-    return CharacterClass::number;
-  }
-  if (iswspace_l(character, unicode) != 0 || other_blanks.find(character) != other_blanks.npos) {
-    return CharacterClass::blank;
-  }
-  return iswalpha_l(character, unicode) != 0 ? CharacterClass::letter : CharacterClass::other;
-}
-
-// GPT-2's pre-tokenizer. Merges stay within a word: a contraction, or a run of one character class
-// with the space before it. A run of whitespace leaves its last character to the next word.
-size_t word_length(std::string_view text) {
-  for (const std::string_view ending : {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"}) {
-    if (text.starts_with(ending)) {
-      return ending.size();
-    }
-  }
-  std::string_view rest = text.substr(text[0] == ' ' && text.size() > 1 ? 1 : 0);
-  size_t last_start = text.size() - rest.size();
-  const CharacterClass kind = class_of(take_character(rest));
-  for (std::string_view ahead = rest; !ahead.empty() && class_of(take_character(ahead)) == kind;) {
-    last_start = text.size() - rest.size();
-    rest = ahead;
-  }
-  const bool leaves_last = kind == CharacterClass::blank && !rest.empty() && last_start > 0;
-  return leaves_last ? last_start : text.size() - rest.size();
-}
+// Far above any real word. Merging takes about 40 bytes of memory for each byte of a word.
+constexpr int64_t max_word_bytes = 16 << 20;
 
 class Gpt2Tokenizer final : public Tokenizer {
  public:
@@ -90,22 +54,11 @@ class Gpt2Tokenizer final : public Tokenizer {
   int64_t size() const override { return std::ssize(pieces_); }
   int32_t end_token() const override { return static_cast<int32_t>(size() - 1); }
 
-  Tokens encode(std::string_view text) const override {
-    Tokens tokens;
-    while (!text.empty()) {
-      std::string_view document = text.substr(0, text.find(end_of_text));
-      text.remove_prefix(document.size());
-      while (!document.empty()) {
-        const size_t length = word_length(document);
-        append_word(document.substr(0, length), tokens);
-        document.remove_prefix(length);
-      }
-      if (!text.empty()) {
-        tokens.push_back(end_token());
-        text.remove_prefix(end_of_text.size());
-      }
-    }
-    return tokens;
+  Tokens encode(std::string_view text) const override { return take_tokens(text, 0); }
+
+  // Where a word ends depends on the next two characters, either of which may begin an end token.
+  Tokens encode_prefix(std::string_view& text) const override {
+    return take_tokens(text, 8 + end_of_text.size());
   }
 
   std::string decode(std::span<const int32_t> tokens) const override {
@@ -118,6 +71,34 @@ class Gpt2Tokenizer final : public Tokenizer {
 
  private:
   static int64_t pair_key(int64_t left, int64_t right) { return left << 32 | right; }
+
+  // Encodes and removes words from the front of `text`, as long as `margin` bytes follow them.
+  Tokens take_tokens(std::string_view& text, size_t margin) const {
+    if (const size_t valid = utf8_length(text); valid < text.size()) {
+      refuse("{} is not valid UTF-8", excerpt(text.substr(valid)));
+    }
+    Gpt2Words words;
+    Tokens tokens;
+    while (!text.empty()) {
+      for (auto document = text.substr(0, text.find(end_of_text)); !document.empty();) {
+        const std::string_view word = words.first(document);
+        if (std::ssize(word) > max_word_bytes) {
+          refuse("the word {} is longer than {}", excerpt(word), bytes_text(max_word_bytes));
+        }
+        if (text.size() - word.size() < margin) {
+          return tokens;
+        }
+        append_word(word, tokens);
+        document.remove_prefix(word.size());
+        text.remove_prefix(word.size());
+      }
+      if (!text.empty()) {
+        tokens.push_back(end_token());
+        text.remove_prefix(end_of_text.size());
+      }
+    }
+    return tokens;
+  }
 
   // GPT-2's bytes_to_unicode: printable bytes come first and are spelled as themselves, and the
   // others as the code points from U+0100 on.

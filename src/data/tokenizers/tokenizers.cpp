@@ -177,7 +177,7 @@ Assets read_tokenizer(const std::string& path) {
   }
   std::string merges;
   try {
-    data::read_each_line(name, [&](std::string_view line) { merges.append(line) += '\n'; });
+    data::read_each_line(name, "", [&](std::string_view line) { merges.append(line) += '\n'; });
     data::gpt2_tokenizer(merges);
   } catch (const Error& error) {
     refuse("--tokenizer {} is neither a SentencePiece model nor GPT-2's merges.txt: {}", name,
