@@ -80,6 +80,7 @@ def test_samples_follow_the_seed_and_not_the_layout(lockstep, tmp_path, run):
     prompts = ["the", "", "the", "the café on the hill has a cat"]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
     options = {"data": tmp_path / "prompts.txt", "out": tmp_path / "out.jsonl", "max_tokens": 30}
+    options["truncate"] = True
     texts = outputs(lockstep, run, threads=1, **options)
     assert [text[:-30] for text in texts] == prompts
     assert texts[0] != texts[2]
@@ -228,14 +229,31 @@ def test_vocab_json_must_number_tokens_by_gpt2s_rule(lockstep, tmp_path, recipe)
             assert message in lockstep.refusal("plan", **options, tokenizer=path)
 
 
-def test_lines_that_are_not_utf8_are_counted(lockstep, tmp_path, run):
-    # The last line spans several pieces of the reader.
-    (tmp_path / "old.txt").write_bytes(b"caf\xe9\nthe cat\n" + b"caf\xe9 " * 500_000)
-    log = lockstep("train", **TINY, data=tmp_path / "old.txt", steps=0, out=tmp_path / "run").stdout
-    assert "read 2 lines of invalid UTF-8 as Windows-1252" in log
-    (tmp_path / "old.txt").write_bytes(b"caf\xe9\nthe cat\n")
-    done = lockstep("predict", run, data=tmp_path / "old.txt", max_tokens=1)
-    assert "warning: read 1 line of invalid UTF-8" in done.stderr
+def test_another_encoding_is_named_or_refused(lockstep, tmp_path):
+    text = "the cat\nкот и пёс\n" * 5
+    (tmp_path / "new.txt").write_bytes(text.encode())
+    (tmp_path / "old.txt").write_bytes(text.encode("koi8-r"))
+    options = TINY | {"data": tmp_path / "old.txt", "steps": 1}
+    message = lockstep.refusal("train", **options, out=tmp_path / "run")
+    assert "old.txt, line 2" in message and "--encoding" in message
+    expected = lockstep.train(tmp_path / "twin", **options | {"data": tmp_path / "new.txt"})
+    assert lockstep.train(tmp_path / "run", **options, encoding="koi8-r") == expected
+    texts = outputs(lockstep, tmp_path / "run", tmp_path / "o.jsonl", data=options["data"])
+    assert texts[1].startswith("кот и пёс")
+    assert "is UTF-8" in lockstep.refusal("eval", tmp_path / "run", data=tmp_path / "new.txt")
+
+
+def test_the_cache_of_tokens_changes_no_bit(lockstep, tmp_path, recipe):
+    (tmp_path / "other.txt").write_text("a hat on a cat")
+    np.arange(17, dtype="<u4").repeat(2).tofile(tmp_path / "ids.bin")
+    data = f"{recipe['data']},{tmp_path}/ids.bin,{tmp_path}/other.txt"
+    options = recipe | {"data": data, "held_out": 0.2, "steps": 3}
+    expected = lockstep.train(tmp_path / "whole", **options)
+    lockstep.train(tmp_path / "run", **options, stop_at_step=1)
+    (cached,) = (tmp_path / "run/cache").iterdir()
+    written = cached.stat()
+    assert lockstep.train(tmp_path / "run", **options, np=2) == expected
+    assert cached.stat().st_mtime_ns == written.st_mtime_ns
 
 
 def test_the_recipes_have_the_published_sizes(lockstep):
@@ -268,6 +286,8 @@ def test_train_refuses(lockstep, tmp_path, recipe, options, message):
     ("options", "message"),
     [
         ({"prompt": "the zoo"}, "--prompt: the training text lacks U+007A"),
+        ({"prompt": "caf\udce9"}, "--prompt is not UTF-8"),
+        ({"prompt": "the cat has a hat"}, "reads at most 12; shorten it, or give --truncate"),
         ({"prompt": "a", "beam": 2}, "--beam is only for transformer"),
         ({"prompt": "a", "data": "x.txt"}, "keep one"),
     ],

@@ -89,10 +89,23 @@ def test_predict_keeps_one_line_per_input_on_any_layout(lockstep, tmp_path, run)
     assert translated(lockstep, run, tmp_path, lines, beam=4, np=2, threads=2) == expected
 
 
-def test_a_line_past_the_context_is_cut_with_a_warning(lockstep, run):
-    done = lockstep("predict", run, prompt="a dog " * 300, max_tokens=3, beam=1)
-    assert "only the first 255 tokens" in done.stderr
+def test_a_long_line_is_cut_only_on_request(lockstep, run):
+    options = {"max_tokens": 3, "beam": 1}
+    assert "warning" not in lockstep("predict", run, prompt="a dog " * 150, **options).stderr
+    assert "--truncate" in lockstep.refusal("predict", run, prompt="a dog " * 600, **options)
+    done = lockstep("predict", run, prompt="a dog " * 600, truncate=True, **options)
+    assert "only the first 1,024 tokens" in done.stderr
     assert len(done.stdout.splitlines()) == 1
+
+
+def test_long_pairs_are_left_out_only_of_training_and_on_request(lockstep, tmp_path, recipe):
+    data = parallel(tmp_path, [*SOURCES, "a dog " * 150], [*TARGETS, TARGETS[0]])
+    options = recipe | {"data": data, "steps": 0}
+    assert "line 9 has" in lockstep.refusal("train", **options, out=tmp_path / "run")
+    assert "9 pairs" in lockstep("train", **options | {"grain": 480}, out=tmp_path / "all").stdout
+    log = lockstep("train", **options, context=48, out=tmp_path / "run").stdout
+    assert "left out 1 pair longer than --context 48" in log
+    assert "9 pairs" in lockstep("eval", tmp_path / "run", data=data).stdout
 
 
 def test_one_result_on_any_layout(lockstep, tmp_path):
@@ -143,10 +156,13 @@ def test_a_run_needs_its_tokenizers_file_no_more(lockstep, tmp_path, recipe):
     options = recipe | {"tokenizer": copy, "steps": 2}
     expected = lockstep.train(tmp_path / "whole", **options)
     lockstep.train(tmp_path / "run", **options, stop_at_step=1)
+    (cached,) = (tmp_path / "run/cache").iterdir()
+    written = cached.stat().st_mtime_ns
     copy.write_text("a b\n")
     assert "is not the one" in lockstep.refusal("train", out=tmp_path / "run", **options)
     copy.unlink()
     assert lockstep.train(tmp_path / "run", **options) == expected
+    assert cached.stat().st_mtime_ns == written
 
 
 def test_an_export_brings_its_tokenizer_and_refuses_another(lockstep, tmp_path, recipe, run):
@@ -177,12 +193,14 @@ def test_a_pair_of_files_may_be_listed_twice(lockstep, tmp_path):
     assert "is the translation of two files" in message
 
 
-def test_lines_that_are_not_utf8_are_counted(lockstep, tmp_path):
-    data = parallel(tmp_path, ["a café", "a dog"], ["ein Café", "ein Hündchen"])
+def test_another_encoding_is_named_or_refused(lockstep, tmp_path):
+    data = parallel(tmp_path, ["a dog", "a café"], ["pejsek", "kavárna u řeky"])
+    options = TINY | {"data": data, "batch": 64, "steps": 1}
+    expected = lockstep.train(tmp_path / "twin", **options)
     for name in ("a.en", "a.de"):
-        (tmp_path / name).write_bytes((tmp_path / name).read_bytes().decode().encode("cp1252"))
-    log = lockstep("train", **TINY, data=data, steps=0, out=tmp_path / "run").stdout
-    assert "read 3 lines of invalid UTF-8 as Windows-1252" in log
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes().decode().encode("cp1250"))
+    assert "a.en, line 2 is not UTF-8" in lockstep.refusal("train", **options, out=tmp_path / "run")
+    assert lockstep.train(tmp_path / "run", **options, encoding="cp1250") == expected
 
 
 def test_a_batch_without_a_useful_divisor_is_refused(lockstep):

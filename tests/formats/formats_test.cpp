@@ -199,13 +199,22 @@ BOOST_AUTO_TEST_CASE(recipes_are_read_as_people_type_them) {
         "--min-lr 0.1\n--data=\u201Ca#b\u201D\nmin-lr\u00A0=\u00A00.1\n"s}) {
     BOOST_CHECK_EQUAL(ini_summary(text), "min-lr=0.1|data=a#b|");
   }
-  BOOST_CHECK_EQUAL(ini_summary("\xFF\xFEl\0r\0=\0\xE9\0\n\0"s), "lr=\u00E9|");
   BOOST_CHECK_EQUAL(ini_summary("--nesterov # on\nmean = # none"), "nesterov=true|mean=|");
   CHECK_CONTAINS(error_of([] { ini_summary("a = 1\r\n\r\nMy recipe"); }), "r.ini, line 3");
   CHECK_CONTAINS(error_of([] { ini_summary("lr = 1\nLR = 2"); }), "'2' here and '1' on line 1");
   CHECK_CONTAINS(error_of([] { ini_summary("data = \"a"); }), "quotes");
-  CHECK_CONTAINS(error_of([] { ini_summary("a\0"s); }), "not a text file");
   CHECK_CONTAINS(error_of([] { read_ini("/"); }), "Is a directory");
+}
+
+BOOST_AUTO_TEST_CASE(recipe_files_are_utf8) {
+  const Scratch scratch;
+  const auto read = [&](const std::string& bytes) {
+    return read_ini(write_file(scratch.path("r.ini"), bytes));
+  };
+  CHECK_CONTAINS(error_of([&] { read("lr = 1\ndata = caf\xE9\n"); }), "line 2 is not UTF-8");
+  CHECK_CONTAINS(error_of([&] { read("\xFF\xFEl\0r\0"s); }), "line 1 is not UTF-8");
+  CHECK_CONTAINS(error_of([&] { read("l\0r\0"s); }), "line 1 is not UTF-8");
+  BOOST_CHECK_EQUAL(read(ini_line("data", "caf\xE9")).at(0).value, "caf\xE9");
 }
 
 BOOST_AUTO_TEST_CASE(any_value_survives_a_recipe_file) {
@@ -221,9 +230,9 @@ BOOST_AUTO_TEST_CASE(any_value_survives_a_recipe_file) {
   }
 }
 
-BOOST_AUTO_TEST_CASE(text_from_spreadsheets_becomes_utf8) {
+BOOST_AUTO_TEST_CASE(messages_replace_what_is_not_utf8) {
   BOOST_CHECK_EQUAL(valid_utf8("caf\u00E9"), "caf\u00E9");
-  BOOST_CHECK_EQUAL(valid_utf8("caf\xE9 \x80\x81"), "caf\u00E9 \u20AC\xC2\x81");
+  BOOST_CHECK_EQUAL(valid_utf8("caf\xE9 \xE2\x82"), "caf\uFFFD \uFFFD");
   BOOST_CHECK_EQUAL(excerpt("a\nb"), "'a?b'");
 }
 
@@ -231,6 +240,11 @@ BOOST_AUTO_TEST_CASE(only_well_formed_utf8_is_taken_for_it) {
   // Overlong, a surrogate, beyond U+10FFFF, cut short, and a stray continuation byte.
   for (std::string_view bad :
        {"\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80", "\xE2\x82", "\x80"}) {
+    std::string before;
+    for (int i = 0; i < 80; ++i) {
+      BOOST_CHECK_EQUAL(utf8_length(before + std::string(bad) + "and more text"), before.size());
+      before += i % 19 == 18 ? "\u6771" : "a";
+    }
     BOOST_CHECK(!is_utf8(bad));
     CHECK_CONTAINS(error_of([&] { take_character(bad); }), "not valid UTF-8");
   }

@@ -1,10 +1,13 @@
 #include <algorithm>
 #include <boost/test/unit_test.hpp>
+#include <filesystem>
 #include <map>
 #include <numeric>
 #include <set>
 
 #include "data/text/length_buckets.hpp"
+#include "data/text/token_cache.hpp"
+#include "data/tokenizers/gpt2_words.hpp"
 #include "data/tokenizers/tokenizers.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
@@ -112,34 +115,105 @@ BOOST_AUTO_TEST_CASE(bad_files_are_refused_with_the_cause) {
   CHECK_CONTAINS(refusal("a.bin", llmc_header(20240520, 1, 9) + "ab"), "header lists 9 tokens");
   CHECK_CONTAINS(refusal("a.bin", llmc_header(20240520, 2, 0)), "version 2");
   CHECK_CONTAINS(refusal("a.bin", counting_tokens(12)), "a.bin, token 11 is 10");
-  CHECK_CONTAINS(refusal("a.txt", counting_tokens(12)), "named *.bin");
+  CHECK_CONTAINS(refusal("a.bin", llmc_header(20240522, 1, 0)), "of the kind 20240522");
+  CHECK_CONTAINS(refusal("a.bin", llmc_header(20240520, 1, 1) + "abcd"), "1 token of uint16");
+  CHECK_CONTAINS(refusal("a.bin", "\x93NUMPY.."), "tofile()");
+  CHECK_CONTAINS(refusal("a.txt", counting_tokens(12)), "line 1 is not UTF-8 text");
   CHECK_CONTAINS(refusal("a.txt", ""), "has 0 tokens");
-  CHECK_CONTAINS(refusal("a.txt", "\xFF\xFEx"), "not valid UTF-16");
 }
 
-BOOST_AUTO_TEST_CASE(text_is_the_same_however_it_is_saved) {
-  const auto fingerprint = [&](const std::string& bytes) {
-    return open_dataset(text_request(write_file(path("a.txt"), bytes)))->fingerprint();
-  };
-  const std::string expected = fingerprint("ä b\nc\n");
-  BOOST_CHECK_EQUAL(fingerprint("\uFEFFä b\r\nc\r\n"), expected);
-  BOOST_CHECK_EQUAL(fingerprint("\xE4 b\rc\r"), expected);
-  BOOST_CHECK_EQUAL(fingerprint({"\xFF\xFE\xE4\0 \0b\0\r\0\n\0c\0\n\0", 16}), expected);
-  BOOST_CHECK_NE(fingerprint("ä c\nb\n"), expected);
-}
-
-BOOST_AUTO_TEST_CASE(any_bytes_but_zero_are_read_as_valid_text) {
-  RandomSequence random(0);
-  for (int trial = 0; trial < 300; ++trial) {
-    std::string bytes = "ab";
-    for (int64_t left = random.below(6); left > 0; --left) {
-      bytes += static_cast<char>(1 + random.below(255));
-      bytes.append(random.below(5), static_cast<char>(0x80 + random.below(64)));
-    }
-    for (const TextLine& line : read_input_lines(write_file(path("a.txt"), bytes)).lines) {
-      BOOST_CHECK(valid_utf8(line.text) == line.text);
+BOOST_AUTO_TEST_CASE(a_bare_file_is_read_at_its_own_width) {
+  RandomSequence random(5);
+  for (const int64_t vocabulary : {2, 4, 65, 300, 50257, 65536, 65537, 128256, 5'000'000}) {
+    for (const int64_t padding : {0, 9}) {
+      // Of every ten tokens, `padding` are the last of the vocabulary, or the first.
+      Tokens tokens(4000 + 2 * random.below(50));
+      for (size_t i = 0; i < tokens.size(); ++i) {
+        const bool pads = i >= tokens.size() - tokens.size() * padding / 10;
+        tokens[i] = static_cast<int32_t>(pads ? (vocabulary % 2) * (vocabulary - 1)
+                                              : random.below(vocabulary));
+      }
+      std::map<DType, std::string> files = {
+          {DType::u32, token_bytes(tokens)},
+          {DType::u64, token_bytes(std::vector<uint64_t>(tokens.begin(), tokens.end()))}};
+      if (vocabulary <= 65536) {
+        files[DType::u16] = token_bytes(std::vector<uint16_t>(tokens.begin(), tokens.end()));
+      }
+      for (const auto& [dtype, bytes] : files) {
+        const auto data = open_dataset(text_request(write_file(path("a.bin"), bytes)));
+        BOOST_CHECK_MESSAGE(targets_of_epoch(*data) == Tokens(tokens.begin() + 1, tokens.end()),
+                            vocabulary << " tokens as " << dtype_name(dtype));
+        BOOST_CHECK(data->info().schema[0].stored_dtype == dtype);
+      }
     }
   }
+}
+
+BOOST_AUTO_TEST_CASE(an_unclear_width_comes_from_the_option_other_files_or_the_schema) {
+  const Tokens wide = {6, 7};
+  const Tokens narrow = {0, 6, 0, 7, 0};
+  DataRequest request = text_request(write_file(path("b.bin"), token_bytes(Tokens{5, 6, 7})));
+  const auto targets = [&] { return targets_of_epoch(*open_dataset(request)); };
+  CHECK_CONTAINS(error_of(targets), "--token-dtype uint32");
+  request.schema = {{.name = samples_field}};  // as migrated
+  BOOST_CHECK(targets() == narrow);
+  request.schema[0].stored_dtype = DType::u32;
+  BOOST_CHECK(targets() == wide);
+  request.recipe.reading.token_dtype = "uint16";
+  BOOST_CHECK(targets() == narrow);
+
+  write_file(path("a.bin"), token_bytes(tokens_from(0, 40)));
+  request = text_request(path("*.bin"));
+  BOOST_CHECK_EQUAL(targets().size(), 42);
+  BOOST_CHECK((open_dataset(request)->files() == std::vector{path("a.bin"), path("b.bin")}));
+
+  // A cut file, negative labels, and 16-bit tokens of two kinds in turn.
+  Tokens labels = tokens_from(0, 100);
+  std::fill_n(labels.begin(), 50, -100);
+  for (const auto& [bytes, cause] :
+       std::map<std::string, std::string>{{token_bytes(tokens_from(0, 40)) + "ab", "--token-dtype"},
+                                          {token_bytes(labels), "token 1 is 4294967196"},
+                                          {token_bytes(Tokens(40, 0x0003012C)), "--token-dtype"}}) {
+    request = text_request(write_file(path("a.bin"), bytes));
+    CHECK_CONTAINS(error_of(targets), cause);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(text_is_read_in_the_named_encoding_or_refused) {
+  const auto read = [&](const std::string& bytes, const std::string& encoding) {
+    std::string text;
+    for (const TextLine& line : read_input_lines(write_file(path("a.txt"), bytes), encoding)) {
+      text += line.text + "|";
+    }
+    return text;
+  };
+  BOOST_CHECK_EQUAL(read("\uFEFFä b\r\nc\r\n", ""), "ä b|c|");
+  BOOST_CHECK_EQUAL(read("\xE4 b\rc\r", "cp1252"), "ä b|c|");
+  BOOST_CHECK_EQUAL(read("\xE4\xE0", "cp1251"), "да|");
+  BOOST_CHECK_EQUAL(read("\xE0 a", "cp1258"), "à a|");
+  BOOST_CHECK_EQUAL(read("plain", "cp1251"), "plain|");
+  BOOST_CHECK_EQUAL(read({"\xFE\xFF\0\xE4\0\r\0\n\0c", 10}, "utf-16"), "ä|c|");
+  BOOST_CHECK_EQUAL(read({"\xFF\xFE\xE4\0", 4}, "UTF-16LE"), "ä|");
+  // Characters and the converter's state cross the edges of blocks.
+  std::string expected = "a";
+  std::string shifted = "a\x1B$B";
+  for (int i = 0; i < 40000; ++i) {
+    expected += "東";
+    shifted += "El";
+  }
+  BOOST_CHECK(read(shifted, "iso-2022-jp") == expected + "|");
+
+  const auto refusal = [&](const std::string& bytes, const std::string& encoding) {
+    return error_of([&] { read(bytes, encoding); });
+  };
+  CHECK_CONTAINS(refusal("a\nb\n\xE4\n", ""),
+                 "line 3 is not UTF-8 text; name the file's --encoding");
+  CHECK_CONTAINS(refusal(std::string(70000, '\n') + "\xE2\x82", ""), "line 70001");
+  CHECK_CONTAINS(refusal({"a\0b\0", 4}, ""), "--encoding");
+  CHECK_CONTAINS(refusal({"\xFF\xFEx\0", 4}, ""), "--encoding");
+  CHECK_CONTAINS(refusal({"x\0\n\0y", 5}, "utf-16le"), "line 2 is not utf-16le text");
+  CHECK_CONTAINS(refusal("ä", "cp1252"), "is UTF-8, but --encoding is cp1252");
+  CHECK_CONTAINS(refusal("a", "klingon"), "iconv -l");
 }
 
 BOOST_AUTO_TEST_CASE(lines_and_characters_survive_the_edges_of_chunks) {
@@ -153,7 +227,7 @@ BOOST_AUTO_TEST_CASE(lines_and_characters_survive_the_edges_of_chunks) {
         lines[i] += parts[random.below(trial % 2 == 0 ? 6 : 4)];
       }
     }
-    const auto read = read_input_lines(write_file(path("a.txt"), join(lines, "\r\n"))).lines;
+    const auto read = read_input_lines(write_file(path("a.txt"), join(lines, "\r\n")), "");
     BOOST_CHECK(std::ranges::equal(read, lines, {}, &TextLine::text));
   }
 }
@@ -177,6 +251,108 @@ BOOST_AUTO_TEST_CASE(gpt2_merges_by_rank_within_words) {
                      i % 5 == 0 ? 1 + random.below(0xD000) : U"abc 's\n🙂"[random.below(8)]);
   }
   BOOST_CHECK(tokenizer->decode(tokenizer->encode(words)) == words);
+}
+
+// The bars are where Hugging Face's tokenizers 0.23 splits these texts for openai-community/gpt2.
+BOOST_AUTO_TEST_CASE(gpt2_splits_every_script_as_hugging_face_does) {
+  const std::vector<std::string> cases = {
+      "we|'re| sure| it|'ll| DO|'|S| x|''|s| | 1|,|234|.|5|%|\n\n| end|  ",
+      "नमस|्|त|े| द|ु|न|ि|य|ा| १२३",
+      "மழ|ை| ப|ெ|ய|்|க|ி|றத|ு",
+      "สว|ั|สด|ี|คร|ั|บ| ๑๒",
+      "\u0645|\u064E|\u0631|\u0652|\u062D|\u064E|\u0628|\u064B|\u0627| \u0661\u0662\u0663|x",
+      "\u05E9|\u05B8\u05C1|\u05DC\u05D5|\u05B9|\u05DD",
+      "東京は|2024|年|、|Ⅻ|章|〇",
+      "한국어| ㉠| Привет| ёж",
+      "e|\u0301|te|\u0301| Ⓐ|b| x|²½",
+      "👩\u200D🔬| ok|🇩🇪",
+      "a|\u00A0|\u00A0|b|\u3000| c|\u180E\u180E|d|\u2028|e|\034\034|f|\013|\013|g",
+      "𑼄𑼅|'s| 𑽐|!|𱍐"};
+  data::Gpt2Words words;
+  for (const std::string& expected : cases) {
+    std::string whole = expected;
+    std::erase(whole, '|');
+    std::vector<std::string> found;
+    for (std::string_view rest = whole; !rest.empty(); rest.remove_prefix(found.back().size())) {
+      found.emplace_back(words.first(rest));
+    }
+    BOOST_CHECK_EQUAL(join(found, "|"), expected);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(gpt2_tokens_do_not_depend_on_the_edges_of_chunks) {
+  const auto tokenizer = data::gpt2_tokenizer("a a\nĠ a\n' l\n'l l\nĠ Ġ\nÂ ł\nÂł Ġ\n! <\n");
+  const std::vector<std::string> parts = {"a",      " ", "\n",     "'",       "l",
+                                          "\u00A0", "!", "<|endo", "ftext|>", "<|endoftext|>"};
+  RandomSequence random(1);
+  for (int trial = 0; trial < 100; ++trial) {
+    std::string whole;
+    std::string rest;
+    Tokens tokens;
+    for (int i = 0; i < 40; ++i) {
+      const std::string& part = parts[random.below(std::ssize(parts))];
+      whole += part;
+      std::string_view text = rest += part;
+      std::ranges::copy(tokenizer->encode_prefix(text), std::back_inserter(tokens));
+      rest = std::string(text);
+    }
+    std::ranges::copy(tokenizer->encode(rest), std::back_inserter(tokens));
+    BOOST_CHECK_MESSAGE(tokens == tokenizer->encode(whole), whole);
+  }
+  CHECK_CONTAINS(error_of([&] { tokenizer->encode("a\xF0"); }), "not valid UTF-8");
+}
+
+BOOST_AUTO_TEST_CASE(a_corpus_is_tokenised_once_and_its_cache_is_never_stale) {
+  namespace fs = std::filesystem;
+  DataRequest request = text_request(write_file(path("a.txt"), "one"));
+  request.cache_folder = path("cache");
+  Assets tokenizer = data::tokenizer_assets("gpt2", "a b");
+  int calls = 0;
+  const auto open = [&] {
+    return data::TokenCache(request, {path("a.txt")}, tokenizer, [&](data::SpooledFile& out) {
+      const std::string content = "tokens of " + read_file(path("a.txt"));
+      out.append(std::as_bytes(std::span(content)));
+      ++calls;
+    });
+  };
+  // Opens the corpus twice, as a job with a held-out part does. Returns how often it tokenised.
+  const auto job = [&] {
+    calls = 0;
+    for (const data::TokenCache& cache : {open(), open()}) {
+      cache.write();
+      BOOST_CHECK_EQUAL(cache.content()->text(0, 99), "tokens of " + read_file(path("a.txt")));
+    }
+    return calls;
+  };
+  const auto check_one_more = [&] {
+    BOOST_CHECK_EQUAL(job(), 1);
+    BOOST_CHECK_EQUAL(job(), 0);
+  };
+  check_one_more();
+  const std::string file = fs::directory_iterator(path("cache"))->path();
+  const std::string intact = read_file(file);
+  for (const std::string& damaged : {"T" + intact.substr(1), intact.substr(0, 40), std::string()}) {
+    write_file(file, damaged);
+    check_one_more();
+  }
+  write_file(file + ".partial", "half");
+  write_file(path("cache/my.tokens"), "a user's");
+  write_file(path("a.txt"), "two");
+  check_one_more();
+  tokenizer[tokenizer_asset] = "b c";
+  check_one_more();
+  request.recipe.reading.encoding = "cp1251";
+  check_one_more();
+  BOOST_CHECK_EQUAL(std::distance(fs::directory_iterator(path("cache")), {}), 2);
+  BOOST_CHECK_EQUAL(read_file(path("cache/my.tokens")), "a user's");
+
+  {
+    const data::TokenCache cache = open();
+    fs::remove_all(path("cache"));
+    BOOST_CHECK_EQUAL(cache.content()->text(0, 99), "tokens of two");
+  }
+  write_file(path("cache"), "no folder can be made here");
+  BOOST_CHECK_EQUAL(job(), 1);
 }
 
 BOOST_AUTO_TEST_CASE(buckets_keep_the_budget_and_hold_each_pair_once_an_epoch) {
