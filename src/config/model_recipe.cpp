@@ -28,7 +28,7 @@ std::vector<Setting> text_settings(TextRecipe& recipe) {
                       "width of a block's hidden layer (default: 4 x width)"),
       integer_setting(
           "context", recipe.context, {1, 1 << 20},
-          "tokens in a window (gpt: 1024) or in the longest sentence (transformer: 256)"),
+          "gpt: tokens in a window (default: 1024); transformer: leaves longer pairs out"),
       bias_setting(recipe.bias),
       word_setting("tokens", recipe.tokens, {"characters", "bytes", "ids"},
                    "gpt: how text is cut (default: characters; ids for .bin files)"),

@@ -165,7 +165,6 @@ void resolve_transformer(ModelRecipe& recipe) {
   TextRecipe& text = recipe.text;
   text.layers = text.layers > 0 ? text.layers : 6;
   text.width = text.width > 0 ? text.width : 512;
-  text.context = text.context > 0 ? text.context : 256;
   if (text.width % 2 != 0) {
     refuse("--width is {}, but positions need an even one", text.width);
   }

@@ -40,7 +40,9 @@ Workload workload_of(const TrainingPlan& plan) {
                        .floats = spec.parameter_floats,
                        .optimizer_slots = std::ssize(optimizer_slots(plan.recipe.optimizer))};
   if (counts_tokens(plan.recipe)) {
-    workload.longest_sentence = plan.recipe.model.text.context;
+    constexpr int64_t usual_limit = 256;
+    const int64_t context = plan.recipe.model.text.context;
+    workload.longest_sentence = context > 0 ? context : usual_limit;
   }
   const Graph graph = plan.model.graph(plan.largest_grain(), Mode::train);
   const double all_flops = count_flops(graph);

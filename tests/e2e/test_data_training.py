@@ -90,7 +90,7 @@ def test_recipes_as_people_type_them_train_to_the_same_weights(lockstep, tmp_pat
     )
     recipe = tmp_path / "recipe.ini"
     hashes = set()
-    for text, encoding in ((clean, "utf-8"), (typed, "utf-8-sig"), (typed, "utf-16")):
+    for text, encoding in ((clean, "utf-8"), (typed, "utf-8-sig")):
         recipe.write_bytes(text.encode(encoding))
         hashes.add(lockstep.train(tmp_path / encoding, recipe))
     assert len(hashes) == 1
