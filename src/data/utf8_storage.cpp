@@ -30,6 +30,16 @@ int64_t utf8_text_length(const Storage& text) {
   return offset;
 }
 
+bool is_ascii_text(const Storage& text) {
+  for (int64_t at = 0; at < text.size(); at += utf8_block_bytes) {
+    if (std::ranges::any_of(text.text(at, utf8_block_bytes),
+                            [](unsigned char byte) { return byte >= 0x80; })) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // The number of the line that holds the byte at `offset`. Lines end in LF, or else in CR.
 int64_t line_at(const Storage& text, int64_t offset) {
   int64_t feeds = 0;
@@ -43,9 +53,9 @@ int64_t line_at(const Storage& text, int64_t offset) {
 }
 
 [[noreturn]] void refuse_encoding(const std::string& path, int64_t line,
-                                  const std::string& encoding) {
-  refuse("{}, line {} is not {} text; name the file's --encoding, such as cp1252 or utf-16", path,
-         line, encoding);
+                                  const std::string& encoding, bool at_nul = false) {
+  refuse("{}, line {} is not {} text{}; name the file's --encoding, such as cp1252 or utf-16", path,
+         line, encoding, at_nul ? " (it has a NUL byte)" : "");
 }
 
 StoragePointer converted_to_utf8(const Storage& text, const std::string& path,
@@ -87,16 +97,7 @@ StoragePointer as_utf8(StoragePointer text, const std::string& path, const std::
     text = converted_to_utf8(*stored, path, encoding);
     // A run's --encoding also applies to its validation data, eval and predict. A code page takes
     // any bytes, and would garble UTF-8 without an error.
-    const auto is_ascii = [&] {
-      for (int64_t at = 0; at < stored->size(); at += utf8_block_bytes) {
-        if (std::ranges::any_of(stored->text(at, utf8_block_bytes),
-                                [](unsigned char byte) { return byte >= 0x80; })) {
-          return false;
-        }
-      }
-      return true;
-    };
-    if (utf8_text_length(*stored) == stored->size() && !is_ascii()) {
+    if (utf8_text_length(*stored) == stored->size() && !is_ascii_text(*stored)) {
       refuse(
           "{} is UTF-8, but --encoding is {}; give --encoding utf-8, and convert any files that "
           "are not",
@@ -104,7 +105,8 @@ StoragePointer as_utf8(StoragePointer text, const std::string& path, const std::
     }
   }
   if (const int64_t valid = utf8_text_length(*text); valid < text->size()) {
-    refuse_encoding(path, line_at(*text, valid), converts ? encoding : "UTF-8");
+    refuse_encoding(path, line_at(*text, valid), converts ? encoding : "UTF-8",
+                    text->text(valid, 1)[0] == '\0');
   }
   return text;
 }

@@ -244,9 +244,10 @@ def test_another_encoding_is_named_or_refused(lockstep, tmp_path):
 
 
 def test_the_cache_of_tokens_changes_no_bit(lockstep, tmp_path, recipe):
-    (tmp_path / "other.txt").write_text("a hat on a cat")
-    np.arange(17, dtype="<u4").repeat(2).tofile(tmp_path / "ids.bin")
-    data = f"{recipe['data']},{tmp_path}/ids.bin,{tmp_path}/other.txt"
+    (tmp_path / "a.txt").write_text("3 1 4 1 5 9 2 6\n" * 5)
+    np.arange(17, dtype="<u4").repeat(2).tofile(tmp_path / "b.bin")
+    (tmp_path / "c.txt").write_text("2 7 1 8\n" * 5)
+    data = f"{tmp_path}/a.txt,{tmp_path}/b.bin,{tmp_path}/c.txt"
     options = recipe | {"data": data, "held_out": 0.2, "steps": 3}
     expected = lockstep.train(tmp_path / "whole", **options)
     lockstep.train(tmp_path / "run", **options, stop_at_step=1)

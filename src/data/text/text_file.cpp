@@ -44,10 +44,23 @@ size_t chunk_length(std::string_view text) {
   return length;
 }
 
+StoragePointer open_text(const std::string& path, const std::string& encoding) {
+  const StoragePointer stored = open_storage(path);
+  try {
+    return as_utf8(stored, path, encoding);
+  } catch (const Error& error) {
+    if (stored->text(0, text_chunk_bytes).find('\0') == std::string::npos) {
+      throw;
+    }
+    refuse("{}. A file of tokens is named *.bin, and gpt reads raw bytes with --tokens bytes",
+           error.what());
+  }
+}
+
 }  // namespace
 
 void read_text_chunks(const std::string& path, const std::string& encoding, const TextSink& sink) {
-  const StoragePointer file = as_utf8(open_storage(path), path, encoding);
+  const StoragePointer file = open_text(path, encoding);
   const std::string start = file->text(0, text_chunk_bytes);
   const bool lone_returns_end_lines = start.find('\n') == std::string::npos;
   int64_t offset = start.starts_with(utf8_mark) ? std::ssize(utf8_mark) : 0;

@@ -206,8 +206,10 @@ void TokenStream::open_files(const DataRequest& request) {
   if (tokenizer_.empty()) {
     tokenizer_ = chosen_tokenizer(request, paths);
   }
-  const Assets any_ids = tokenizer_assets("ids", std::to_string(max_classes));
-  const Assets& assets = tokenizer_.empty() ? any_ids : tokenizer_;
+  // Decimal ids are parsed alike before and after their count is known, so that the cache's key
+  // stays the same. read() checks them against the vocabulary.
+  const bool has_ids = tokenizer_.empty() || tokenizer_.at(tokenizer_kind_asset) == "ids";
+  const Assets assets = has_ids ? tokenizer_assets("ids", std::to_string(max_classes)) : tokenizer_;
   if (assets.at(tokenizer_kind_asset) == "bytes") {
     for (const std::string& path : paths) {
       const StoragePointer bytes = open_storage(path);

@@ -118,7 +118,7 @@ BOOST_AUTO_TEST_CASE(bad_files_are_refused_with_the_cause) {
   CHECK_CONTAINS(refusal("a.bin", llmc_header(20240522, 1, 0)), "of the kind 20240522");
   CHECK_CONTAINS(refusal("a.bin", llmc_header(20240520, 1, 1) + "abcd"), "1 token of uint16");
   CHECK_CONTAINS(refusal("a.bin", "\x93NUMPY.."), "tofile()");
-  CHECK_CONTAINS(refusal("a.txt", counting_tokens(12)), "line 1 is not UTF-8 text");
+  CHECK_CONTAINS(refusal("a.txt", counting_tokens(12)), "named *.bin");
   CHECK_CONTAINS(refusal("a.txt", ""), "has 0 tokens");
 }
 
