@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "data/readers/readers.hpp"
-#include "data/tables/tables.hpp"
 
 namespace lockstep::data {
 namespace {
