@@ -1,6 +1,7 @@
 // A training session's data: opening it, and noticing that it has changed since the last job.
 
 #include <chrono>
+#include <filesystem>
 
 #include "lockstep/checkpoint/moved_run.hpp"
 #include "lockstep/checkpoint/run_folder.hpp"
@@ -8,6 +9,24 @@
 #include "session/same_samples.hpp"
 
 namespace lockstep {
+namespace {
+
+// A run would replace or rename an input that has the name of one of its own files.
+void refuse_inputs_in(const RunFolder& folder, const std::vector<std::string>& paths) {
+  namespace fs = std::filesystem;
+  std::error_code unreadable;
+  const RunFolder real_folder(fs::weakly_canonical(folder.path(), unreadable));
+  for (const std::string& path : paths) {
+    // The name goes first, because resolving a million paths is slow.
+    const bool may_clash =
+        path.ends_with(".h5") || path.ends_with(".jsonl") || path.ends_with(".ini");
+    if (may_clash && real_folder.reserves(fs::weakly_canonical(path, unreadable))) {
+      refuse("the run would overwrite its own data, {}; use another --out", path);
+    }
+  }
+}
+
+}  // namespace
 
 // Opens the data, builds the model, and takes the stamps of the data's files.
 void Session::open_inputs(const Recipe& recipe, const Inheritance& inherited) {

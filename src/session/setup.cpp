@@ -92,21 +92,6 @@ void check_ranks_agree(World& world, const TrainingPlan& plan, const std::string
   });
 }
 
-// A run would replace or rename an input that has the name of one of its own files.
-void refuse_inputs_in(const RunFolder& folder, const std::vector<std::string>& paths) {
-  namespace fs = std::filesystem;
-  std::error_code unreadable;
-  const RunFolder real_folder(fs::weakly_canonical(folder.path(), unreadable));
-  for (const std::string& path : paths) {
-    // The name goes first, because resolving a million paths is slow.
-    const bool may_clash =
-        path.ends_with(".h5") || path.ends_with(".jsonl") || path.ends_with(".ini");
-    if (may_clash && real_folder.reserves(fs::weakly_canonical(path, unreadable))) {
-      refuse("the run would overwrite its own data, {}; use another --out", path);
-    }
-  }
-}
-
 // Data-dependent initialisation: computes the tensors that rank 0 names in `wanted` from the run's
 // first grain, and writes them to `state` and to the device, which holds that state. Collective.
 void calibrate(const RankContext& context, const TrainingPlan& plan,

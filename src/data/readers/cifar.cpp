@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "data/readers/readers.hpp"
+#include "data/tables/tables.hpp"
 
 namespace lockstep::data {
 namespace {
