@@ -50,7 +50,11 @@ class Peer:
 
     def __init__(self, device: str, recipe: dict[str, str], layout: Layout, channels_last: bool):
         self.name = f"{layout}{', DDP' * (layout.ranks > 1)}{', channels_last' * channels_last}"
-        command = [sys.executable, str(ROOT / "scripts/reference/torch_peer.py"), json.dumps(recipe)]
+        command = [
+            sys.executable,
+            str(ROOT / "scripts/reference/torch_peer.py"),
+            json.dumps(recipe),
+        ]
         command += ["--device", device, "--ranks", str(layout.ranks)]
         command += ["--threads", str(layout.threads), *["--channels-last"] * channels_last]
         launched = time.perf_counter()

@@ -1,4 +1,4 @@
-"""PyTorch's float64 results for the text models. scripts/reference/make_text_fixture.py makes them."""
+"""PyTorch's float64 results for the text models, from scripts/reference/make_text_fixture.py."""
 
 import json
 
