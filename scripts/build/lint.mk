@@ -47,6 +47,8 @@ check-python: lint-tools
 # In return, a name that is private to a file must be unique in its folder.
 TIDY_FOLDERS := $(patsubst %/,%,$(sort $(dir $(call find,src tests,*.cpp))))
 TIDY_SOURCES = $(wildcard $*/*.cpp $*/*.cu)
+# A back end's program.cpp calls every kernel, so it must follow their definitions.
+TIDY_ORDER = $(filter-out %/program.cpp,$(TIDY_SOURCES)) $(filter %/program.cpp,$(TIDY_SOURCES))
 ifdef NO_CUDA
 TIDY_FOLDERS := $(filter-out tests/backend/cuda tests/cuda_double,$(TIDY_FOLDERS))
 $(BUILD)/tidy/src/backend/cuda: TIDY_SOURCES = src/backend/cuda/absent.cpp
@@ -62,6 +64,6 @@ check-tidy: $(addprefix $(BUILD)/tidy/,$(TIDY_FOLDERS))
 $(BUILD)/tidy/%: always
 	@mkdir -p $(@D)
 	@echo "clang-tidy $*"
-	@printf '#include "%s"  // NOLINT(bugprone-suspicious-include)\n' $(TIDY_SOURCES) > $@.cpp
+	@printf '#include "%s"  // NOLINT(bugprone-suspicious-include)\n' $(TIDY_ORDER) > $@.cpp
 	@$(CLANG_TIDY) --quiet --config-file=.clang-tidy $@.cpp -- -I. $(PREPROCESS) $(TEST_CPPFLAGS) \
 		$(CUDA_CPPFLAGS) $(VERSION_FLAGS) $(TIDY_FLAGS) -fno-caret-diagnostics

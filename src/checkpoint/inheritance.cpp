@@ -179,7 +179,7 @@ Inheritance inherit_from_weights(World& world, Recipe& recipe) {
   });
   broadcast_record(world, inherited);
   keep_inherited_options(inherited.recipe, recipe);
-  return {inherited.assets, inherited.schema};
+  return {inherited.assets, inherited.schema, true};
 }
 
 void keep_inherited_options(const Recipe& stored, Recipe& recipe) {

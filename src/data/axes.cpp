@@ -95,14 +95,18 @@ std::optional<bool> shape_says_channels_last(const Shape& sample) {
 }
 
 // Later files may have images of another size, but have the channels of the training data.
-std::optional<bool> schema_says_channels_last(const Shape& sample, const Field* trained) {
+std::optional<bool> schema_says_channels_last(const Shape& sample, const DataRequest& request) {
+  const Field* trained = find_field(request.schema, samples_field);
   if (trained == nullptr || trained->shape.size() != sample.size()) {
     return std::nullopt;
   }
   const bool fits_first = sample.front() == trained->shape[0];
   const bool fits_last = sample.back() == trained->shape[0];
   if (fits_first && fits_last) {
-    return !trained->axes.empty() && trained->axes.find('c') > trained->axes.find('w');
+    // Another run's files, or files without names for their arrays, say nothing about these.
+    const bool is_known = !request.is_from_other_run && !(trained->axes + trained->array).empty();
+    return is_known ? std::optional(trained->axes.find('c') > trained->axes.find('w'))
+                    : std::nullopt;
   }
   return fits_first || fits_last ? std::optional(fits_last) : std::nullopt;
 }
@@ -122,7 +126,7 @@ size_t channel_position(const Array& array, const std::vector<int>& axes, const 
   if (const auto named = named_channel_position(dimensions_of(array, request), axes)) {
     return *named;
   }
-  std::optional<bool> are_last = schema_says_channels_last(sample, trained);
+  std::optional<bool> are_last = schema_says_channels_last(sample, request);
   are_last = are_last ? are_last : shape_says_channels_last(sample);
   if (!are_last) {
     const auto layout = [&](std::string letters) { return letters.insert(axes[0], "n"); };

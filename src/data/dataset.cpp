@@ -70,7 +70,13 @@ class ArrayDataset final : public DatasetBase {
               .output_shape();
     }
     found.schema[0].shape = model_shape;
-    const Field& last = found.schema.back();
+    Field& last = found.schema.back();
+    // A mask may come with or without an axis for its one channel.
+    if (const Field* trained = find_field(request.schema, targets_field);
+        trained != nullptr && last.role == Role::target && !trained->shape.empty() &&
+        !is_label(last) && equal_when_squeezed(last.shape, trained->shape)) {
+      last.shape = trained->shape;
+    }
     if (last.role == Role::target && is_integer(last.dtype) && transforms_.back().follows_crop() &&
         geometry_.pads() && !cross_entropy_ && !last.void_label) {
       refuse(

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "data/array.hpp"
+#include "lockstep/formats/decode.hpp"
 
 namespace lockstep::data {
 
@@ -63,6 +64,16 @@ class Rows {
   int64_t row_bytes_ = 0;
   int64_t slab_rows_ = 1;
 };
+
+// The values of some rows, converted from their stored dtype.
+template <class Number>
+std::vector<Number> read_decoded(const Rows& rows, int64_t first, int64_t count) {
+  std::vector<Number> numbers(count * element_count(rows.shape()));
+  std::vector<std::byte> stored(numbers.size() * byte_size(rows.dtype()));
+  rows.read(first, count, stored.data());
+  decode(rows.dtype(), stored.data(), std::span(numbers));
+  return numbers;
+}
 
 // {0, 1, ..., count - 1}
 std::vector<int> axes_in_order(size_t count);

@@ -57,15 +57,23 @@ double divisor_like(const Field& trained, const Field& field, const StoredRange&
   }
   const bool is_fraction = range.low >= 0 && range.high <= 1;
   const bool were_fractions = trained.low >= 0 && trained.high <= 1;
+  const double trained_high = trained.high * trained.divisor;
   const std::string doubt =
       fmt::format("but the model was trained on {} values from {:.4g} to {:.4g}",
-                  dtype_name(*trained.stored_dtype), trained.low * trained.divisor,
-                  trained.high * trained.divisor);
+                  dtype_name(*trained.stored_dtype), trained.low * trained.divisor, trained_high);
+  // Raw pixels for a model that learned fractions, and the reverse.
+  const bool is_raw = were_fractions && range.high >= 128;
+  const bool is_scaled = trained.high >= 128 && field.shape.size() > 1 && is_fraction &&
+                         range.high > 0 && is_float(field.stored_dtype.value());
+  if (trained.divisor == 1 && own == 1 && (is_raw || is_scaled) &&
+      (field.role == Role::input || field.shape.size() > 1)) {
+    refuse_scale(field, range, place, doubt);
+  }
   if (field.stored_dtype == trained.stored_dtype) {
     // Masks and binary images are saved as 0 and 1 as often as 0 and 255.
-    const bool is_other_convention = trained.divisor == 1
-                                         ? were_fractions && range.high == full_byte
-                                         : range.high == 1 && field.divisor == 0;
+    const bool is_other_convention =
+        trained.divisor == 1 ? were_fractions && range.high == full_byte
+                             : range.high == 1 && field.divisor == 0 && trained_high > 1.5;
     if (is_bytes(field) && is_other_convention) {
       refuse_scale(field, range, place, doubt);
     }
@@ -93,6 +101,14 @@ double divisor_like(const Field& trained, const Field& field, const StoredRange&
   return trained.divisor;
 }
 
+// The run's own --divide-by was for its integers, and not for a copy that is divided already.
+bool is_divided_copy(const Field& field, const StoredRange& range, const Field* trained,
+                     double stated) {
+  return trained != nullptr && stated == trained->divisor && field.columns.empty() &&
+         is_integer(trained->stored_dtype.value_or(DType::f32)) &&
+         is_float(field.stored_dtype.value()) && range.low >= 0 && range.high <= 1;
+}
+
 }  // namespace
 
 void choose_divisor(Field& field, const StoredRange& range, const Field& samples,
@@ -110,7 +126,7 @@ void choose_divisor(Field& field, const StoredRange& range, const Field& samples
     }
     field.divisor = 1;
   } else if (stated > 0) {
-    field.divisor = stated;
+    field.divisor = is_divided_copy(field, range, trained, stated) ? 1 : stated;
   } else if (request.use != DataUse::packing) {
     field.divisor = trained != nullptr ? divisor_like(*trained, field, range, place)
                                        : divisor_from_data(field, range, samples, request, place);

@@ -4,16 +4,14 @@
 #include <cmath>
 #include <filesystem>
 #include <fstream>
-#include <map>
-#include <set>
 #include <utility>
 
 #include "data/axes.hpp"
 #include "data/order.hpp"
 #include "data/readers/image_files.hpp"
+#include "data/tables/roles.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/formats/decode.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
@@ -37,15 +35,6 @@ Shape sample_shape(const Rows& inputs, const FileContents& contents, const Shape
   return shape.empty() || is_grey_image ? batched(1, shape) : shape;
 }
 
-template <class Number>
-std::vector<Number> read_decoded(const Rows& rows, int64_t first, int64_t count) {
-  std::vector<Number> numbers(count * element_count(rows.shape()));
-  std::vector<std::byte> stored(numbers.size() * byte_size(rows.dtype()));
-  rows.read(first, count, stored.data());
-  decode(rows.dtype(), stored.data(), std::span(numbers));
-  return numbers;
-}
-
 [[noreturn]] void refuse_non_integer(const Field& field, const std::string& place, int64_t index,
                                      double value) {
   if (field.role == Role::target) {
@@ -60,15 +49,49 @@ std::vector<Number> read_decoded(const Rows& rows, int64_t first, int64_t count)
       place, index, value);
 }
 
-// Whether each class is named after its label, as the folders "0" to "9" are.
-bool are_own_labels(const std::vector<std::string>& classes, int64_t label) {
-  return std::ranges::all_of(classes,
-                             [&](const auto& name) { return name == std::to_string(label++); });
+// What a packed file records of its original's field; all defaults for any other file.
+const Field& original_of(const FileContents& contents, const std::string& name) {
+  static const Field none;
+  const Field* found = find_field(contents.packed_from, name);
+  return found != nullptr ? *found : none;
+}
+
+// A table's reader finds its targets by name, but a packed file's are fixed.
+void check_packed_targets(const FileContents& contents, const std::vector<Column>& wanted,
+                          const Names& stated) {
+  const Names found = names_of(contents.target_columns);
+  const auto matches = [&](const Names& names) {
+    return std::ranges::equal(found, names, {}, folded_name, folded_name);
+  };
+  if (!contents.packed_from.empty() && !found.empty() && !names_of(wanted).empty() &&
+      !matches(names_of(wanted)) && !matches(stated)) {
+    refuse("{} holds the targets {} in place of {}; pack it again with these as --label-column",
+           contents.targets->header.place, name_list(found), name_list(names_of(wanted)));
+  }
+}
+
+// The labels of a packed file are shifted already, which the model's were not.
+void check_packed_offset(const FileContents& contents, const DataRequest& request) {
+  const int64_t applied = original_of(contents, targets_field).label_offset;
+  const Field* trained = find_field(request.schema, targets_field);
+  if (contents.is_offset_applied && trained != nullptr && trained->classes.empty() &&
+      applied != request.recipe.reading.label_offset && applied > trained->label_offset &&
+      trained->low >= static_cast<double>(applied - trained->label_offset)) {
+    refuse(
+        "{} was packed with --label-offset {}, but the model was trained with {}; pack it again "
+        "with that",
+        contents.targets->header.place, applied, trained->label_offset);
+  }
 }
 
 }  // namespace
 
-Source::Source(const DataRequest& request) : classes_(request.classes) {
+Source::Source(DataRequest request) : classes_(request.classes) {
+  Names& gap_marks = request.recipe.reading.missing_values;
+  if (const Field* trained = find_field(request.schema, samples_field);
+      trained != nullptr && gap_marks.empty()) {
+    gap_marks = trained->missing_values;
+  }
   caches_.resize(request.extra_inputs.size() + 2);
   std::ranges::generate(caches_, [] { return std::make_shared<SlabCache>(); });
   std::vector<FileContents> files = open_files(request);
@@ -130,17 +153,21 @@ void Source::add_field(Shard& shard, Field field, Rows rows) {
 
 void Source::add_samples(Shard& shard, const std::vector<int>& axes, const DataRequest& request) {
   const FileContents& contents = shard.contents;
+  const Field& original = original_of(contents, samples_field);
   Rows rows(contents.inputs, axes, caches_[0]);
   Field field = {.name = samples_field,
                  .dtype = is_integer(request.input_dtype) ? DType::i32 : DType::f32,
                  .shape = sample_shape(rows, contents, request.recipe.reading.sample_shape),
-                 .array = contents.input_name,
-                 .axes = axis_letters(axes),
+                 .array = original.array + contents.input_name,
+                 .axes = original.axes + axis_letters(axes),
                  .divisor = contents.divisor};
   if (shards_.empty()) {
     field.columns = contents.columns;
+    const Names& gap_marks = request.recipe.reading.missing_values;
+    field.missing_values = gap_marks.empty() ? original.missing_values : gap_marks;
+    field.image_size = field.shape.size() == 3 ? Shape{field.shape[1], field.shape[2]} : Shape();
     info_.notes = contents.notes;
-    if (!field.axes.empty()) {
+    if (!std::ranges::is_sorted(axes)) {
       info_.notes.push_back("stored as " + shape_text(contents.inputs->logical_shape()));
     }
   }
@@ -180,16 +207,24 @@ void Source::add_targets(Shard& shard, const std::vector<int>& sample_axes,
   const std::vector<int> axes = target_axes(contents, sample_axes, request);
   Rows rows(contents.targets, axes, caches_.back());
   const Shape& stored = rows.shape();
+  const Field& original = original_of(contents, targets_field);
+  if (!shards_.empty()) {
+    check_packed_targets(contents, info_.fields.back().columns, {});
+  } else if (!request.is_for_training()) {
+    check_packed_targets(contents, trained_columns(request, targets_field), options.label_columns);
+  }
+  check_packed_offset(contents, request);
   const bool are_labels = request.targets == TargetKind::classes;
   Field field = {.name = targets_field,
                  .role = Role::target,
                  .dtype = are_labels || request.integer_targets ? DType::i32 : DType::f32,
-                 .array = contents.target_name,
-                 .axes = axis_letters(axes),
+                 .array = original.array + contents.target_name,
+                 .axes = original.axes + axis_letters(axes),
                  .columns = contents.target_columns,
                  .divisor = contents.target_divisor};
   if (are_labels || request.cross_entropy) {
-    field.label_offset = options.label_offset != 0 ? options.label_offset : contents.label_offset;
+    field.label_offset = options.label_offset != 0 ? options.label_offset : original.label_offset;
+    field.void_label = original.void_label;
   }
   if (options.void_label != no_void_label) {
     const bool packs_labels = are_labels && request.use == DataUse::packing;
@@ -197,6 +232,9 @@ void Source::add_targets(Shard& shard, const std::vector<int>& sample_axes,
       refuse("--void-label is for cross-entropy, or for a mask of labels; leave it out");
     }
     field.void_label = options.void_label;
+  } else if (const Field* trained = find_field(request.schema, targets_field);
+             trained != nullptr && are_labels && !field.void_label) {
+    field.void_label = trained->void_label;
   }
   if (are_labels) {
     if (!equal_when_squeezed(stored, {element_count(stored)})) {
@@ -212,56 +250,6 @@ void Source::add_targets(Shard& shard, const std::vector<int>& sample_axes,
     field.shape = stored.empty() ? Shape{1} : stored;
   }
   add_field(shard, std::move(field), std::move(rows));
-}
-
-// Each file numbers its class names in its own way. The classes are numbered by the model's list if
-// there is one, and else by the sorted union of the names.
-void Source::resolve_class_names(const DataRequest& request) {
-  std::set<std::string> found;
-  for (const Shard& shard : shards_) {
-    if (shard.contents.class_names.empty() != shards_[0].contents.class_names.empty()) {
-      refuse("of {} and {}, one names its classes and the other numbers them",
-             shards_[0].rows[0].place(), shard.rows[0].place());
-    }
-    found.insert(shard.contents.class_names.begin(), shard.contents.class_names.end());
-  }
-  std::vector<std::string>& names = info_.fields.back().classes;
-  names = class_names(request.schema);
-  const bool model_has_names = !names.empty();
-  if (model_has_names && found.empty() && request.use == DataUse::training && classes_ == 0 &&
-      !are_own_labels(names, info_.fields.back().label_offset)) {
-    refuse(
-        "{} numbers its classes, but the weights were trained on {}; give --classes {} if the "
-        "labels count these in order, or for other classes --init-from with --replace-head",
-        request.recipe.path, name_list(names), names.size());
-  }
-  if (names.empty()) {
-    names.assign(found.begin(), found.end());
-    sort_class_names(names);
-  }
-  // If the model has no names, a set that lacks a class would be numbered differently from it.
-  const bool must_be_complete = request.use == DataUse::evaluation && !model_has_names;
-  if (classes_ > 0 && !found.empty() &&
-      (must_be_complete ? std::ssize(names) != classes_ : std::ssize(names) > classes_)) {
-    refuse("{} has {} ({}), but the model has {}", request.recipe.path,
-           counted(std::ssize(names), "class"), name_list(names), classes_);
-  }
-  std::map<std::string, int32_t> index;
-  for (const std::string& name : names) {
-    index.emplace(name, static_cast<int32_t>(index.size()));
-  }
-  for (Shard& shard : shards_) {
-    for (const std::string& name : shard.contents.class_names) {
-      if (!index.contains(name)) {
-        refuse("{} has the class {}, which the model was not trained on; its classes are {}{}",
-               shard.rows[0].place(), excerpt(name), name_list(names),
-               request.use == DataUse::training
-                   ? ". For other classes, start a new run with --init-from and --replace-head"
-                   : "");
-      }
-      shard.class_of_label.push_back(index[name]);
-    }
-  }
 }
 
 const Source::Shard& Source::shard_of(int64_t row) const {
@@ -331,53 +319,6 @@ void Source::read_labels(int64_t first, std::span<int32_t> out) const {
           out[done + i] = label_of(shard, row + i, std::span(stored).subspan(i * width, width));
         }
       });
-}
-
-// `stored` is a row's target: one-hot, an index into the file's class names, or a plain label.
-int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double> stored) const {
-  const auto place = [&] { return place_of(shard.contents, shard.rows.back(), row); };
-  const Field& field = info_.fields.back();
-  const bool is_one_hot = stored.size() > 1;
-  const bool is_named = !is_one_hot && !shard.class_of_label.empty();
-  const auto one = std::ranges::find(stored, 1);
-  if (is_one_hot &&
-      (one == stored.end() || std::ranges::count(stored, 0) != std::ssize(stored) - 1)) {
-    refuse(
-        "{}: the {} targets are not one-hot (a single 1 among zeros); for regression use --loss "
-        "mse",
-        place(), stored.size());
-  }
-  const double value = is_one_hot ? static_cast<double>(one - stored.begin()) : stored[0];
-  const bool is_plain = !is_one_hot && !is_named && !shard.contents.is_offset_applied;
-  const int64_t offset = is_plain ? field.label_offset : 0;
-  if (field.void_label && !is_one_hot && !is_named) {
-    const int64_t stored_void = *field.void_label - (field.label_offset - offset);
-    // `pack` writes a void label as -1.
-    if (value == static_cast<double>(stored_void) || (value == -1 && offset == 0)) {
-      return -1;
-    }
-  }
-  const int64_t model_classes = classes_ > 0 ? classes_ : max_classes;
-  const int64_t classes = is_named ? std::ssize(shard.class_of_label) : model_classes;
-  if (!std::isfinite(value) || value != std::trunc(value)) {
-    refuse("{}: the label is {}, but must be a whole number{}", place(), value,
-           std::isfinite(value) ? "; for regression use --loss mse" : "");
-  }
-  const double label = value - static_cast<double>(offset);
-  if (label < 0) {
-    refuse(
-        "{}: the label is {}, but labels start at {}; give the lowest label as --label-offset, "
-        "or as --void-label if it marks samples without a class",
-        place(), value, offset);
-  }
-  if (label >= static_cast<double>(classes)) {
-    refuse("{}: the label is {}, but {} have the labels {} to {}; {}", place(), value,
-           counted(classes, "class"), offset, offset + classes - 1,
-           offset == 0 ? "if the labels start at 1, pass --label-offset 1, or else check --classes"
-                       : "check --label-offset and --classes");
-  }
-  const auto index = static_cast<int32_t>(label);
-  return is_named ? shard.class_of_label[index] : index;
 }
 
 void Source::prefetch(int64_t row) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -38,7 +39,7 @@ inline bool is_label(const Field& field) {
 // `field` is an index into SourceInfo::fields. Reading is safe from several threads at once.
 class Source {
  public:
-  explicit Source(const DataRequest& request);
+  explicit Source(DataRequest request);
 
   const SourceInfo& info() const { return info_; }
 
@@ -75,16 +76,21 @@ class Source {
   void add_extra_input(Shard& shard, const Field& wanted, const std::vector<int>& sample_axes,
                        const DataRequest& request);
   void add_targets(Shard& shard, const std::vector<int>& sample_axes, const DataRequest& request);
+
+  // labels.cpp
   void resolve_class_names(const DataRequest& request);
+  void match_numbers_to_names();
+  int32_t label_of(const Shard& shard, int64_t row, std::span<const double> stored) const;
+
   const Shard& shard_of(int64_t row) const;
   template <class Visit>
   void for_each_run(int64_t first, int64_t count, const Visit& visit) const;
-  int32_t label_of(const Shard& shard, int64_t row, std::span<const double> stored) const;
 
   SourceInfo info_;
   int64_t classes_;                                 // 0 if the model leaves the number to the data
   std::vector<std::shared_ptr<SlabCache>> caches_;  // by field
   std::vector<Shard> shards_;
+  std::map<double, int32_t> class_of_number_;  // where the labels are the names of the classes
 };
 
 }  // namespace lockstep::data

@@ -7,7 +7,7 @@
 namespace lockstep {
 
 // These member names are the JSON keys. A renamed member would lose its stored value.
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Column, name, categories, has_gaps, fill)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Column, name, categories, has_gaps, fill, unit)
 
 namespace {
 
@@ -29,6 +29,8 @@ nlohmann::json field_json(const Field& field) {
                          {"axes", field.axes},
                          {"stored_dtype", nullptr},
                          {"columns", field.columns},
+                         {"missing_values", field.missing_values},
+                         {"image_size", field.image_size},
                          {"tokenizer", field.tokenizer},
                          {"divisor", field.divisor},
                          {"classes", field.classes},
@@ -54,6 +56,8 @@ Field parse_field(const nlohmann::json& keys, const std::string& origin) {
   keys.at("array").get_to(field.array);
   keys.at("axes").get_to(field.axes);
   keys.at("columns").get_to(field.columns);
+  keys.at("missing_values").get_to(field.missing_values);
+  keys.at("image_size").get_to(field.image_size);
   keys.at("tokenizer").get_to(field.tokenizer);
   keys.at("divisor").get_to(field.divisor);
   keys.at("classes").get_to(field.classes);

@@ -89,6 +89,7 @@ TrainingPlan open_plan(const Recipe& recipe, Inheritance inherited,
   add_model_assets(recipe.model, inherited.assets);
   DataRequest request = request_for(recipe, inherited.assets, DataUse::training);
   request.schema = std::move(inherited.schema);
+  request.is_from_other_run = inherited.is_from_other_run;
   request.cache_folder = cache_folder;
   return make_plan(recipe, open_dataset(request), std::move(inherited.assets));
 }

@@ -110,6 +110,20 @@ BOOST_AUTO_TEST_CASE(later_data_comes_out_on_the_scale_of_the_training_data) {
   CHECK_CONTAINS(refusal(later(row(Bytes{0, 255}), schema_of(row(Bytes{0, 1})))), "--divide-by");
 }
 
+BOOST_AUTO_TEST_CASE(raw_pixels_and_fractions_are_not_taken_for_each_other) {
+  const auto image = [&](float high) { return pair({1, 1, 2}, Numbers{0, high}, {1}, Numbers{0}); };
+  const Schema fractions = schema_of(image(1));
+  CHECK_CONTAINS(refusal(later(image(250), fractions)), "--divide-by");
+  const Schema raw = schema_of(image(250));
+  CHECK_CONTAINS(refusal(later(image(0.9F), raw)), "--divide-by");
+
+  const OptionList stated = {{"divide-by", "255"}};
+  const Schema dark = schema_of(row(Bytes{0, 51}, stated));
+  BOOST_CHECK((x_of(later(row(Numbers{0, 0.2F}, stated), dark)) == Numbers{0, 0.2F}));
+  const Schema divided_flags = schema_of(row(Bytes{0, 1}, stated));
+  BOOST_CHECK((x_of(later(row(Bytes{0, 1}), divided_flags)) == Numbers{0, 1 / 255.0F}));
+}
+
 BOOST_AUTO_TEST_CASE(byte_targets_are_scaled_only_where_they_are_images) {
   const Bytes image = {0, 51, 204, 255};
   BOOST_CHECK((y_of<float>(pair({1, 2, 2}, image, {1, 2, 2}, image)) == Numbers{0, 0.2F, 0.8F, 1}));

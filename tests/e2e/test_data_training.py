@@ -78,7 +78,8 @@ def test_tables_as_people_save_them_train_to_the_same_weights(lockstep, tmp_path
         data = tmp_path / f"{name}.csv"
         data.write_bytes(content)
         column = "last" if name == "no-header" else None
-        hashes.add(lockstep.train(tmp_path / name, data=data, label_column=column, **MLP))
+        options = {"label_column": column, "encoding": "utf-16" if name == "unicode-text" else None}
+        hashes.add(lockstep.train(tmp_path / name, data=data, **options, **MLP))
     assert len(hashes) == 1
 
 

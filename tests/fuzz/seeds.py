@@ -59,7 +59,7 @@ def arrays():
 def csv():
     yield b"\0a,b,label\n1,2.5,cat\n-3,4e2,dog\n"
     yield b'\0\xef\xbb\xbfTitle;;\r\n;;\r\n"a";b;Class\r\n1,5;2;0\r\n# note\r\n1,234;+4;1\r\n'
-    yield b"\4" + "1\t2\t\u00e9\n3\t4\tb\n".encode("utf-16")
+    yield b"\4" + "1\t2\t\u00e9\n3\t4\tb\n".encode()
     yield b"\x16# a b c\n1,234.5  2 3\n4 5 6\n"
     yield b'\x80,a,b,target\n0,1,2,"1"\n1,3,4,cat\n'
 
@@ -94,7 +94,7 @@ def recipe():
     yield b'[data]\r\ndata = "a\\x20b" # c\r\nMean: [0.5, 1e-1]\r\n--shuffle\r\nlr = 0.1\r\n'
     yield b"augment = flip,pad-crop:2\ncrop-size = 2x3\ndata-layout = nhwc\nchannels = 3\n"
     yield b"augment = resized-crop:0.5\nlabel-column = a, b\ndecimal = comma\nlabel-offset = -1\n"
-    yield "time-limit = 1:30:00\nhidden = (5,6)\nsample-shape = 1x2x3\n".encode("utf-16")
+    yield "time-limit = 1:30:00\nhidden = (5,6)\nsample-shape = 1x2x3\n".encode("utf-8-sig")
     yield b"data = Make*:x, Makefile+b ,src\n"
     yield b"time-limit = 10m\nsynthetic-samples = 1e5\nhidden = 3,4\n"
 

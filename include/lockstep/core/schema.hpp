@@ -21,7 +21,8 @@ struct Column {
   std::string name;                     // as the header spells it; empty without a header
   std::vector<std::string> categories;  // empty for a column of numbers
   bool has_gaps = false;
-  double fill = 0;  // replaces a missing number
+  double fill = 0;   // replaces a missing number
+  std::string unit;  // "%", "date" or a currency's sign, where the cells have one
 
   int64_t features() const;
   bool operator==(const Column&) const = default;
@@ -42,8 +43,10 @@ struct Field {
   // Unset in a schema that was migrated from checkpoint formats 1 and 2. Those recorded only the
   // shapes, the names of the classes and, in lower case, the names of the columns.
   std::optional<DType> stored_dtype;
-  std::vector<Column> columns;  // of a table, in the order of their features
-  std::string tokenizer;        // its kind, for text; the run's assets hold its vocabulary
+  std::vector<Column> columns;              // of a table, in the order of their features
+  std::vector<std::string> missing_values;  // the cells that marked a gap, if they were stated
+  Shape image_size;                         // {height, width} before any crop
+  std::string tokenizer;  // its kind, for text; the run's assets hold its vocabulary
 
   // ---- From a stored number to the model's. --mean and --std follow, and are in the recipe.
   double divisor = 1;

@@ -51,7 +51,8 @@ struct DataRequest {
   // What the model was trained on, by this run or by that of --init-from; empty for a new model.
   // Its columns, categories, classes and scaling then hold for this data too.
   Schema schema;
-  Assets assets;  // such as the vocabulary of a run that has begun
+  bool is_from_other_run = false;  // the schema is that of --init-from
+  Assets assets;                   // such as the vocabulary of a run that has begun
   // Where an earlier job of the run may have left work that is slow to repeat; empty for nowhere.
   std::string cache_folder;
 

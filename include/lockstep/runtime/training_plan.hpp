@@ -26,6 +26,7 @@ TrainingPlan make_plan(Recipe recipe, std::unique_ptr<Dataset> data, Assets asse
 struct Inheritance {
   Assets assets;
   Schema schema;
+  bool is_from_other_run = false;
 };
 
 // Opens the recipe's data first. For `cache_folder`, see DataRequest.

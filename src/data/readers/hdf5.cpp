@@ -45,7 +45,8 @@ FileContents read_packed(hid_t file, const StoragePointer& storage, const std::s
     }
     return contents;
   }
-  const Schema schema = parse_schema(hdf5::read_text(open_hdf5_dataset(file, "schema")), path);
+  const Schema& schema = contents.packed_from =
+      parse_schema(hdf5::read_text(open_hdf5_dataset(file, "schema")), path);
   if (const Field* samples = find_field(schema, samples_field)) {
     contents.columns = samples->columns;
     contents.divisor = samples->divisor;
@@ -53,7 +54,6 @@ FileContents read_packed(hid_t file, const StoragePointer& storage, const std::s
   if (const Field* targets = find_field(schema, targets_field)) {
     contents.target_columns = targets->columns;
     contents.target_divisor = targets->shape.empty() ? 0 : targets->divisor;
-    contents.label_offset = targets->label_offset;
   }
   return contents;
 }

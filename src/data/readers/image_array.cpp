@@ -89,7 +89,8 @@ SetFormat choose_format(const Paths& images, const std::string& place, const Dat
   }
   const Pixels pixels = reads_raw_pixels(request) ? Pixels::raw : Pixels::shown;
   SetFormat format = {widest_format(images, pixels, channels == 0), pixels};
-  if (const Field* trained = find_field(request.schema, samples_field)) {
+  const Field* trained = find_field(request.schema, samples_field);
+  if (trained != nullptr) {
     format.dtype = depth_for_model(format.dtype, *trained, place, request);
     const bool was_colour = trained->shape.size() == 3 && trained->shape[0] == 3;
     if (was_colour && format.shape[0] == 1 && options.sample_shape.empty()) {
@@ -100,6 +101,10 @@ SetFormat choose_format(const Paths& images, const std::string& place, const Dat
   if (size.empty() && request.recipe.crop_size.empty() && model.size() == 3 &&
       (is_grey_or_rgb(model[0]) || model[0] == format.shape[0])) {
     size = {model[1], model[2]};
+  }
+  // A crop shows the same part of a picture only at the scale that training had.
+  if (size.empty() && !request.recipe.crop_size.empty() && trained != nullptr) {
+    size = trained->image_size;
   }
   format.scales = !size.empty();
   format.makes_grey = channels == 1;

@@ -56,7 +56,7 @@ struct FileContents {
   std::vector<Column> target_columns;
   Names class_names;               // by label, if the file names its classes
   bool is_offset_applied = false;  // --label-offset has already been subtracted
-  int64_t label_offset = 0;        // the amount, if the file records it
+  Schema packed_from;              // of a packed file: how its original was read
 
   // A table's cells, which encode_tables() turns into the members above.
   std::shared_ptr<const ParsedTable> table;

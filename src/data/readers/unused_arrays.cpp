@@ -90,7 +90,7 @@ void report_unused_arrays(const std::string& path, const ArrayEntries& entries, 
     if (!may_matter || std::ranges::count(request.recipe.reading.ignored_arrays, name) > 0) {
       continue;
     }
-    if (is_migrated(request.schema)) {
+    if (is_migrated(request.schema) && !request.is_from_other_run) {
       contents.needs_old_rules = true;
       continue;
     }

@@ -12,7 +12,7 @@ namespace {
 
 bool has_same_features(const Column& a, const Column& b) {
   return a.name == b.name && a.categories == b.categories && a.has_gaps == b.has_gaps &&
-         (!a.has_gaps || a.fill == b.fill);
+         a.unit == b.unit && (!a.has_gaps || a.fill == b.fill);
 }
 
 // Packed tables are read in place if they all have the features that are wanted.
@@ -21,7 +21,11 @@ bool keep_packed_tables(std::vector<FileContents>& files, const DataRequest& req
   const bool is_new = request.schema.empty();
   const std::vector<Column>* wanted = trained.empty() ? nullptr : &trained;
   for (const FileContents& file : files) {
-    if (file.table) {
+    const Names& gap_marks = request.recipe.reading.missing_values;
+    const Field* original = find_field(file.packed_from, samples_field);
+    const bool has_other_marks = !file.columns.empty() && !gap_marks.empty() &&
+                                 (original == nullptr || original->missing_values != gap_marks);
+    if (file.table || has_other_marks) {
       return false;
     }
     if (!file.columns.empty() && (is_new || !trained.empty())) {
@@ -41,7 +45,7 @@ TableFile table_file(FileContents& contents, const DataRequest& request) {
   const ReadingOptions& options = request.recipe.reading;
   TableFile file = {.contents = &contents, .table = std::move(contents.table)};
   if (!file.table) {
-    file.table = decoded_table(contents);
+    file.table = decoded_table(contents, options.missing_values);
     file.is_packed = true;
     for (int64_t column = 0; column < file.table->width(); ++column) {
       file.features.push_back(column);

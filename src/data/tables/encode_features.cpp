@@ -41,6 +41,34 @@ void compute_fills(const TableSet& set, std::vector<Column>& columns) {
   }
 }
 
+// The unit of a file's feature, as Column::unit; nullopt if it has no numbers to show one.
+std::optional<std::string> unit_of(const TableFile& file, size_t feature) {
+  const int64_t column = file.features[feature];
+  if (file.table->columns[column].numbers == 0) {
+    return std::nullopt;
+  }
+  constexpr const char* signs[] = {"", "", "date", "%", "$", "\u20AC", "\u00A3", "\u00A5"};
+  return file.is_packed ? file.contents->columns[column].unit
+                        : signs[static_cast<size_t>(file.table->columns[column].unit)];
+}
+
+// An amount of money may lose its sign, but 45 could be 45% or a hundred times that.
+void check_units(const Column& column, size_t feature, const TableSet& set) {
+  const auto changes_scale = [](const std::string& unit) { return unit == "%" || unit == "date"; };
+  for (const TableFile& file : set.files) {
+    const std::string unit = unit_of(file, feature).value_or(column.unit);
+    if (unit != column.unit && (changes_scale(unit) || changes_scale(column.unit) ||
+                                (!unit.empty() && !column.unit.empty()))) {
+      const auto text = [](const std::string& sign) {
+        return sign.empty() ? "none" : excerpt(sign);
+      };
+      refuse("{}, column {} has the unit {}, but the training data has {}; write them alike",
+             file.table->path, file.table->column_text(file.features[feature]), text(unit),
+             text(column.unit));
+    }
+  }
+}
+
 std::vector<Column> new_columns(const TableSet& set) {
   std::vector<Column> columns(set.kinds.size());
   for (size_t i = 0; i < columns.size(); ++i) {
@@ -52,6 +80,7 @@ std::vector<Column> new_columns(const TableSet& set) {
     bool is_literal = false;
     std::vector<Spelling> spellings;
     for (const TableFile& file : set.files) {
+      column.unit = column.unit.empty() ? unit_of(file, i).value_or("") : column.unit;
       is_literal = is_literal || file.category_columns.contains(file.features[i]);
       for (const Spelling& spelling : file.table->columns[file.features[i]].spellings) {
         if (!is_category || is_category_gap(spelling.text, set)) {
@@ -190,6 +219,9 @@ void encode_features(TableSet& set) {
   std::vector<std::vector<ColumnCode>> codes(set.files.size());
   int64_t features = 0;
   for (size_t i = 0; i < columns.size(); ++i) {
+    if (is_new || !trained.empty()) {
+      check_units(columns[i], i, set);
+    }
     const NameIndex categories(columns[i].categories);
     Novelties novelties;
     for (size_t k = 0; k < set.files.size(); ++k) {

@@ -76,8 +76,10 @@ ArrayPointer encoded_array(std::shared_ptr<const ParsedTable> table, std::vector
   return std::make_shared<EncodedArray<float>>(header, std::move(table), std::move(codes));
 }
 
-std::shared_ptr<const ParsedTable> decoded_table(const FileContents& packed) {
-  const auto parse = [inputs = packed.inputs, columns = packed.columns](const Parsing& parsing) {
+std::shared_ptr<const ParsedTable> decoded_table(const FileContents& packed,
+                                                 const Names& missing_values) {
+  const auto parse = [inputs = packed.inputs, columns = packed.columns,
+                      missing_values](const Parsing& parsing) {
     const ArrayHeader& header = inputs->header;
     int64_t features = 0;
     for (const Column& column : columns) {
@@ -86,9 +88,8 @@ std::shared_ptr<const ParsedTable> decoded_table(const FileContents& packed) {
     if (element_count(header.shape) / header.shape[0] != features || header.big_endian) {
       refuse("{} does not hold the columns that its file lists; pack it again", header.place);
     }
-    const Names no_marks;
     TableBuilder builder({.path = header.place, .names = names_of(columns)}, std::ssize(columns),
-                         parsing, no_marks);
+                         parsing, missing_values);
     const int64_t chunk_rows = ceil_div(1 << 16, features);
     for (int64_t first = 0; first < header.shape[0]; first += chunk_rows) {
       const int64_t count = std::min(chunk_rows, header.shape[0] - first);

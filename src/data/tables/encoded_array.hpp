@@ -24,6 +24,7 @@ ArrayPointer encoded_array(std::shared_ptr<const ParsedTable> table, std::vector
                            const Shape& row_shape, DType dtype);
 
 // The reverse, for a packed table.
-std::shared_ptr<const ParsedTable> decoded_table(const FileContents& packed);
+std::shared_ptr<const ParsedTable> decoded_table(const FileContents& packed,
+                                                 const Names& missing_values);
 
 }  // namespace lockstep::data

@@ -186,6 +186,14 @@ Roles assign_roles(const ParsedTable& table, const DataRequest& request) {
       listed_columns(table, "ignore-columns", options.ignored_columns, request);
   Roles roles;
   const std::vector<Column>& trained = trained_columns(request, samples_field);
+  // A position in the run's --ignore-columns describes the training file, so a feature's name
+  // holds.
+  if (!request.is_for_training() && !table.names.empty()) {
+    std::erase_if(unused, [&](int64_t column) {
+      return std::ranges::count(trained, table.names[column], &Column::name) > 0 &&
+             std::ranges::count(table.names, table.names[column]) == 1;
+    });
+  }
   roles.has_row_index =
       !table.names.empty() && (table.names[0].empty() || table.names[0] == "Unnamed: 0") &&
       !listed_columns(table, "keep-columns", options.kept_columns, request).contains(0) &&
