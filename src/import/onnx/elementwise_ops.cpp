@@ -47,7 +47,7 @@ Proxy remainder_of(NodeContext& ctx) {
     };
     return ctx.fold(rest, a, b, a.dtype);
   }
-  const Proxy rest = ctx.subtract(a, ctx.multiply(ctx.divide(a, b), b));
+  Proxy rest = ctx.subtract(a, ctx.multiply(ctx.divide(a, b), b));
   if (follows_dividend) {
     return rest;
   }

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
+#include <span>
 
 #include "import/onnx/node_context.hpp"
 #include "lockstep/core/error.hpp"
@@ -63,7 +63,8 @@ Names varying_values(const OnnxGraph& graph, const Labels& labels) {
   for (const OnnxNode& node : graph.nodes) {
     const bool reads_shape = node.op == "Shape" || node.op == "Size";
     const size_t read = reads_shape ? 0 : node.op == "CastLike" ? 1 : node.inputs.size();
-    if (std::ranges::any_of(node.inputs | std::views::take(read), varies)) {
+    if (std::ranges::any_of(std::span(node.inputs).first(std::min(read, node.inputs.size())),
+                            varies)) {
       varying.insert(node.outputs.begin(), node.outputs.end());
       varying.erase("");
     }

@@ -415,7 +415,7 @@ Proxy Tracer::matmul(Proxy a, Proxy b) {
   if (!is_float(a.dtype) || !is_float(b.dtype)) {
     const bool kept_fp32 = std::exchange(builder.graph.keeps_fp32, true);
     const Proxy left = cast(a, DType::f32);
-    const Proxy y = matmul(left, cast(b, DType::f32));
+    Proxy y = matmul(left, cast(b, DType::f32));
     builder.graph.keeps_fp32 = kept_fp32;
     return y;
   }
