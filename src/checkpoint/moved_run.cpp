@@ -43,6 +43,21 @@ bool names_existing_files(const std::string& path) {
   }
 }
 
+// Behind symbolic links, the way from the run folder to an input depends on how each is named. So
+// the way between their real places is stored too, under the input's path with this prefix.
+const std::string real_way_prefix = "real:";
+
+fs::path real_folder(const fs::path& folder) {
+  std::error_code unreadable;
+  const fs::path real = fs::weakly_canonical(fs::absolute(folder), unreadable);
+  return unreadable ? fs::absolute(folder) : real;
+}
+
+// The file's own name stays, because it tells the format.
+fs::path real_place(const fs::path& input) {
+  return real_folder(input.parent_path()) / input.filename();
+}
+
 // Formats 1 and 2 did not record where the run was. If its data is gone, this looks for the longest
 // end of the data's path in the run folder, and then in each folder above. Returns the old and the
 // new name of the folder that moved; both are empty if none did.
@@ -69,6 +84,7 @@ std::pair<fs::path, fs::path> find_moved_folder(const std::string& data, const f
 std::map<std::string, std::string> paths_relative_to(const std::string& folder,
                                                      const RunRecord& record) {
   const fs::path base = fs::absolute(folder).lexically_normal();
+  const fs::path real_base = real_folder(folder);
   Recipe recipe = record.recipe;
   std::string validation_data = record.validation_data;
   std::vector<std::string*> texts = input_paths(recipe);
@@ -78,6 +94,10 @@ std::map<std::string, std::string> paths_relative_to(const std::string& folder,
     for (const std::string& path : paths_and_separators(*text)) {
       if (path.starts_with('/')) {
         relative[path] = fs::path(path).lexically_normal().lexically_relative(base);
+        const std::string real_way = real_place(path).lexically_relative(real_base);
+        if (real_way != relative[path]) {
+          relative[real_way_prefix + path] = real_way;
+        }
       }
     }
   }
@@ -87,16 +107,30 @@ std::map<std::string, std::string> paths_relative_to(const std::string& folder,
 MovedInputs::MovedInputs(const RunRecord& stored, const std::string& folder) {
   fs::path base = fs::absolute(folder).lexically_normal();
   std::map<std::string, std::string> relative_paths = stored.relative_paths;
-  if (relative_paths.empty()) {
-    const auto [old_name, new_name] = find_moved_folder(stored.recipe.data.path, base);
+  fs::path real_base = real_folder(folder);
+  for (const fs::path& start : std::vector{base, real_base}) {
+    if (!relative_paths.empty()) {
+      break;
+    }
+    const auto [old_name, new_name] = find_moved_folder(stored.recipe.data.path, start);
     if (!old_name.empty()) {
       relative_paths = paths_relative_to(old_name, stored);
       base = new_name;
+      real_base = real_folder(new_name);
     }
   }
-  for (const auto& [old_path, relative] : relative_paths) {
-    const fs::path new_path = (base / relative).lexically_normal();
-    if (new_path != fs::path(old_path).lexically_normal() && names_existing_files(new_path)) {
+  for (const auto& [old_path, way] : relative_paths) {
+    if (old_path.starts_with(real_way_prefix)) {
+      continue;
+    }
+    const auto real_way = relative_paths.find(real_way_prefix + old_path);
+    fs::path new_path = (base / way).lexically_normal();
+    if (!names_existing_files(new_path)) {
+      new_path = (real_base / (real_way == relative_paths.end() ? way : real_way->second))
+                     .lexically_normal();
+    }
+    if (new_path != fs::path(old_path).lexically_normal() && new_path != real_place(old_path) &&
+        names_existing_files(new_path)) {
       new_places_[old_path] = new_path;
     }
   }

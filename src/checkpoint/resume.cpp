@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
+#include "lockstep/config/layout.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep {
@@ -86,6 +88,39 @@ std::vector<std::string> changes_to_accept(const RunRecord& stored, const RunRec
   return lines;
 }
 
+// Whether the same outputs on the same validation files would now have another loss.
+bool changes_meaning_of_loss(const RunRecord& stored, const RunRecord& next,
+                             const std::vector<RecipeChange>& changes) {
+  std::vector<std::string> options = {"loss",    "label-smoothing", "class-axis", "sequence-length",
+                                      "vq-norm", "vq-alpha",        "vq-beta",    "vq-gamma"};
+  if (!counts_tokens(next.recipe)) {
+    options.emplace_back("context");  // a transformer validates on pairs of any length
+  }
+  // A model's own loss, such as a density, may be in the units of its input.
+  const ModelRecipe& model = next.recipe.model;
+  const bool has_own_loss = model.loss == Loss::output || model.flow.sequence_length > 0;
+  if (has_own_loss) {
+    options.insert(options.end(), {"mean", "std"});
+  }
+  const auto is_listed = [&](const RecipeChange& change) {
+    return std::ranges::count(options, change.name) > 0;
+  };
+  const auto is_rescaled = [&](const Field& field) {
+    const Field* old = find_field(stored.schema, field.name);
+    return (has_own_loss || field.role == Role::target) && old != nullptr && old->stored_dtype &&
+           (old->divisor != field.divisor || old->void_label != field.void_label);
+  };
+  return std::ranges::any_of(changes, is_listed) || std::ranges::any_of(next.schema, is_rescaled);
+}
+
+// A run saves at each best validation, so if such a step is older than all of `steps`, it is gone.
+bool has_pruned(const History& history, const std::vector<int64_t>& steps) {
+  return std::ranges::any_of(history.validations, [&](const History::Validation& validation) {
+    // The first finite loss is a best one.
+    return std::isfinite(validation.loss) && validation.step < static_cast<double>(steps.front());
+  });
+}
+
 // Only a run of format 1 or 2 has no stored type in its schema.
 std::string advice_for_older_run(const RunRecord& stored, const RunRecord& next) {
   if (stored.data_fingerprint == next.data_fingerprint || stored.schema.at(0).stored_dtype) {
@@ -144,6 +179,15 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
         "raise --epochs or --steps, or use a new --out",
         stored.step, next.total_steps, stored.total_steps);
   }
+  if (!differences.empty() && next.total_steps == stored.step) {
+    refuse(
+        "the run in --out ends at its present step, {}, so no step would be trained with the "
+        "change. Undo it, or raise --epochs or --steps:\n  {}",
+        stored.step, join(differences, "\n  "));
+  }
+  if (!differences.empty() && changes_meaning_of_loss(stored, next, changes)) {
+    next.best_step = -1;
+  }
   for (const std::string& difference : differences) {
     next.departures.push_back({stored.step, "accepted a change of " + difference});
   }
@@ -158,16 +202,20 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
   return next;
 }
 
-void record_keep(RunRecord& record, int64_t asked, const std::vector<int64_t>& steps) {
+void record_keep(RunRecord& record, int64_t asked, const std::vector<int64_t>& steps,
+                 const History& history) {
   constexpr int64_t default_keep = 3;
   if (asked >= 0) {
     record.keep = asked;
     record.kept_up_to = -1;
+  } else if (record.keep < 0 && steps.empty()) {
+    record.keep = default_keep;
   } else if (record.keep < 0) {
-    // Formats 1 and 2 did not store --keep. So their checkpoints stay, and if there are more than
-    // the default would have left, so do all later ones.
-    record.keep = std::ssize(steps) > default_keep ? 0 : default_keep;
-    record.kept_up_to = steps.empty() ? -1 : record.step;
+    // Formats 1 and 2 did not store --keep. So their checkpoints stay, and so do all later ones,
+    // unless the run was pruning to the default or below.
+    const bool was_pruning = std::ssize(steps) <= default_keep && has_pruned(history, steps);
+    record.keep = was_pruning ? default_keep : 0;
+    record.kept_up_to = record.step;
   }
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "lockstep/checkpoint/run_folder.hpp"
+#include "lockstep/config/layout.hpp"
 #include "lockstep/formats/input_file.hpp"
 #include "lockstep/formats/safetensors.hpp"
 
@@ -84,8 +85,13 @@ SavedWeights read_saved_weights(const ModelRecipe& recipe) {
 
 WeightDescription describe_weights(const ModelRecipe& recipe) {
   const std::string path = weights_path(recipe.init_from);
-  return is_safetensors(path) ? describe_safetensors(path, recipe)
-                              : checkpoint_weights(path).description;
+  WeightDescription description = is_safetensors(path) ? describe_safetensors(path, recipe)
+                                                       : checkpoint_weights(path).description;
+  // No weight of a transformer depends on --context, which only left long pairs out of its data.
+  if (counts_tokens(description.recipe)) {
+    description.recipe.model.text.context = 0;
+  }
+  return description;
 }
 
 }  // namespace lockstep

@@ -47,7 +47,7 @@ ExitCode run_export(const Invocation& invocation) {
   const RunRecord& record = checkpoint.record;
   const bool is_imported = record.recipe.model.is_onnx();
   const bool writes_onnx = lower_case(out).ends_with(".onnx");
-  check_output(out, OutputKind::weights, overwrite, {}, &record);
+  check_output(out, OutputKind::weights, overwrite, inputs_of_run(record, line.operands()[0]));
   for (const std::string ending : {".onnx", ".h5", ".pt", ".pth"}) {
     if (lower_case(out).ends_with(ending) && !(writes_onnx && is_imported)) {
       refuse("export writes safetensors, not {}{}; give --out a name that ends in .safetensors",

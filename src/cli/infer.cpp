@@ -1,5 +1,8 @@
 // `eval` and `predict`: a trained model on other data.
 
+#include <algorithm>
+#include <iterator>
+
 #include "cli/command_line.hpp"
 #include "cli/output_file.hpp"
 #include "cli/summary.hpp"
@@ -141,7 +144,9 @@ ExitCode run_predict(const Invocation& invocation) {
       if (line.has("data") && !data) {
         inputs = data_paths(path);
       }
-      check_output(out, OutputKind::predictions, overwrite, inputs, &session.record());
+      std::ranges::copy(inputs_of_run(session.record(), line.operands()[0]),
+                        std::back_inserter(inputs));
+      check_output(out, OutputKind::predictions, overwrite, inputs);
     }
   });
   const int64_t samples = data ? data->info().samples : text.count();

@@ -3,8 +3,10 @@
 #include <sys/xattr.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <filesystem>
 
+#include "lockstep/checkpoint/moved_run.hpp"
 #include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/archive.hpp"
@@ -60,25 +62,39 @@ bool looks_like(const std::string& path, OutputKind kind) {
   }
 }
 
-// Copies, older outputs and those on some file systems have no mark. Then the content decides.
+// Many editors write a new file, which has no mark. So the content decides only on a file system
+// that cannot hold one.
 bool is_earlier_output(const std::string& path, OutputKind kind) {
   char mark[64] = {};
-  const bool has_mark = getxattr(path.c_str(), mark_attribute, mark, sizeof mark - 1) > 0;
-  return has_mark ? mark == mark_for(path, kind) : looks_like(path, kind);
+  if (getxattr(path.c_str(), mark_attribute, mark, sizeof mark - 1) < 0) {
+    return errno == ENOTSUP && looks_like(path, kind);
+  }
+  return mark == mark_for(path, kind);
 }
 
-std::vector<std::string> inputs_of_run(const RunRecord& run) {
-  const ModelRecipe& model = run.recipe.model;
-  std::vector<std::string> inputs = {model.init_from, model.text.tokenizer,
-                                     model.is_onnx() ? model.name : ""};
-  for (const std::string& data : {run.recipe.data.path, run.validation_data}) {
+void add_inputs(const Recipe& recipe, const std::string& validation_data,
+                std::vector<std::string>& inputs) {
+  const ModelRecipe& model = recipe.model;
+  inputs.insert(inputs.end(), {model.text.tokenizer, model.is_onnx() ? model.name : ""});
+  if (!model.init_from.empty()) {
+    inputs.insert(inputs.end(), {model.init_from, model.init_from + "/model.safetensors"});
+  }
+  for (const std::string& data : {recipe.data.path, validation_data}) {
     try {
       std::ranges::copy(data_paths(data), std::back_inserter(inputs));
     } catch (const Error&) {
       continue;  // there is none, or it is gone
     }
   }
-  return inputs;
+}
+
+fs::path folder_of_run(const fs::path& path) {
+  if (fs::is_directory(path)) {
+    return path;
+  }
+  const fs::path file = fs::is_symlink(path) ? fs::canonical(path) : fs::absolute(path);
+  const fs::path above = file.lexically_normal().parent_path();
+  return above.filename() == "checkpoints" ? above.parent_path() : above;
 }
 
 bool belongs_to_a_run(const fs::path& file) {
@@ -98,8 +114,18 @@ Setting overwrite_setting(bool& overwrite) {
                       "replace --out even if this command did not write it");
 }
 
+std::vector<std::string> inputs_of_run(const RunRecord& run, const std::string& path) {
+  const MovedInputs moved(run, folder_of_run(path));
+  constexpr auto new_place = MovedInputs::Prefer::new_place;
+  std::vector<std::string> inputs;
+  add_inputs(run.recipe, run.validation_data, inputs);
+  add_inputs(moved.recipe(run.recipe, new_place), moved.path(run.validation_data, new_place),
+             inputs);
+  return inputs;
+}
+
 void check_output(const std::string& out, OutputKind kind, bool overwrite,
-                  std::vector<std::string> inputs, const RunRecord* run) {
+                  const std::vector<std::string>& inputs) {
   std::error_code ignored;
   if (out.empty()) {
     refuse("name the file to write with --out");
@@ -116,9 +142,6 @@ void check_output(const std::string& out, OutputKind kind, bool overwrite,
   }
   if (belongs_to_a_run(fs::canonical(folder) / fs::path(out).filename())) {
     refuse("--out {} would overwrite a run's own records; name another file", out);
-  }
-  if (run != nullptr) {
-    std::ranges::copy(inputs_of_run(*run), std::back_inserter(inputs));
   }
   const bool is_file = fs::is_regular_file(out, ignored);
   for (const std::string& input : inputs) {

@@ -11,11 +11,15 @@ enum class OutputKind { predictions, weights, packed_data };
 
 Setting overwrite_setting(bool& overwrite);
 
-// Refuses an output that is not named, whose folder is missing, or that would overwrite an input or
-// a run's own file. `run` is the run that the command reads, if any; its inputs count too. Without
-// `overwrite`, only an earlier output of the same kind may be replaced.
+// The input files of a run, where they were and where they have moved with it. `path` names the
+// run's folder or one of its checkpoints.
+std::vector<std::string> inputs_of_run(const RunRecord& run, const std::string& path);
+
+// Refuses an output that is not named, whose folder is missing, or that would overwrite one of
+// `inputs` or a run's own file. Without `overwrite`, only an earlier output of the same kind may be
+// replaced.
 void check_output(const std::string& out, OutputKind kind, bool overwrite,
-                  std::vector<std::string> inputs, const RunRecord* run = nullptr);
+                  const std::vector<std::string>& inputs);
 
 // Lets check_output() recognise the finished file, until it is edited.
 void mark_output(const std::string& out, OutputKind kind);

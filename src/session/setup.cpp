@@ -175,6 +175,9 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
   // 2. The record and the weights, on the host.
   FirstWeights first;  // on rank 0
   const std::string stored_recipe = newest.checkpoint ? newest.checkpoint->recipe_text : "";
+  if (newest.checkpoint) {
+    run_.history = std::move(newest.checkpoint->history);
+  }
   if (has_folder) {
     pin_initial_weights(world_, *plan_, stored ? stored->recipe.model : ModelRecipe(), first);
     make_record(stored, newest.steps);
@@ -185,7 +188,6 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
   world_.on_root([&] {
     if (newest.checkpoint) {
       first.state = restored_state(model(), slots, *newest.checkpoint);
-      run_.history = std::move(newest.checkpoint->history);
       run_.saved_hash = newest.checkpoint->state_hash;
       newest.checkpoint.reset();
     } else if (first.state.parameters.empty()) {
@@ -194,6 +196,9 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
     run_.state = std::move(first.state);
   });
   broadcast_state(world_, model().spec(), slots.size(), run_.state);
+
+  const bool has_accepted_change =
+      stored && run_.record.departures.size() > stored->departures.size();
 
   // 3. The device.
   hardware_ = options_.shared_hardware
@@ -222,6 +227,12 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
     run_root_io(world_, [&] { take_folder(newest.steps, stored_recipe); });
   } else {
     run_.state = {};  // only checkpoints need the host's copy
+  }
+  // This step's weights were not trained with the new recipe. So they are neither validated nor
+  // saved with it, and their checkpoint stays as it is.
+  if (has_accepted_change) {
+    run_.record.validated_step = run_.record.step;
+    run_.saved_step = run_.record.step;
   }
 }
 
@@ -271,10 +282,20 @@ void Session::make_record(const std::optional<RunRecord>& stored,
                                      options_.accept_changes)
                     : new_record(*plan_, data_fingerprint);
   });
+  if (stored && record.best_step != stored->best_step) {
+    warnings_.emplace_back(
+        "the loss has changed its meaning, so the search for the best loss starts again");
+  }
   record.data_files = run_.data_files.digest();
   record_validation(validation_fingerprint);
   record.relative_paths = paths_relative_to(options_.folder, record);
-  record_keep(record, options_.loop.keep, steps_found);
+  record_keep(record, options_.loop.keep, steps_found, run_.history);  // only rank 0 prunes
+  if (stored && stored->keep < 0 && options_.loop.keep < 0 && record.keep == 0 &&
+      !was_already_finished()) {
+    warnings_.emplace_back(
+        "the release that began this run did not store --keep, so all checkpoints are kept; give "
+        "--keep N once to prune");
+  }
   // The alerts' ranges only hold for the same recipe and data, so a new departure resets them.
   if (stored && record.departures.size() == stored->departures.size()) {
     record.alerts = stored->alerts;

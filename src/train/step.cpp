@@ -13,10 +13,28 @@
 #include <algorithm>
 #include <cmath>
 
+#include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
 #include "lockstep/monitor/monitor.hpp"
 
 namespace lockstep {
+namespace {
+
+// Adam and RMSprop average the gradient's square in fp32. An infinite average would freeze its
+// weight for good. `norm` bounds every element of the gradient that the optimizer gets.
+void check_square_fits(const OptimizerRecipe& optimizer, double norm, int64_t step) {
+  constexpr double max_norm = 1.8e19;  // just below the root of the largest float
+  if (optimizer.kind != OptimizerKind::sgd && norm > max_norm) {
+    throw SharedError(
+        ExitCode::diverged,
+        fmt::format("training diverged in step {}: the gradient's norm is {:.3g}, and the "
+                    "optimizer cannot hold the square of more than {:.2g}. Rescale the data, give "
+                    "--clip-norm, or lower --lr if the loss has grown",
+                    step, norm, max_norm));
+  }
+}
+
+}  // namespace
 
 Stepper::Stepper(const RankContext& context, const TrainingPlan& plan, Observer& observer,
                  const LossScale& loss_scale, const std::vector<ParameterState>& parameters)
@@ -125,6 +143,7 @@ void Stepper::update(const Pass& pass, StepReport& report) {
   const double clipping = optimizer.clip_norm > 0
                               ? std::min(1.0, optimizer.clip_norm / (report.gradient_norm + 1e-6))
                               : 1;
+  check_square_fits(optimizer, report.gradient_norm * clipping, report.step);
   context_.device.update({update_rules(step, report.lr),
                           static_cast<float>(report.gradient_unit * clipping),
                           static_cast<float>(optimizer.weight_decay)});

@@ -55,7 +55,8 @@ Trainer::~Trainer() = default;
 Outcome Trainer::train(const Deadline& deadline) {
   StragglerDetector slow_ranks(world_, observer_);
   while (true) {
-    const bool validated = !validation_is_due() || validate(deadline);
+    const bool validates = validation_is_due();
+    const bool validated = !validates || validate(deadline);
     const Agreement agreed = agree(deadline);
     if (agreed.save_failed) {
       saver_->wait();  // throws the failure on every rank
@@ -66,7 +67,7 @@ Outcome Trainer::train(const Deadline& deadline) {
       save();
       return *outcome;
     }
-    if (record_.step > first_step_ || record_.best_step == record_.step) {
+    if (record_.step > first_step_ || (validates && record_.best_step == record_.step)) {
       save_or_verify(agreed);
     }
     if (agreed.data_check_is_due) {

@@ -27,12 +27,14 @@ PACK = ["pack", "--data", "new.h5"]
     ("command", "out"),
     [(PREDICT, "a.csv"), (PREDICT, "a.h5"), (EXPORT, "a.safetensors"), (PACK, "b.h5")],
 )
-def test_a_command_replaces_its_own_output_and_a_copy_of_it(lockstep, project, command, out):
+def test_a_command_replaces_its_own_output_but_no_other_file_like_it(
+    lockstep, project, command, out
+):
     (project / f"{out}.partial").write_text("a download")
     lockstep(*command, out=out, cwd=project)
     shutil.copyfile(project / out, project / f"copy-{out}")
     lockstep(*command, out=out, cwd=project)
-    lockstep(*command, out=f"copy-{out}", cwd=project)
+    assert "--overwrite" in lockstep.refusal(*command, out=f"copy-{out}", cwd=project)
     assert (project / f"{out}.partial").read_text() == "a download"
 
 
@@ -58,6 +60,20 @@ def test_any_other_file_is_replaced_only_on_request(lockstep, project):
 @pytest.mark.parametrize("out", ["packed.h5", "run/recipe.ini", "run/checkpoints/step-00000009.h5"])
 def test_a_runs_data_and_records_are_never_replaced(lockstep, project, out):
     assert "would overwrite" in lockstep.refusal(*PREDICT, out=out, overwrite=True, cwd=project)
+
+
+def test_the_inputs_of_a_moved_run_are_never_replaced(lockstep, project, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    old.mkdir()
+    for name in ("train.h5", "val.h5", "new.h5"):
+        write_samples(old / name)
+    lockstep("export", project / "run", out=old / "w.safetensors")
+    options = tiny(data="train.h5", val_data="val.h5", init_from="w.safetensors", steps=1)
+    lockstep.train("run", cwd=old, **options)
+    old.rename(new)
+    for run in ("run", "run/best.h5", "run/checkpoints/step-00000001.h5"):
+        assert "an input" in lockstep.refusal("export", run, out="w.safetensors", cwd=new)
+    assert "an input" in lockstep.refusal(*PREDICT, out="val.h5", overwrite=True, cwd=new)
 
 
 @pytest.mark.parametrize("version", [1, 2])

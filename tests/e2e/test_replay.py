@@ -1,14 +1,13 @@
 """What a run says when it meets a NaN or an infinity."""
 
-import os
 import re
 
 import h5py
 import numpy as np
 import pytest
-from faults import endless_run, logged_lines, steps_on_disk, tiny
-from files import write_hdf5, write_safetensors
-from runner import finish
+from faults import logged_lines, steps_on_disk, tiny
+from files import read_hdf5, write_hdf5, write_safetensors
+from runner import checkpoints
 
 
 def diagnosis(stderr):
@@ -49,20 +48,39 @@ def test_a_nan_beyond_the_survey_is_found_with_its_row_on_any_layout(lockstep, t
     assert f"The data involved: {tmp_path}/x.npy, row 300.\nMend or remove" in found[0]
 
 
-@pytest.mark.parametrize(("array", "layer"), [("x", "fc1"), ("y", "loss")])
-def test_a_nan_that_comes_after_the_survey_is_found_with_its_row(lockstep, tmp_path, array, layer):
-    data = regression_data(tmp_path / "a.h5")
-    with h5py.File(data) as file:
-        offset = file[array].id.get_offset() + 37 * file[array][0].nbytes
-        nan = np.array(np.nan, file[array].dtype).tobytes()
+# The survey reads all targets, but only a part of this many inputs. So the target is finite.
+@pytest.mark.parametrize(("array", "value", "layer"), [("x", np.nan, "fc1"), ("y", 1e30, "loss")])
+def test_a_value_that_the_survey_passes_is_found_with_its_row(
+    lockstep, tmp_path, array, value, layer
+):
+    data = tmp_path / "a.h5"
+    with h5py.File(data, "w") as file:
+        file.create_dataset("x", (20_000, 4096), "f2")[0, 0] = 0.5
+        file["y"] = np.zeros((20_000, 2), "f4")
+        file[array][300, 1] = value
     run = tmp_path / "run"
-    with endless_run(lockstep, run, data=data, loss="mse", grain=4) as process:
-        with open(data, "r+b") as file:
-            os.pwrite(file.fileno(), nan, offset)
-        text = diagnosis(finish(process, expect=3).stderr)
+    options = tiny(data=data, loss="mse", shuffle=False, batch=64, grain=4)
+    text = diagnosis(lockstep("train", out=run, expect=3, **options).stderr)
     assert f"layer {layer}, in the forward pass" in text
-    assert re.search(r"The data involved: \S+a.h5:/x, row 37\.\n", text), text
-    assert steps_on_disk(run) == [logged_lines(run)]
+    assert re.search(r"The data involved: \S+a.h5:/x, row 300\.\n", text), text
+    assert steps_on_disk(run) == [logged_lines(run)] == [4]
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
+def test_a_gradient_whose_square_overflows_ends_the_run(lockstep, tmp_path, optimizer):
+    x = np.random.default_rng(0).normal(size=(24, 3)).astype("f4") * 1e11
+    data = write_hdf5(tmp_path / "a.h5", x=x, y=x[:, :1])
+    options = tiny(data=data, loss="mse", optimizer=optimizer, steps=3)
+    found = [
+        diagnosis(lockstep("train", out=tmp_path / "run", np=ranks, expect=3, **options).stderr)
+        for ranks in (1, 2)
+    ]
+    assert found[0] == found[1]
+    assert "diverged in step 1" in found[0] and "--clip-norm" in found[0]
+    assert steps_on_disk(tmp_path / "run") == [0]
+    lockstep.train(tmp_path / "clipped", clip_norm=1, **options)
+    slots = read_hdf5(checkpoints(tmp_path / "clipped")[-1], "optimizer")
+    assert all(np.isfinite(slot).all() for slot in slots.values())
 
 
 def test_an_overflow_is_traced_to_its_op_its_inputs_and_its_row(lockstep, tmp_path):

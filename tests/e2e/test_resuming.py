@@ -4,8 +4,10 @@ import json
 import platform
 import signal
 
+import numpy as np
 import pytest
 from faults import signal_after_step, steps_on_disk, tiny, write_samples
+from files import write_hdf5
 from runner import checkpoints, metrics
 
 
@@ -32,6 +34,61 @@ def test_an_accepted_change_takes_effect_and_is_recorded(lockstep, tmp_path):
     assert departures(lockstep, tmp_path) == [
         {"step": 10, "text": "accepted a change of lr: 0.01 -> 0.02"}
     ]
+
+
+@pytest.mark.parametrize(
+    ("change", "step"),
+    [
+        ({"mean": 5, "accept_changes": True}, 6),
+        ({"freeze": "fc1.*", "accept_changes": True}, 6),
+        ({"mean": 5, "accept_changes": True, "val_every": 1}, 7),  # step 7 is not yet validated
+        ({"keep": 9}, 6),
+    ],
+)
+def test_a_change_leaves_the_checkpoint_that_it_starts_from(lockstep, tmp_path, change, step):
+    lockstep.train(tmp_path, **tiny(val_data="synthetic", stop_at_step=step, keep=0))
+    before = {path: path.read_bytes() for path in checkpoints(tmp_path)}
+    lockstep.train(tmp_path, steps=30, stop_at_step=8, **change)
+    assert {path: path.read_bytes() for path in before} == before
+    assert (tmp_path / "best.h5").read_bytes() in [p.read_bytes() for p in checkpoints(tmp_path)]
+    assert steps_on_disk(tmp_path)[-1] == 8
+
+
+def test_a_change_that_no_step_would_use_is_refused(lockstep, tmp_path):
+    lockstep.train(tmp_path, **tiny(steps=2))
+    assert "raise --epochs" in lockstep.refusal("train", out=tmp_path, mean=5, accept_changes=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ({"loss": "mse"}, {"loss": "binary-cross-entropy"}),
+        ({"loss": "binary-cross-entropy"}, {"loss": "mse"}),
+        ({}, {"label_smoothing": 0.9}),
+    ],
+)
+def test_another_loss_has_its_own_best_and_keeps_the_old(lockstep, tmp_path, first, then):
+    x = np.random.default_rng(0).normal(size=(24, 3)).astype("f4")
+    data = write_hdf5(tmp_path / "a.h5", x=x, y=(x[:, 0] > 0).astype("f4" if first else "i4"))
+    run = tmp_path / "run"
+    lockstep.train(run, **tiny(data=data, val_data=data, val_every=20, lr_decay=1, **first))
+    best = (run / "best.h5").read_bytes()
+    lockstep.train(run, steps=21, accept_changes=True, **then)
+    assert (run / "best-step-00000020.h5").read_bytes() == best
+    assert lockstep.json("inspect", run / "best.h5")["step"] == 21
+
+
+@pytest.mark.parametrize("start", ["proj/runs/a", "scratch/a", "proj"])
+def test_a_moved_tree_resumes_through_its_symbolic_links(lockstep, tmp_path, start):
+    old, new = tmp_path / "old", tmp_path / "deeper/new"
+    for folder in (old / "proj", old / "scratch", new.parent):
+        folder.mkdir(parents=True)
+    (old / "proj/runs").symlink_to("../scratch")
+    write_samples(old / "proj/train.h5")
+    lockstep.train("runs/a", cwd=old / "proj", **tiny(data="train.h5", stop_at_step=2))
+    old.rename(new)
+    lockstep.train("runs/a" if start == "proj" else ".", cwd=new / start, stop_at_step=3)
+    assert f"{new}/proj/train.h5" in (new / "scratch/a/recipe.ini").read_text()
 
 
 @pytest.mark.parametrize("change", [{"hidden": 9}, {"optimizer": "sgd"}])

@@ -245,3 +245,14 @@ def test_the_published_multi30k_model_has_its_size(lockstep):
 )
 def test_train_refuses(lockstep, tmp_path, recipe, options, message):
     assert message in lockstep.refusal("train", out=tmp_path / "run", **recipe | options)
+
+
+def test_first_weights_do_not_pass_their_limit_on_pairs_on(lockstep, tmp_path):
+    options = SYNTHETIC | {"steps": 0, "batch": 32}
+    lockstep.train(tmp_path / "old", context=9, **options)
+    lockstep("export", tmp_path / "old", out=tmp_path / "old.safetensors")
+    for source in ("old", "old.safetensors"):
+        new = tmp_path / f"from-{source}"
+        lockstep.train(new, init_from=tmp_path / source, **options)
+        assert "context = 9" not in (new / "recipe.ini").read_text()
+    assert "context = 9" in (tmp_path / "old/recipe.ini").read_text()

@@ -67,10 +67,17 @@ BOOST_AUTO_TEST_CASE(keep_holds_until_it_is_given_again) {
   check_steps({9});
 }
 
-BOOST_AUTO_TEST_CASE(an_older_run_with_more_checkpoints_than_the_default_keeps_all) {
-  RunRecord record = {.step = 8};
-  record_keep(record, -1, {2, 4, 6, 8});
-  BOOST_CHECK_EQUAL(record.keep, 0);
+BOOST_AUTO_TEST_CASE(an_older_run_keeps_all_unless_it_was_pruning_to_the_default) {
+  const auto keep_of = [](const std::vector<int64_t>& steps, const History& history) {
+    RunRecord record = {.step = 8};
+    record_keep(record, -1, steps, history);
+    return record.keep;
+  };
+  const History best_at_2 = {.validations = {{.step = 2, .loss = 1}}};
+  BOOST_CHECK_EQUAL(keep_of({4, 6, 8}, {}), 0);
+  BOOST_CHECK_EQUAL(keep_of({2, 6, 8}, best_at_2), 0);
+  BOOST_CHECK_EQUAL(keep_of({4, 5, 6, 8}, best_at_2), 0);
+  BOOST_CHECK_EQUAL(keep_of({4, 6, 8}, best_at_2), 3);
 }
 
 BOOST_AUTO_TEST_CASE(a_new_run_keeps_every_file_that_it_finds) {

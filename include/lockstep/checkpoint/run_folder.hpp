@@ -74,7 +74,8 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
                          bool accept_changes);
 
 // Sets how many checkpoints the run keeps. `asked` is --keep, or -1; `steps` are those on the disk.
-void record_keep(RunRecord& record, int64_t asked, const std::vector<int64_t>& steps);
+void record_keep(RunRecord& record, int64_t asked, const std::vector<int64_t>& steps,
+                 const History& history);
 
 // Adds a Departure if the ranks' machines differ from each other, or from the run's previous one.
 void record_machines(RunRecord& record, const std::vector<std::string>& fingerprints_by_rank);
