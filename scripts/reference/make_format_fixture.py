@@ -25,9 +25,13 @@ TRAINING = "--hidden 3 --batch 8 --grain 4 --steps 8 --lr 0.01"
 # The data's name, the options that read it, and the further options of training.
 CASES = {
     "named": ("data.csv", "", "--optimizer adam --freeze fc1.bias"),
-    "offset": ("data.csv", "--label-column last --label-offset 1", "--momentum 0.9"),
+    "offset": (
+        "data.csv",
+        "--label-column last --label-offset 1 --keep-columns 1",
+        "--momentum 0.9",
+    ),
     "targets": ("data.csv", "--label-column width,Top_Speed --loss mse", ""),
-    "images": ("data.npz", "", "--mean 0.2 --std 0.5 --augment flip"),
+    "images": ("data.npz", "--divide-by 255", "--mean 0.2 --std 0.5 --augment flip"),
     "byte-targets": ("data.npz", "--loss mse", "--optimizer adam"),
 }
 

@@ -9,16 +9,17 @@ import pytest
 from files import read_hdf5, read_safetensors
 from runner import ROOT, checkpoints
 
-# From scripts/reference/make_format_fixture.py.
-ARCHIVE = ROOT / "tests/fixtures/format-2-runs.tar.xz"
+# The archives are from scripts/reference/make_format_fixture.py.
+CASES = ["named", "offset", "targets", "images", "byte-targets"]
 
 
-@pytest.fixture(params=["named", "offset", "targets", "images", "byte-targets"])
+@pytest.fixture(params=[f"{version}/{name}" for version in (2, 3) for name in CASES])
 def case(request, tmp_path, monkeypatch):
-    with tarfile.open(ARCHIVE) as archive:
+    version, name = request.param.split("/")
+    with tarfile.open(ROOT / f"tests/fixtures/format-{version}-runs.tar.xz") as archive:
         archive.extractall(tmp_path)
-    monkeypatch.chdir(tmp_path / request.param)
-    return json.loads((tmp_path / request.param / "expected.json").read_text())
+    monkeypatch.chdir(tmp_path / name)
+    return json.loads((tmp_path / name / "expected.json").read_text())
 
 
 def predictions(lockstep, run, data):

@@ -56,7 +56,11 @@ BOOST_AUTO_TEST_CASE(the_schema_settles_later_files) {
   };
   BOOST_CHECK_EQUAL(layout_of({10, 14, 6}, trained({6, 8, 8}, "", DType::u8)), "nhwc");
   BOOST_CHECK_EQUAL(layout_of({7, 7, 7}, trained({7, 7, 7}, "nhwc", DType::u8)), "nhwc");
-  BOOST_CHECK_EQUAL(layout_of({7, 7, 7}, trained({7, 7, 7}, "", DType::u8)), "");
+  // Images, and the first packed files, have no stored order that a later array could share.
+  DataRequest in_order = trained({7, 7, 7}, "", DType::u8);
+  CHECK_CONTAINS(layout_of({7, 7, 7}, in_order), "--data-layout");
+  in_order.schema[0].array = "x";
+  BOOST_CHECK_EQUAL(layout_of({7, 7, 7}, in_order), "");
   BOOST_CHECK_EQUAL(layout_of({10, 14, 6}, trained({10, 14, 6}, "", std::nullopt)), "");
   BOOST_CHECK_EQUAL(layout_of({6, 8, 10, 1}, trained({6, 8, 10, 1}, "", std::nullopt)), "");
 }
