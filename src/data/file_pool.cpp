@@ -1,7 +1,9 @@
 #include "data/file_pool.hpp"
 
+#include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <mutex>
@@ -17,7 +19,21 @@ using FilePointer = std::shared_ptr<const InputFile>;
 // The first few files stay open for good, so that reading a small set takes no lock.
 std::atomic<int> free_pins = 32;
 std::mutex file_pool_mutex;
-HandlePool<FilePointer> file_pool(96);
+constexpr size_t small_pool = 96;
+HandlePool<FilePointer> file_pool(small_pool);
+size_t pooled_files = 0;  // open or not
+
+// Shuffled reads gain little from a pool that holds only some of the files, so it holds all or few.
+// A quarter of the descriptors, and at least 256, are left to MPI and the run's own files.
+size_t pool_capacity() {
+  static const size_t most = [] {
+    rlimit limit = {};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    const rlim_t reserved = std::max<rlim_t>(limit.rlim_cur / 4, 256);
+    return std::min<rlim_t>(limit.rlim_cur - std::min(reserved, limit.rlim_cur), 2048);
+  }();
+  return pooled_files <= most ? std::max(pooled_files, small_pool) : small_pool;
+}
 
 int64_t modification_time(const struct stat& status) {
   return static_cast<int64_t>(static_cast<uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
@@ -34,6 +50,7 @@ class PooledFile final : public Storage {
     }
     ++free_pins;
     const std::lock_guard lock(file_pool_mutex);
+    ++pooled_files;
     file_pool.insert(this, std::move(file));
   }
 
@@ -43,6 +60,7 @@ class PooledFile final : public Storage {
       return;
     }
     const std::lock_guard lock(file_pool_mutex);
+    --pooled_files;
     file_pool.erase(this);
   }
 
@@ -67,6 +85,7 @@ class PooledFile final : public Storage {
     stamp_.check_unchanged();
     auto file = std::make_shared<const InputFile>(stamp_.path());
     lock.lock();
+    file_pool.set_capacity(pool_capacity());
     return file_pool.insert(this, std::move(file));
   }
 

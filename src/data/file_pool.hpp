@@ -34,6 +34,8 @@ class HandlePool {
  public:
   explicit HandlePool(size_t capacity) : capacity_(capacity) {}
 
+  void set_capacity(size_t capacity) { capacity_ = capacity; }
+
   // Null if the owner has none. The pointer is valid until the next insert() or erase().
   const Handle* find(const void* owner) {
     const auto found = index_.find(owner);
@@ -46,7 +48,7 @@ class HandlePool {
 
   const Handle& insert(const void* owner, Handle handle) {
     erase(owner);
-    if (entries_.size() == capacity_) {
+    while (entries_.size() >= capacity_) {
       erase(entries_.back().first);
     }
     entries_.emplace_front(owner, std::move(handle));
@@ -69,7 +71,8 @@ class HandlePool {
   std::map<const void*, typename Entries::iterator> index_;
 };
 
-// Like an InputFile, but any number of them take at most 128 descriptors.
+// Like an InputFile. Up to 2,048 of them stay open if the process's limit allows; any more take 128
+// descriptors in all.
 StoragePointer open_pooled_file(const std::string& path);
 
 }  // namespace lockstep::data

@@ -122,9 +122,8 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
         place(), stored.size());
   }
   const double value = is_one_hot ? static_cast<double>(one - stored.begin()) : stored[0];
-  if (const auto number = class_of_number_.find(value + applied_offset(shard.contents));
-      number != class_of_number_.end()) {
-    return number->second;
+  if (!class_of_number_.empty()) {
+    return class_of_number_.at(value + applied_offset(shard.contents));
   }
   const bool is_plain = !is_one_hot && !is_named && !shard.contents.is_offset_applied;
   const int64_t offset = is_plain ? field.label_offset : 0;

@@ -76,7 +76,11 @@ BenchResult benchmark(Session& session, const BenchOptions& options) {
   const bool is_cpu = !session.hardware().is_gpu;
   const Grain grain = session.plan().data->read(session.plan().batches.span(0, 0));
 
-  time_steps(session, options.steps > 0 ? warmup_steps : 0, options.seconds / 10);
+  // A run's first steps also measure its gradients, so they are never timed.
+  time_steps(session, warmup_steps, 0);
+  if (options.steps == 0) {
+    time_steps(session, 0, options.seconds / 10);
+  }
   const SumCosts costs_before = is_cpu ? cpu_sum_costs(device) : SumCosts();
   const int64_t sent_before = world.ring_bytes_sent();
   BenchResult result = time_steps(session, options.steps, options.seconds);

@@ -12,8 +12,10 @@
 namespace lockstep {
 namespace {
 
-// Behind a layer that starts at zero, gradients are zero until an update has moved that layer.
-constexpr int64_t probed_updates = 4;
+// First weights are special. Behind a layer that starts at zero, gradients are zero until an update
+// has moved that layer; and a norm's weight before another norm has almost none until its bias
+// moves.
+constexpr int64_t probed_updates = 3;
 
 bool lacks_magnitude(const ParameterState& parameter) {
   return parameter.magnitude == 0;
@@ -21,7 +23,7 @@ bool lacks_magnitude(const ParameterState& parameter) {
 
 bool needs_probe(const std::vector<ParameterState>& parameters) {
   const auto is_new = [](const ParameterState& parameter) {
-    return lacks_magnitude(parameter) && parameter.updates < probed_updates;
+    return parameter.updates < probed_updates + (lacks_magnitude(parameter) ? 1 : 0);
   };
   return std::ranges::any_of(parameters, is_new) ||
          std::ranges::all_of(parameters, lacks_magnitude);
@@ -59,7 +61,8 @@ void Stepper::choose_quanta(Pass& pass, TimeSplit& seconds) {
   double fallback = 0;  // for a tensor whose gradient has always been zero
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const double stored = is_outdated ? 0 : parameters_[i].magnitude;
-    pass.magnitudes.push_back(stored == 0 && std::isfinite(probed[i]) ? probed[i] / seed : stored);
+    pass.magnitudes.push_back(std::isfinite(probed[i]) ? std::max(stored, probed[i] / seed)
+                                                       : stored);
     fallback = std::max(fallback, pass.magnitudes.back());
   }
   fallback = fallback > 0 ? fallback : 1;

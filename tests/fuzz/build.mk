@@ -23,7 +23,7 @@ fuzz: fuzzer
 	done
 
 # The onnx target builds a model's graphs, but runs none.
-FUZZED_SOURCES := $(DATA_SOURCES) $(call find,src/graph src/nn src/import src/models,*.cpp)
+FUZZED_SOURCES := $(DATA_SOURCES) $(call find,src/graph src/optim src/nn src/import src/models,*.cpp)
 
 $(BUILD)/fuzzer: $(call objects,$(wildcard tests/fuzz/*.cpp)) $(call units,$(FUZZED_SOURCES))
 	@echo "link $@"

@@ -190,6 +190,22 @@ BOOST_AUTO_TEST_CASE(learned_batches_between_hard_ones_repeat_no_step) {
   BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
 }
 
+// While a norm's bias is zero, the next norm cancels its weight, whose gradient is then only noise.
+BOOST_AUTO_TEST_CASE(the_first_steps_of_a_mobilenet_are_not_repeated) {
+  Recipe recipe = {.model = {.name = "mobilenet_v1", .vision = {.width_multiplier = 0.25}},
+                   .data = {.path = "synthetic", .synthetic_shape = {3, 64, 64}},
+                   .batch = 8,
+                   .grain = 4,
+                   .steps = 4};
+  resolve(recipe);
+  resolve_model(recipe.model);
+  Trial trial(open_plan(recipe), {}, 1, 0);
+  for (int64_t step = 0; step < 4; ++step) {
+    trial.stepper->run(step);
+  }
+  BOOST_CHECK_EQUAL(trial.stepper->repeated_steps(), 0);
+}
+
 BOOST_AUTO_TEST_CASE(a_change_of_the_gradient_factor_repeats_no_step) {
   Recipe recipe = {.lr = {.lr = 0}, .batch = 1};
   recipe.gradient_factors = {{.pattern = "*.weight", .factor = 1e-15, .from = 1},

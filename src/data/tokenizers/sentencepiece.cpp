@@ -14,7 +14,13 @@ namespace {
 class SentencePieceTokenizer final : public Tokenizer {
  public:
   explicit SentencePieceTokenizer(const std::string& model) {
-    check(processor_.LoadFromSerializedProto(model));
+    sentencepiece::util::Status status;
+    try {
+      status = processor_.LoadFromSerializedProto(model);
+    } catch (const std::exception& error) {  // its trie throws on some damaged vocabularies
+      refuse("SentencePiece says: {}", error.what());
+    }
+    check(status);
   }
 
   int64_t size() const override { return processor_.GetPieceSize(); }

@@ -85,7 +85,7 @@ Proxy make_constant(DType dtype, const Shape& shape, std::vector<double> values)
         x = static_cast<double>(static_cast<T>(static_cast<int64_t>(x)));
       } else {
         x = x < 0 ? static_cast<double>(Limits::lowest())
-                  : std::min<double>(Limits::max(), 0x1p63 - 1024);
+                  : std::min(static_cast<double>(Limits::max()), 0x1p63 - 1024);
       }
     }
   });

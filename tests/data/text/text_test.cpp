@@ -232,6 +232,13 @@ BOOST_AUTO_TEST_CASE(lines_and_characters_survive_the_edges_of_chunks) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_damaged_sentencepiece_model_is_refused) {
+  // Two pieces in protobuf's wire format: <unk>, and a NUL byte, which no trie can hold.
+  const std::string model("\x0A\x09\x0A\x05<unk>\x18\x02\x0A\x05\x0A\x01\0\x18\x01", 18);
+  CHECK_CONTAINS(error_of([&] { open_tokenizer(data::tokenizer_assets("sentencepiece", model)); }),
+                 "SentencePiece says");
+}
+
 BOOST_AUTO_TEST_CASE(gpt2_merges_by_rank_within_words) {
   write_file(path("merges.txt"), "#version: 0.2\nb c\na b\nĠ a\nĠa bc\n' s\nĊ Ċ\nĠ Ġ\n");
   const auto tokenizer = open_tokenizer(read_tokenizer(path("merges.txt")));
