@@ -55,9 +55,12 @@ void Stepper::choose_quanta(Pass& pass, TimeSplit& seconds) {
   // A --gradient-factor that changes in this step outdates the magnitudes.
   const bool is_outdated = std::ranges::count(plan_.recipe.gradient_factors, pass.constants.step,
                                               &GroupFactor::from) > 0;
-  const std::vector<float> probed = is_outdated || needs_probe(parameters_)
-                                        ? probe(pass.constants, seconds)
-                                        : std::vector<float>(parameters_.size());
+  const bool probes = is_outdated || needs_probe(parameters_);
+  const std::vector<float> probed =
+      probes ? probe(pass.constants, seconds) : std::vector<float>(parameters_.size());
+  // One grain says little about the others, so a fifth of the bits go to further headroom.
+  const double margin =
+      probes ? std::ldexp(1.0, static_cast<int>(plan_.recipe.quantum_bits / 5)) : 1;
   double fallback = 0;  // for a tensor whose gradient has always been zero
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const double stored = is_outdated ? 0 : parameters_[i].magnitude;
@@ -68,7 +71,7 @@ void Stepper::choose_quanta(Pass& pass, TimeSplit& seconds) {
   fallback = fallback > 0 ? fallback : 1;
   for (const double magnitude : pass.magnitudes) {
     pass.constants.quantum_by_parameter.push_back(
-        quantum_rule_.quantum_for((magnitude > 0 ? magnitude : fallback) * seed));
+        quantum_rule_.quantum_for((magnitude > 0 ? magnitude : fallback) * seed * margin));
   }
 }
 
