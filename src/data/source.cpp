@@ -1,6 +1,7 @@
 #include "data/source.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <filesystem>
 #include <fstream>
@@ -313,7 +314,17 @@ std::vector<int32_t> Source::read_integers(size_t field, int64_t first, int64_t 
 void Source::read_labels(int64_t first, std::span<int32_t> out) const {
   for_each_run(
       first, std::ssize(out), [&](const Shard& shard, int64_t row, int64_t rows, int64_t done) {
-        const std::vector<double> stored = read_decoded<double>(shard.rows.back(), row, rows);
+        const Rows& labels = shard.rows.back();
+        // The loader asks for one label at a time, which is not worth two allocations.
+        if (rows == 1 && info_.one_hot_width == 1) {
+          std::array<std::byte, sizeof(double)> bytes = {};
+          double label = 0;
+          labels.read(row, 1, bytes.data());
+          decode(labels.dtype(), bytes.data(), std::span(&label, 1));
+          out[done] = label_of(shard, row, {&label, 1});
+          return;
+        }
+        const std::vector<double> stored = read_decoded<double>(labels, row, rows);
         const size_t width = stored.size() / rows;
         for (int64_t i = 0; i < rows; ++i) {
           out[done + i] = label_of(shard, row + i, std::span(stored).subspan(i * width, width));

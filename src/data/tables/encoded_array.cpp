@@ -15,10 +15,24 @@ class EncodedArray final : public Array {
  public:
   EncodedArray(ArrayHeader stated, std::shared_ptr<const ParsedTable> table,
                std::vector<ColumnCode> codes)
-      : Array(std::move(stated)), table_(std::move(table)), codes_(std::move(codes)) {}
+      : Array(std::move(stated)),
+        table_(std::move(table)),
+        codes_(std::move(codes)),
+        row_values_(element_count(header.shape) / table_->rows) {}
 
   void read(int axis, int64_t first, int64_t count, std::byte* out) const override {
-    std::vector<Value> row(element_count(header.shape) / table_->rows);
+    // A shuffled table is read row by row, where allocating would cost more than encoding.
+    thread_local std::vector<Value> row;
+    thread_local std::vector<Cell> one_row;
+    row.resize(row_values_);
+    if (axis == 0 && count == 1) {
+      one_row.resize(table_->width() + 1);
+      const std::span<std::byte> bytes = std::as_writable_bytes(std::span(one_row));
+      table_->cells->read(first * std::ssize(bytes), bytes);
+      encode(one_row, row);
+      std::memcpy(out, row.data(), row.size() * sizeof(Value));
+      return;
+    }
     const std::span wanted = axis == 0 ? std::span(row) : std::span(row).subspan(first, count);
     table_->for_each_row(axis == 0 ? first : 0, axis == 0 ? count : table_->rows,
                          [&](std::span<const Cell> cells) {
@@ -49,6 +63,7 @@ class EncodedArray final : public Array {
 
   std::shared_ptr<const ParsedTable> table_;
   std::vector<ColumnCode> codes_;
+  int64_t row_values_;
 };
 
 void decode_row(std::span<const double> values, const std::vector<Column>& columns,
