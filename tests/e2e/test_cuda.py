@@ -130,7 +130,7 @@ def test_by_default_only_sampled_steps_wait_more_than_once(tmp_path, ranks, afte
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_step_waits_once_allocates_nothing_and_overlaps_its_collectives(tmp_path, ranks):
-    each_step = counts_per_step(tmp_path, 2, np=ranks, monitor_every=0)
+    each_step = counts_per_step(tmp_path, 3, np=ranks, monitor_every=0)
     assert each_step["host_waits"] == 1
     assert each_step["allocations"] == 0
     assert each_step["bytes_to_host"] < 2048

@@ -48,11 +48,11 @@ struct CountingGpu {
     }
     const std::unique_ptr<Device> gpu = make_cuda_device(world, {});
     gpu->load(spec, state);
-    // Nothing is computed, so no step could measure the magnitudes.
+    // As in the middle of a run. Nothing is computed, so no step could measure the magnitudes.
     std::vector<ParameterState> parameters;
     parameters.reserve(spec.parameters.size());
     for (const TensorSpec& parameter : spec.parameters) {
-      parameters.push_back({.name = parameter.name, .magnitude = 1});
+      parameters.push_back({.name = parameter.name, .updates = 100, .magnitude = 1});
     }
     Observer nobody;
     Stepper stepper({world, *gpu, recipe.batch / recipe.grain}, plan, nobody, {}, parameters);
