@@ -94,10 +94,10 @@ def test_a_slow_rank_is_named(lockstep, tmp_path):
 
 @pytest.mark.parametrize("check", ["verify_every", "checkpoint_every"])
 def test_silent_corruption_stops_the_run_before_it_is_saved(lockstep, tmp_path, check):
-    # Of three ranks each sends two pieces a step, and the second goes no further: so in step 7,
-    # rank 2 alone gets a wrong gradient.
+    # Of three ranks each sends two pieces a step, and the second goes no further. The first three
+    # steps send them twice, to probe the gradients. So in step 7, rank 2 alone gets a wrong one.
     run = tmp_path / "run"
-    env = fault("MPI_Isend", rank=1, nth=14)
+    env = fault("MPI_Isend", rank=1, nth=20)
     stderr = lockstep("train", out=run, np=3, env=env, expect=1, **tiny(**{check: 5})).stderr
     assert "at step 10 the ranks' weights differ, though all agreed at step 5" in stderr
     assert f"hardware of rank 2 on {os.uname().nodename}, and" in stderr
@@ -106,7 +106,7 @@ def test_silent_corruption_stops_the_run_before_it_is_saved(lockstep, tmp_path, 
 
 
 def test_of_two_ranks_that_differ_both_are_suspects(lockstep, tmp_path):
-    env = fault("MPI_Isend", rank=1, nth=3)
+    env = fault("MPI_Isend", rank=1, nth=9)
     stderr = lockstep("train", out=tmp_path, np=2, env=env, expect=1, **tiny()).stderr
     host = os.uname().nodename
     assert f"rank 0 on {host} and rank 1 on {host}" in stderr
