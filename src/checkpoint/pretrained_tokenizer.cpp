@@ -76,9 +76,12 @@ Assets tokenizer_in(const std::filesystem::path& folder) {
   if (std::filesystem::exists(folder / "merges.txt", unreadable)) {
     return read_tokenizer(folder / "merges.txt");
   }
-  return tokenizer.empty() ? Assets()
-                           : Assets{{tokenizer_kind_asset, "gpt2"},
-                                    {tokenizer_asset, merges_in(tokenizer, path)}};
+  if (tokenizer.empty()) {
+    return {};
+  }
+  // GCC 12 destroys a list's elements twice if a later one throws, as this call may.
+  const std::string merges = merges_in(tokenizer, path);
+  return {{tokenizer_kind_asset, "gpt2"}, {tokenizer_asset, merges}};
 }
 
 // A merges.txt may begin with a comment.
