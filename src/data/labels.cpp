@@ -21,8 +21,7 @@ bool are_own_labels(const std::vector<std::string>& classes, int64_t label) {
 
 // What `pack` has subtracted from a file's labels.
 double applied_offset(const FileContents& contents) {
-  const Field* original = find_field(contents.packed_from, targets_field);
-  return original != nullptr ? static_cast<double>(original->label_offset) : 0;
+  return static_cast<double>(original_of(contents, targets_field).label_offset);
 }
 
 }  // namespace

@@ -50,13 +50,6 @@ Shape sample_shape(const Rows& inputs, const FileContents& contents, const Shape
       place, index, value);
 }
 
-// What a packed file records of its original's field; all defaults for any other file.
-const Field& original_of(const FileContents& contents, const std::string& name) {
-  static const Field none;
-  const Field* found = find_field(contents.packed_from, name);
-  return found != nullptr ? *found : none;
-}
-
 // A table's reader finds its targets by name, but a packed file's are fixed.
 void check_packed_targets(const FileContents& contents, const std::vector<Column>& wanted,
                           const Names& stated) {

@@ -10,11 +10,8 @@
 
 using namespace lockstep;
 using namespace lockstep::test;
-using namespace std::string_literals;
-using Floats = std::vector<float>;
 using Integers = std::vector<int32_t>;
 using Labels = std::vector<int32_t>;
-using Names = std::vector<std::string>;
 using Options = std::vector<std::pair<std::string, std::string>>;
 
 namespace {

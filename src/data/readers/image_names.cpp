@@ -1,7 +1,5 @@
 // What the names of image files and their folders say.
 
-#include <unicode/bytestream.h>
-#include <unicode/normalizer2.h>
 #include <unicode/unistr.h>
 
 #include <algorithm>
@@ -10,31 +8,13 @@
 #include <set>
 
 #include "data/readers/image_files.hpp"
+#include "data/unicode_forms.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
 namespace {
-
-using UnicodeForm = const icu::Normalizer2* (*)(UErrorCode&);
-
-std::string in_form(const std::string& name, UnicodeForm form) {
-  UErrorCode status = U_ZERO_ERROR;
-  const icu::Normalizer2* normalizer = form(status);
-  if (normalizer == nullptr) {
-    fail("ICU lacks its Unicode data: {}", u_errorName(status));
-  }
-  std::string result;
-  icu::StringByteSink<std::string> sink(&result);
-  normalizer->normalizeUTF8(0, name, sink, nullptr, status);
-  return result;
-}
-
-// macOS stores "é" as two characters, and other systems as one.
-std::string composed(const std::string& name) {
-  return in_form(name, icu::Normalizer2::getNFCInstance);
-}
 
 // Checkpoint formats 1 and 2 read a name that is not UTF-8 as Windows-1252, and as Latin-1 from the
 // first byte that has no meaning there.
@@ -58,8 +38,7 @@ void check_cases_differ(const Paths& folders, const Names& classes,
   std::map<std::string, size_t> first_of;
   for (size_t i = 0; i < classes.size() && std::ssize(distinct) != request.classes; ++i) {
     const std::string& name = classes[i];
-    const size_t first =
-        first_of.emplace(in_form(name, icu::Normalizer2::getNFKCCasefoldInstance), i).first->second;
+    const size_t first = first_of.emplace(case_folded(name), i).first->second;
     const bool is_letter = std::all_of(name.begin() + 1, name.end(), is_continuation_byte);
     if (name != classes[first] && !is_letter &&
         !(trained.contains(name) && trained.contains(classes[first]))) {

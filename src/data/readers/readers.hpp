@@ -72,6 +72,13 @@ struct FileContents {
   Names cache_markers;
 };
 
+// What a packed file records of its original's field; all defaults for any other file.
+inline const Field& original_of(const FileContents& contents, const std::string& name) {
+  static const Field none;
+  const Field* found = find_field(contents.packed_from, name);
+  return found != nullptr ? *found : none;
+}
+
 // Whether a run of checkpoint format 1 or 2 stored this schema. Such a run reads files by the rules
 // that it was trained with.
 inline bool is_migrated(const Schema& schema) {

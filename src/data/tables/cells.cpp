@@ -1,13 +1,14 @@
 #include "data/tables/cells.hpp"
 
-#include <unicode/normalizer2.h>
 #include <unicode/uchar.h>
+#include <unicode/unistr.h>
 
 #include <algorithm>
 #include <charconv>
 #include <chrono>
 #include <cmath>
 
+#include "data/unicode_forms.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -149,15 +150,9 @@ std::string normalized(std::string_view text, bool folds_case) {
       spaced.append(u' ');
     }
   }
-  UErrorCode status = U_ZERO_ERROR;
-  const icu::Normalizer2* composer = folds_case ? icu::Normalizer2::getNFKCCasefoldInstance(status)
-                                                : icu::Normalizer2::getNFCInstance(status);
-  if (composer == nullptr) {
-    fail("cannot load ICU's Unicode tables: {}", u_errorName(status));
-  }
-  std::string result;
-  composer->normalize(spaced, status).toUTF8String(result);
-  return result;
+  std::string plain;
+  spaced.toUTF8String(plain);
+  return folds_case ? case_folded(plain) : composed(plain);
 }
 
 }  // namespace

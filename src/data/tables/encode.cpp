@@ -22,9 +22,8 @@ bool keep_packed_tables(std::vector<FileContents>& files, const DataRequest& req
   const std::vector<Column>* wanted = trained.empty() ? nullptr : &trained;
   for (const FileContents& file : files) {
     const Names& gap_marks = request.recipe.reading.missing_values;
-    const Field* original = find_field(file.packed_from, samples_field);
     const bool has_other_marks = !file.columns.empty() && !gap_marks.empty() &&
-                                 (original == nullptr || original->missing_values != gap_marks);
+                                 original_of(file, samples_field).missing_values != gap_marks;
     if (file.table || has_other_marks) {
       return false;
     }

@@ -17,10 +17,7 @@ using namespace lockstep;
 using namespace lockstep::test;
 using namespace std::string_literals;
 using Floats = std::vector<float>;
-using Integers = std::vector<int32_t>;
-using Labels = std::vector<int32_t>;
 using Names = std::vector<std::string>;
-using Options = std::vector<std::pair<std::string, std::string>>;
 
 BOOST_FIXTURE_TEST_SUITE(data_limits, Files)
 
