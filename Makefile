@@ -63,8 +63,8 @@ include tests/build.mk
 include scripts/build/lint.mk
 
 # Debian's Python packages are for its own interpreter, which may not be the first on the PATH.
-PYTHON ?= $(shell python3 -c 'import pytest, xdist, h5py, PIL' 2>/dev/null && echo python3 || \
-	echo /usr/bin/python3)
+PYTHON ?= $(shell python3 -c 'import pytest, xdist, h5py, PIL, netCDF4, pandas, tables' \
+	2>/dev/null && echo python3 || echo /usr/bin/python3)
 CUDA_TEST_NEEDS := $(if $(NO_CUDA),,cuda-test)
 
 # Installs what some groups of scripts/build/deps.sh lack. A second make then finds the new libraries.

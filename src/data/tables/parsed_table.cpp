@@ -83,6 +83,11 @@ TableBuilder::TableBuilder(ParsedTable outline, int64_t width, const Parsing& pa
   }
 }
 
+ParsedTable TableBuilder::finish() {
+  table_.cells->finish();
+  return std::move(table_);
+}
+
 bool TableBuilder::begin_row(int64_t line) {
   line_ = line;
   column_ = 0;

@@ -88,7 +88,7 @@ class TableBuilder {
   bool begin_row(int64_t line);
   void add_text(const std::string& text);
   void add_number(const Number& number);  // NaN is a gap
-  ParsedTable finish() { return std::move(table_); }
+  ParsedTable finish();
 
  private:
   bool is_missing(double value) const;
