@@ -24,6 +24,13 @@ double applied_offset(const FileContents& contents) {
   return static_cast<double>(original_of(contents, targets_field).label_offset);
 }
 
+// `pack` subtracts the offset from every label, and writes one that it knows to be void as -1.
+bool is_void_label(double label, const Field& field, const FileContents& contents) {
+  const int64_t subtracted = contents.is_offset_applied ? field.label_offset : 0;
+  return field.void_label && (label == static_cast<double>(*field.void_label - subtracted) ||
+                              (label == -1 && subtracted == field.label_offset));
+}
+
 }  // namespace
 
 // Each file numbers its class names in its own way. The classes are numbered by the model's list if
@@ -97,6 +104,9 @@ void Source::match_numbers_to_names() {
     for (int64_t first = 0; first < labels.count(); first += chunk_rows) {
       const int64_t count = std::min(chunk_rows, labels.count() - first);
       for (const double label : read_decoded<double>(labels, first, count)) {
+        if (is_void_label(label, info_.fields.back(), shard.contents)) {
+          continue;
+        }
         if (std::isnan(label) || !classes.contains(label + applied_offset(shard.contents))) {
           return;
         }
@@ -121,18 +131,14 @@ int32_t Source::label_of(const Shard& shard, int64_t row, std::span<const double
         place(), stored.size());
   }
   const double value = is_one_hot ? static_cast<double>(one - stored.begin()) : stored[0];
+  if (!is_one_hot && !is_named && is_void_label(value, field, shard.contents)) {
+    return -1;
+  }
   if (!class_of_number_.empty()) {
     return class_of_number_.at(value + applied_offset(shard.contents));
   }
   const bool is_plain = !is_one_hot && !is_named && !shard.contents.is_offset_applied;
   const int64_t offset = is_plain ? field.label_offset : 0;
-  if (field.void_label && !is_one_hot && !is_named) {
-    const int64_t stored_void = *field.void_label - (field.label_offset - offset);
-    // `pack` writes a void label as -1.
-    if (value == static_cast<double>(stored_void) || (value == -1 && offset == 0)) {
-      return -1;
-    }
-  }
   const int64_t model_classes = classes_ > 0 ? classes_ : max_classes;
   const int64_t classes = is_named ? std::ssize(shard.class_of_label) : model_classes;
   if (!std::isfinite(value) || value != std::trunc(value)) {

@@ -179,6 +179,17 @@ BOOST_AUTO_TEST_CASE(a_samples_void_label_survives_packing) {
   BOOST_CHECK((y_of<int32_t>(labels) == Indices{1, -1, 0}));
 }
 
+BOOST_AUTO_TEST_CASE(a_void_label_does_not_keep_the_others_from_naming_their_classes) {
+  DataRequest labels =
+      pair({3, 1}, Numbers{1, 2, 3}, {3}, Indices{2, 99, 1}, {{"void-label", "99"}});
+  labels.targets = TargetKind::classes;
+  labels.cross_entropy = true;
+  const Schema folders = {
+      {.name = samples_field},
+      {.name = targets_field, .role = Role::target, .classes = {"1", "2", "5"}}};
+  BOOST_CHECK((y_of<int32_t>(later(labels, folders)) == Indices{1, -1, 0}));
+}
+
 BOOST_AUTO_TEST_CASE(large_integer_targets_stay_exact) {
   const Indices ids = {16'777'217, 2'000'000'001, -5, 255};
   DataRequest own_loss = mask(ids);
