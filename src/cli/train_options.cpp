@@ -18,6 +18,14 @@ Setting checkpoint_setting(LoopOptions& loop) {
           [&loop] { return number_text(loop.checkpoint_seconds / 60) + "m"; }};
 }
 
+Setting kernels_setting(FastPaths& paths) {
+  return {"kernels", "fused|plain|no-PATH,...",
+          "a GPU's fast paths, to find a fault: attention, convolutions, epilogues, padding, "
+          "norms, classifier and graphs. Unlike the rest, this changes bits",
+          [&paths](const std::string& text) { paths = parse_fast_paths(text); },
+          [&paths] { return fast_paths_text(paths); }};
+}
+
 SettingGroup operation_settings(TrainOptions& options) {
   SessionOptions& session = options.session;
   LoopOptions& loop = session.loop;
@@ -74,6 +82,7 @@ SettingGroup hardware_settings(HardwareOptions& options) {
                        "threads of each rank that read data (default: by its cores)"),
        choice_setting("transport", options.cuda.transport, {"nccl", "mpi"},
                       "between GPUs; mpi lets several ranks share one"),
+       kernels_setting(options.cuda.paths),
        duration_setting("hang-timeout", options.hang_timeout,
                         "end the job when a rank keeps the others waiting this long; 0 never")}};
 }

@@ -20,6 +20,13 @@ struct DeviceInfo {
   std::vector<std::string> warnings;
 };
 
+// What a library chose to compute one problem with. Equal bits need equal plans.
+struct KernelPlan {
+  std::string problem;   // all that the choice depends on, as "matmul bf16 nt 8192x768x2304 bias"
+  std::string plan;      // the engine or algorithm, and its workspace
+  std::string fallback;  // why a plain kernel runs in place of a fast one; names no shape or layer
+};
+
 // How much of a feature map the ActivationStats instructions read: nothing, its centre pixel or
 // all.
 enum class StatsScope { off, centre, whole };
@@ -52,6 +59,8 @@ class Program {
   virtual const Schedule& schedule() const = 0;
   // How many grains a rank should hold at once, where the user does not say. At least 1.
   virtual int64_t default_grains_in_flight() const = 0;
+  // Empty for an instruction that calls no library.
+  virtual std::vector<KernelPlan> plans(size_t /*instruction*/) const { return {}; }
 };
 
 struct GrainJob {
@@ -84,6 +93,9 @@ class Device {
 
   // Refuses a grain that cannot fit in memory. A program must not outlive its device.
   virtual std::unique_ptr<Program> compile(Graph graph) = 0;
+
+  // The plans of all programs compiled so far, each once, in the order of their first use.
+  virtual std::span<const KernelPlan> plans() const { return {}; }
 
   // Clears the sums.
   virtual void begin(const StepConstants& constants) = 0;

@@ -38,6 +38,7 @@ struct RunRecord {
   std::string data_fingerprint;
   FilesDigest data_files;  // empty in formats 1 and 2
   std::string machine_fingerprint;
+  std::map<std::string, std::string> kernel_plans;  // by problem, on that machine; see KernelPlan
   std::vector<Departure> departures;
   std::string validation_data;         // for a resume that names no data
   std::string validation_fingerprint;  // of the data that `best_loss` was measured on

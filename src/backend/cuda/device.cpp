@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <set>
 
 #include "backend/cuda/accumulator.hpp"
+#include "backend/cuda/cudnn_plan.hpp"
 #include "backend/cuda/program.hpp"
 #include "backend/cuda/select_gpu.hpp"
 #include "backend/cuda/state.hpp"
@@ -21,7 +23,7 @@ class CudaDevice : public Device {
  public:
   CudaDevice(World& world, const CudaOptions& options, SelectedGpu gpu)
       : world_(world),
-        tf32_(options.tf32),
+        options_(options),
         info_(std::move(gpu.info)),
         workers_(gpu.ranks_on_gpu, wait_),
         comm_(make_communicator(world, options, main_, wait_)) {}
@@ -70,11 +72,21 @@ class CudaDevice : public Device {
   std::unique_ptr<Program> compile(Graph graph) override {
     const SharedArrays shared = {&*state_, accumulator_->quanta(), accumulator_->totals(),
                                  accumulator_->largest(), accumulator_->quantum_by_parameter()};
-    auto program = std::make_unique<CudaProgram>(lower(std::move(graph), passes), *reducer_, shared,
-                                                 workers_, tf32_);
+    auto program =
+        std::make_unique<CudaProgram>(lower(std::move(graph), passes_for(options_.paths)),
+                                      *reducer_, shared, workers_, planner_, options_);
+    for (size_t at = 0; at < program->schedule().instructions.size(); ++at) {
+      for (KernelPlan& plan : program->plans(at)) {
+        if (planned_.insert(plan.problem).second) {
+          plans_.push_back(std::move(plan));
+        }
+      }
+    }
     main_.record(begun_);  // in mid-step too, workers have to wait for new copies of weights
     return program;
   }
+
+  std::span<const KernelPlan> plans() const override { return plans_; }
 
   void begin(const StepConstants& constants) override {
     constants_ = constants;
@@ -193,7 +205,7 @@ class CudaDevice : public Device {
   }
 
   World& world_;
-  bool tf32_;
+  CudaOptions options_;
   DeviceInfo info_;
   const Wait wait_ = [this](const Stream& stream) {
     const auto done = [&] {
@@ -210,6 +222,9 @@ class CudaDevice : public Device {
   ModelSpec spec_;
   StepConstants constants_;
   Staging staging_;
+  CudnnPlanner planner_;
+  std::vector<KernelPlan> plans_;
+  std::set<std::string> planned_;  // the problems in plans_
   std::optional<ResidentState> state_;
   std::optional<Accumulator> accumulator_;
   std::optional<Reducer> reducer_;

@@ -10,13 +10,14 @@
 
 #include "backend/cuda/arrays.hpp"
 #include "backend/cuda/runtime.hpp"
-#include "lockstep/backend/device.hpp"
+#include "lockstep/backend/cuda/cuda.hpp"
 
 struct cublasContext;
 struct cudnnContext;
 
 namespace lockstep::cuda {
 
+class CudnnPlanner;
 class ResidentState;
 
 // Kernels read these from device memory, so that one captured graph serves every grain and step.
@@ -69,9 +70,13 @@ struct Kernel {
 struct Setup {
   const Instruction& instruction;
   ResidentState& state;
+  CudnnPlanner& planner;
   cudnnContext* cudnn;
+  cublasContext* cublas;
   bool tf32;
-  int64_t end_of_scratch;  // starts at the end of the arena
+  FastPaths paths;
+  int64_t end_of_scratch;              // starts at the end of the arena
+  std::vector<KernelPlan> plans = {};  // a kernel adds one for each library problem and fallback
 
   const Operand& in(size_t i) const { return instruction.inputs[i]; }
   const Operand& out(size_t i) const { return instruction.outputs[i]; }

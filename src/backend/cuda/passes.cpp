@@ -85,16 +85,25 @@ void accumulate_filter_gradients_directly(Graph& graph) {
 
 }  // namespace
 
-const std::vector<Pass> passes = {
-    fuse_norm_residual,
-    fuse_norm_relu,
-    autocast,
-    fuse_embedding_gradient,
-    assign_strides,
-    share_weight_casts,
-    share_channels_last_filters,
-    accumulate_filter_gradients_directly,
-    fuse_epilogues,
-};
+std::vector<Pass> passes_for(const FastPaths& paths) {
+  const std::pair<Pass, bool> all[] = {
+      {fuse_norm_residual, paths.norms},
+      {fuse_norm_relu, paths.norms},
+      {autocast, true},
+      {fuse_embedding_gradient, true},
+      {assign_strides, true},
+      {share_weight_casts, true},
+      {share_channels_last_filters, true},
+      {accumulate_filter_gradients_directly, true},
+      {fuse_epilogues, true},
+  };
+  std::vector<Pass> passes;
+  for (const auto& [pass, is_on] : all) {
+    if (is_on) {
+      passes.push_back(pass);
+    }
+  }
+  return passes;
+}
 
 }  // namespace lockstep::cuda

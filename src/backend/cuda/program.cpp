@@ -19,11 +19,11 @@ std::byte* arena_of(const Worker& worker) {
 }  // namespace
 
 CudaProgram::CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays shared,
-                         Workers& workers, bool tf32)
+                         Workers& workers, CudnnPlanner& planner, const CudaOptions& options)
     : schedule_(std::move(schedule)),
       shared_(shared),
       workers_(workers),
-      tf32_(tf32),
+      options_(options),
       segment_edges_(reducer.bucket_ends(schedule_)) {
   segment_edges_.back() = schedule_.instructions.size();
   segment_edges_.insert(segment_edges_.begin(), 0);
@@ -32,8 +32,14 @@ CudaProgram::CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays
     for (const Operand& input : instruction.inputs) {
       shared.state->keep_copy_for(input);
     }
-    Setup setup = {instruction, *shared.state, workers.all().front().cudnn, tf32,
-                   schedule_.arena_bytes};
+    Setup setup = {.instruction = instruction,
+                   .state = *shared.state,
+                   .planner = planner,
+                   .cudnn = workers.all().front().cudnn,
+                   .cublas = workers.all().front().cublas,
+                   .tf32 = options.tf32,
+                   .paths = options.paths,
+                   .end_of_scratch = schedule_.arena_bytes};
     const auto make = [&]<class OpType>(const OpType& op) -> Kernel {
       if constexpr (IsAlias<OpType>) {
         fail("assign_strides left the {} of layer {}", op.name, instruction.layer);
@@ -42,6 +48,7 @@ CudaProgram::CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays
       }
     };
     kernels_.push_back(std::visit(make, instruction.op));
+    plans_.push_back(std::move(setup.plans));
     bytes = std::max(bytes, setup.end_of_scratch);
   }
   const Shape samples = schedule_.inputs.empty() ? Shape{} : schedule_.inputs[0].shape;
@@ -64,7 +71,7 @@ void CudaProgram::enqueue(size_t instruction, const Worker& worker, StatsScope s
                        .shared = shared_,
                        .grain = worker.memory.as<GrainConstants>(),
                        .stats = stats,
-                       .tf32 = tf32_,
+                       .tf32 = options_.tf32,
                        .arena = arena_of(worker),
                        .stream = worker.stream,
                        .cublas = worker.cublas,
@@ -103,7 +110,8 @@ void CudaProgram::capture_once(const Worker& worker, StatsScope stats) {
   if (std::exchange(generation_, workers_.generation()) != workers_.generation()) {
     forget_graphs();
   }
-  if (graphs_.contains({&worker, stats}) || !workers_.take_graph_room(std::ssize(kernels_))) {
+  if (!options_.paths.graphs || graphs_.contains({&worker, stats}) ||
+      !workers_.take_graph_room(std::ssize(kernels_))) {
     return;
   }
   const ProfiledRange range("capture");

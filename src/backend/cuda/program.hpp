@@ -22,11 +22,12 @@ struct StagedOutput {
 class CudaProgram : public Program {
  public:
   CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays shared, Workers& workers,
-              bool tf32);
+              CudnnPlanner& planner, const CudaOptions& options);
   ~CudaProgram() override;
 
   const Schedule& schedule() const override { return schedule_; }
   int64_t default_grains_in_flight() const override { return int64_t(workers_.limit()); }
+  std::vector<KernelPlan> plans(size_t instruction) const override { return plans_[instruction]; }
 
   // A grain calls these in order; each only enqueues work on the worker's stream. If there was no
   // room for graphs, replay() launches the same kernels one by one.
@@ -49,8 +50,9 @@ class CudaProgram : public Program {
   Schedule schedule_;
   SharedArrays shared_;
   Workers& workers_;
-  bool tf32_;
+  CudaOptions options_;
   std::vector<Kernel> kernels_;
+  std::vector<std::vector<KernelPlan>> plans_;  // by instruction
   std::vector<size_t> segment_edges_;  // segment i is the instructions between edges i and i + 1
   // Null for an empty segment. The graphs for StatsScope::off launch nothing for ActivationStats.
   std::map<std::pair<const Worker*, StatsScope>, std::vector<CapturedGraph>> graphs_;
@@ -58,6 +60,6 @@ class CudaProgram : public Program {
 };
 
 // The GPU's graph passes, for lower(); see passes.cpp.
-extern const std::vector<Pass> passes;
+std::vector<Pass> passes_for(const FastPaths& paths);
 
 }  // namespace lockstep::cuda

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "lockstep/backend/device.hpp"
+#include "lockstep/backend/fast_paths.hpp"
 #include "lockstep/comm/world.hpp"
 
 namespace lockstep {
@@ -17,6 +18,7 @@ struct CudaOptions {
   Transport transport = Transport::nccl;
   bool tf32 = false;
   bool transport_when_alone = false;  // lets a test on one GPU exercise the transport
+  FastPaths paths;
 };
 
 // Why this process can use no GPU; empty if it can. Not collective.

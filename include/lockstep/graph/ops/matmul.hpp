@@ -10,6 +10,13 @@ struct MatMul {
   static constexpr const char* name = "matmul";
   bool transpose_a = false;
   bool transpose_b = false;
+
+  // The fused forms, which only the GPU's passes set; backend/cuda/fuse_products.hpp describes
+  // them.
+  enum class Activation { none, gelu, gelu_gradient };
+  Activation activation = Activation::none;
+  bool gives_bias_gradient = false;
+
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -26,6 +33,9 @@ struct Attention {
   float scale = 1;
   bool causal = false;  // query t sees the keys up to t + S - T
   bool packed = false;
+  int64_t group = 1;  // consecutive query heads that share one head of k and v
+  float dropout = 0;  // of the weights after the softmax
+  uint64_t dropout_key = 0;
 
   int sources() const { return packed ? 1 : 3; }  // the inputs before the bias
 

@@ -17,6 +17,7 @@ struct BatchNorm {
   float ceiling = INFINITY;  // of the ReLU: 6 for ReLU6
   bool adds_residual = false;
   bool pools = false;
+  bool saves_mask = false;
 
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
@@ -34,6 +35,7 @@ struct BatchNormGrad {
 struct LayerNorm {
   static constexpr const char* name = "layer_norm";
   float epsilon = 1e-5F;
+  bool adds_residual = false;
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -41,6 +43,9 @@ struct LayerNorm {
 // (dy, x, weight, mean, inverse deviation) -> dx, dweight, dbias
 struct LayerNormGrad {
   static constexpr const char* name = "layer_norm_grad";
+  bool adds_residual = false;
+  bool rounds_copy = false;
+  bool sums_columns = false;
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };

@@ -28,6 +28,8 @@ struct SoftmaxGrad {
 struct CrossEntropy {
   static constexpr const char* name = "cross_entropy";
   float smoothing = 0;
+  int64_t padding = 0;
+  bool gives_gradient = false;
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -36,6 +38,7 @@ struct CrossEntropy {
 struct CrossEntropyGrad {
   static constexpr const char* name = "cross_entropy_grad";
   float smoothing = 0;
+  int64_t padding = 0;
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };
