@@ -149,6 +149,7 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
   RunRecord next = new_record(plan, data_fingerprint);
   next.step = stored.step;
   next.machine_fingerprint = stored.machine_fingerprint;
+  next.kernel_plans = stored.kernel_plans;
   next.departures = stored.departures;
   next.validation_fingerprint = stored.validation_fingerprint;
   next.validation_files = stored.validation_files;
@@ -234,7 +235,23 @@ void record_machines(RunRecord& record, const std::vector<std::string>& fingerpr
                                   "machine or build changed from [{}] to [{}]",
                                   record.machine_fingerprint, fingerprint)});
   }
+  if (fingerprint != record.machine_fingerprint) {
+    record.kernel_plans.clear();
+  }
   record.machine_fingerprint = fingerprint;
+}
+
+void record_kernel_plan(RunRecord& record, const std::string& problem, const std::string& plan) {
+  const std::string cause = "the bits may depend on the layout or the restart, because";
+  std::string& known = record.kernel_plans.try_emplace(problem, plan).first->second;
+  const std::vector<Departure>& departures = record.departures;
+  const bool is_recorded = !departures.empty() && departures.back().text.starts_with(cause);
+  if (known != plan && !is_recorded) {
+    record.departures.push_back(
+        {record.step, fmt::format("{} the libraries chose both [{}] and [{}] for [{}]", cause,
+                                  known, plan, problem)});
+  }
+  known = plan;
 }
 
 }  // namespace lockstep

@@ -69,6 +69,7 @@ Json checkpoint_json(const Checkpoint& checkpoint, const std::vector<std::string
                {"damaged", damaged},
                {"data_fingerprint", record.data_fingerprint},
                {"machine_fingerprint", record.machine_fingerprint},
+               {"kernel_plans", record.kernel_plans},
                {"class_names", class_names(record.schema)},
                {"schema", Json::parse(schema_json(record.schema))},
                {"departures", departures},

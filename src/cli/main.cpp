@@ -35,7 +35,7 @@ const Command commands[] = {
      "lockstep export runs/fashion --out fashion.safetensors", Ranks::first, run_export},
     {"bench", {"[RECIPE.ini]"}, "Measure throughput and memory, and show where the time goes.",
      "lockstep bench --model cnn --batch 128", Ranks::all, run_bench},
-    {"selftest", {}, "Check this machine: the kernels, the collectives and the promise.",
+    {"selftest", {"[RECIPE.ini]"}, "Check this machine, or a recipe's grain op by op against the CPU.",
      "mpirun -np 4 lockstep selftest", Ranks::all, run_selftest},
 };
 // clang-format on

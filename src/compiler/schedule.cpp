@@ -75,17 +75,18 @@ Schedule lower(Graph graph, const std::vector<Pass>& passes) {
   }
   std::vector<Block> blocks = find_lifetimes(graph);
   Schedule schedule = {.arena_bytes = place_blocks(blocks)};
-  const auto operands = [&](const std::vector<ValueId>& ids) {
-    std::vector<Operand> list;
-    for (const ValueId id : ids) {
-      // An alias has its own type, but its base's place.
-      Operand& operand = list.emplace_back(graph.values[graph.storage(id)]);
-      static_cast<TensorType&>(operand) = graph.values[id];
-      operand.base = graph.storage(id);
-      if (operand.region == Region::arena) {
-        operand.offset = blocks[operand.base].offset;
-      }
+  for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+    // An alias has its own type, but its base's place.
+    Operand& operand = schedule.values.emplace_back(graph.values[graph.storage(id)]);
+    static_cast<TensorType&>(operand) = graph.values[id];
+    operand.base = graph.storage(id);
+    if (operand.region == Region::arena) {
+      operand.offset = blocks[operand.base].offset;
     }
+  }
+  const auto operands = [&](const std::vector<ValueId>& ids) {
+    std::vector<Operand> list(ids.size());
+    std::ranges::transform(ids, list.begin(), [&](ValueId id) { return schedule.values[id]; });
     return list;
   };
   for (const Node& node : graph.nodes) {

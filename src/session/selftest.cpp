@@ -14,19 +14,24 @@ namespace {
 
 using Faults = std::vector<std::string>;
 
-Faults check_ops(Device& device, const std::vector<OpCase>& cases) {
+Faults check_ops(Device& device, const std::vector<OpCase>& cases,
+                 const SelftestOptions& selection) {
   Faults faults;
   for (const OpCase& op_case : cases) {
+    selection.announce(op_case.name);
     faults.push_back(check_op(device, op_case));
   }
   return faults;
 }
 
-Faults check_half_ops(Device& gpu, Device& cpu, const std::vector<OpCase>& cases) {
+Faults check_half_ops(Device& gpu, Device& cpu, const std::vector<OpCase>& cases,
+                      const SelftestOptions& selection) {
   Faults faults;
   for (const OpCase& op_case : cases) {
     for (const DType format : {DType::bf16, DType::f16}) {
-      faults.push_back(check_against_peer(gpu, cpu, in_half_precision(op_case, format, 0)));
+      OpCase rounded = in_half_precision(op_case, format, 0);
+      selection.announce(rounded.name);
+      faults.push_back(check_against_peer(gpu, cpu, std::move(rounded)));
     }
   }
   return faults;
@@ -115,10 +120,60 @@ Faults check_promise(World& world, const Hardware& hardware, World& alone,
   return faults;
 }
 
+// A layer that starts at zero would give its inputs no gradient, and so hide their faults.
+void fill_zero_tensors(const ModelSpec& spec, ModelState& state) {
+  for (const TensorSpec& parameter : spec.parameters) {
+    const auto values = std::span(state.parameters).subspan(parameter.offset, parameter.size());
+    if (std::ranges::count(values, 0.0F) == parameter.size()) {
+      RandomSequence random(random_key(0, parameter.name));
+      std::ranges::generate(values, [&] { return random.uniform(-0.1F, 0.1F); });
+    }
+  }
+}
+
+// For fp32 it is that of a long sum.
+double rounding_of(Precision precision) {
+  switch (precision) {
+    case Precision::fp32:
+      return 0x1p-16;
+    case Precision::bf16:
+      return 0x1p-8;
+    default:
+      return 0x1p-10;
+  }
+}
+
 }  // namespace
 
-void selftest(World& world, const Hardware& hardware, const HardwareOptions& options,
+GrainReport check_first_grain(Session& session, const SelftestOptions& selection) {
+  const TrainingPlan& plan = session.plan();
+  const Hardware& hardware = session.hardware();
+  GrainCheck check = {.spec = plan.model.spec(),
+                      .grain = plan.data->read(plan.batches.span(0, 0)),
+                      .rounding = rounding_of(plan.recipe.precision),
+                      .peer_threads = static_cast<int>(hardware.threads),
+                      .announce = selection.announce};
+  check.graph = plan.model.graph(check.grain.shape(), Mode::train);
+  ModelState state;
+  hardware.device->store(state);
+  fill_zero_tensors(check.spec, state);
+  hardware.device->replace(state);
+  state.slots.clear();
+  const std::unique_ptr<Device> cpu = make_cpu_device(session.context().world, check.peer_threads);
+  cpu->load(check.spec, state);
+  // The gradient is the grain's mean, or in fp16 its sum, which keeps clear of underflow.
+  const int64_t targets = check.grain.span.samples * plan.data->info().targets_per_sample;
+  const bool is_fp16 = plan.recipe.precision == Precision::fp16;
+  check.constants = {.loss_seed = is_fp16 ? 1 : 1 / static_cast<float>(targets),
+                     .stats = StatsScope::whole};
+  return check_grain(*hardware.device, *cpu, check);
+}
+
+void selftest(World& world, const HardwareOptions& options, const SelftestOptions& selection,
               const std::function<void(const MachineCheck&)>& report) {
+  const auto wants = [&](const std::string& name) {
+    return selection.only.empty() || std::ranges::count(selection.only, name) > 0;
+  };
   const std::unique_ptr<World> alone = world.alone();
   const Hardware alone_hardware = open_hardware(*alone, options, Precision::fp32);
   const auto finish = [&](const std::string& name, const std::string& claim, Faults own) {
@@ -135,17 +190,30 @@ void selftest(World& world, const Hardware& hardware, const HardwareOptions& opt
   Device& device = *alone_hardware.device;
   std::vector<OpCase> cases = op_cases();
   std::ranges::move(large_op_cases(), std::back_inserter(cases));
-  finish("ops", fmt::format("{} cases match the float64 reference and repeat", cases.size()),
-         check_ops(device, cases));
-  if (alone_hardware.is_gpu) {
-    finish("half", "in bf16 and fp16 they match the CPU's rounded results and repeat",
-           check_half_ops(device, *make_cpu_device(*alone, 1), cases));
+  if (wants("ops")) {
+    finish("ops", fmt::format("{} cases match the float64 reference and repeat", cases.size()),
+           check_ops(device, cases, selection));
   }
-  finish("collectives", "integer sums are exact on " + counted(world.size(), "rank"),
-         check_collectives(world));
-  finish("promise",
-         "one state hash in fp32, bf16 and fp16, whatever the ranks, the micro-batch and a restart",
-         check_promise(world, hardware, *alone, alone_hardware));
+  if (wants("half") && alone_hardware.is_gpu) {
+    finish("half", "in bf16 and fp16 they match the CPU's rounded results and repeat",
+           check_half_ops(device, *make_cpu_device(*alone, 1), cases, selection));
+  }
+  if (wants("collectives")) {
+    selection.announce("collectives");
+    finish("collectives", "integer sums are exact on " + counted(world.size(), "rank"),
+           check_collectives(world));
+  }
+  if (wants("promise")) {
+    selection.announce("promise");
+    // NCCL is opened only now, so that its failure cannot hide the results above.
+    HardwareOptions with_transport = options;
+    with_transport.cuda.transport_when_alone = true;
+    const Hardware hardware = open_hardware(world, with_transport, Precision::fp32);
+    finish(
+        "promise",
+        "one state hash in fp32, bf16 and fp16, whatever the ranks, the micro-batch and a restart",
+        check_promise(world, hardware, *alone, alone_hardware));
+  }
 }
 
 }  // namespace lockstep

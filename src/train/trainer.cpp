@@ -26,6 +26,7 @@ struct Trainer::Agreement {
   bool save_is_due;
   bool some_rank_is_hashing;
   bool data_check_is_due;
+  bool has_new_plans;
   StatsScope stats;  // of the next step
 };
 
@@ -39,6 +40,7 @@ Trainer::Trainer(const RankContext& context, const TrainingPlan& plan, const Dat
       observer_(observer),
       first_step_(run.record.step),
       stepper_(context, plan, observer, run.record.loss_scale, run.record.parameters),
+      plan_ledger_(context, run.record, observer),
       saver_(std::make_unique<Saver>(context, plan.model.spec(), run)) {
   if (validation != nullptr) {
     validator_.emplace(context, plan.model, *validation, plan.recipe.grain);
@@ -58,6 +60,10 @@ Outcome Trainer::train(const Deadline& deadline) {
     const bool validates = validation_is_due();
     const bool validated = !validates || validate(deadline);
     const Agreement agreed = agree(deadline);
+    // A run that was already finished keeps its record, whatever this machine would choose.
+    if (agreed.has_new_plans && first_step_ < record_.total_steps) {
+      plan_ledger_.share();
+    }
     if (agreed.save_failed) {
       saver_->wait();  // throws the failure on every rank
     } else if (!agreed.some_rank_is_hashing) {
@@ -185,6 +191,7 @@ Trainer::Agreement Trainer::agree(const Deadline& deadline) {
                       interval > 0 && saver_->seconds_since_save() >= interval,
                       saver_->is_hashing(),
                       since_data_check_.seconds() >= data_interval,
+                      plan_ledger_.has_news(),
                       static_cast<uint32_t>(wanted_stats())};
   world_.max(flags);
   return {.signal = static_cast<int>(flags[0]),
@@ -193,7 +200,8 @@ Trainer::Agreement Trainer::agree(const Deadline& deadline) {
           .save_is_due = flags[3] != 0,
           .some_rank_is_hashing = flags[4] != 0,
           .data_check_is_due = flags[5] != 0,
-          .stats = static_cast<StatsScope>(flags[6])};
+          .has_new_plans = flags[6] != 0,
+          .stats = static_cast<StatsScope>(flags[7])};
 }
 
 std::optional<Outcome> Trainer::reason_to_stop(const Agreement& agreed, bool validated) const {

@@ -80,4 +80,8 @@ void record_keep(RunRecord& record, int64_t asked, const std::vector<int64_t>& s
 // Adds a Departure if the ranks' machines differ from each other, or from the run's previous one.
 void record_machines(RunRecord& record, const std::vector<std::string>& fingerprints_by_rank);
 
+// Adds a problem's plan to the record. If the run has met the problem with another plan, on this
+// machine, that is a Departure; one stands for all that follow it.
+void record_kernel_plan(RunRecord& record, const std::string& problem, const std::string& plan);
+
 }  // namespace lockstep

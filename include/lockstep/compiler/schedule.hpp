@@ -26,6 +26,7 @@ struct Schedule {
   std::vector<Instruction> instructions;
   std::vector<Operand> inputs;   // row-major; their memory is reused, so copy them in each time
   std::vector<Operand> outputs;  // row-major; intact after the last instruction
+  std::vector<Operand> values;   // by ValueId; a pass keeps the id of each value that it keeps
   int64_t arena_bytes = 0;
 };
 

@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/session/hardware.hpp"
+#include "lockstep/backend/checks/grain_check.hpp"
+#include "lockstep/session/session.hpp"
 
 namespace lockstep {
 
@@ -14,9 +15,19 @@ struct MachineCheck {
   std::vector<std::string> faults;  // of all ranks
 };
 
-// Checks a user's own machine, with the `hardware` that a job would open for these `options`. Calls
+struct SelftestOptions {
+  std::vector<std::string> only;  // names of checks; empty for all
+  // Called with each case or op before it runs, so that a log shows the one that hangs.
+  std::function<void(const std::string&)> announce = [](const std::string&) {};
+};
+
+// Checks a user's own machine, with the hardware that a job would open for these `options`. Calls
 // `report` on every rank as each check ends. Collective.
-void selftest(World& world, const Hardware& hardware, const HardwareOptions& options,
+void selftest(World& world, const HardwareOptions& options, const SelftestOptions& selection,
               const std::function<void(const MachineCheck&)>& report);
+
+// Runs the first grain of a session's training on its device and on the CPU, op by op. The session
+// must have one rank, and its weights are lost.
+GrainReport check_first_grain(Session& session, const SelftestOptions& selection);
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include "lockstep/core/stopwatch.hpp"
 #include "lockstep/monitor/monitor.hpp"
 #include "lockstep/train/evaluate.hpp"
+#include "lockstep/train/plan_ledger.hpp"
 #include "lockstep/train/step.hpp"
 #include "lockstep/train/stopping.hpp"
 
@@ -90,6 +91,7 @@ class Trainer {
   const int64_t first_step_;
   Stepper stepper_;
   std::optional<Evaluator> validator_;
+  PlanLedger plan_ledger_;
   std::unique_ptr<Saver> saver_;
   std::optional<Monitor> monitor_;  // on rank 0
   double step_seconds_ = 0;

@@ -173,6 +173,7 @@ class CudaDevice : public Device {
     const std::vector<Instruction>& instructions = program.schedule().instructions;
     for (size_t at = 0; at < instructions.size(); ++at) {
       program.enqueue(at, worker, constants_.stats);
+      wait_(worker.stream);
       if (!tracer(instructions[at], read)) {
         break;
       }
