@@ -7,9 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cuda_double/library.hpp"
-
-struct cudnnContext : cuda_double::LibraryHandle {};
+#include "cuda_double/cudnn.hpp"
 
 struct cudnnTensorStruct {
   int64_t n, c, h, w;
