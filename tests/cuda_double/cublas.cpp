@@ -2,6 +2,7 @@
 // bits on several streams: a stream and an aligned workspace for each handle.
 
 #include <cblas.h>
+#include <cublasLt.h>
 #include <cublas_v2.h>
 
 #include "cuda_double/library.hpp"
@@ -75,6 +76,17 @@ cublasStatus_t cublasDestroy(cublasHandle_t handle) {
 
 cublasStatus_t cublasGetProperty(libraryPropertyType type, int* value) {
   *value = type == MAJOR_VERSION ? CUBLAS_VER_MAJOR : 0;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+size_t cublasLtGetVersion() {
+  return std::stoul(setting("CUDA_DOUBLE_CUBLAS_VERSION", std::to_string(CUBLAS_VERSION).c_str()));
+}
+
+cublasStatus_t cublasLtGetProperty(libraryPropertyType type, int* value) {
+  const auto version = static_cast<int>(cublasLtGetVersion());
+  const int parts[] = {version / 10000, version / 100 % 100, version % 100};
+  *value = parts[type];
   return CUBLAS_STATUS_SUCCESS;
 }
 

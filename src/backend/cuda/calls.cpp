@@ -1,6 +1,7 @@
 #include "backend/cuda/calls.hpp"
 
 #include <cublas_v2.h>
+#include <cuda_runtime_api.h>
 #include <cudnn.h>
 #include <dlfcn.h>
 #include <nccl.h>
@@ -15,6 +16,12 @@ namespace {
 
 // The major version of the headers is the one whose types this build has.
 std::string library_of(std::string_view function) {
+  if (function.starts_with("cublasLt")) {
+    return fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
+  }
+  if (function.starts_with("nvrtc")) {
+    return fmt::format("libnvrtc.so.{}", CUDART_VERSION / 1000);
+  }
   if (function.starts_with("cublas")) {
     return fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR);
   }
