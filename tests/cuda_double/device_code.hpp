@@ -19,6 +19,7 @@
 #undef __shared__
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __CUDA_ARCH_LIST__ 750, 900
 #define KERNEL_ASSERT(condition) ((condition) ? void() : __builtin_trap())
 #define cudaLaunchKernelEx cuda_double::launch_kernel
 

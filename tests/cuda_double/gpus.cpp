@@ -1,4 +1,10 @@
 // The fake GPUs and the runtime's questions about them.
+//
+// CUDA_DOUBLE_SM           their compute capability, 90 by default
+// CUDA_DOUBLE_X_VERSION    for X in DRIVER, NVRTC, CUBLAS, CUDNN and NCCL: the version in the form
+//                          of that header's macro, which is the default; NVRTC's is like CUDA's
+
+#include <nvrtc.h>
 
 #include <cstring>
 #include <sstream>
@@ -22,6 +28,10 @@ std::vector<int> visible_gpus() {
 
 bool exists(int gpu) {
   return gpu >= 0 && gpu < static_cast<int>(visible_gpus().size());
+}
+
+int number_setting(const char* name, int otherwise) {
+  return std::stoi(setting(name, std::to_string(otherwise).c_str()));
 }
 
 }  // namespace
@@ -67,7 +77,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   std::strcpy(prop->name, "Test Double");
   prop->uuid.bytes[15] = static_cast<char>(visible_gpus()[device]);
   prop->totalGlobalMem = gpu_capacity();
-  prop->major = 9;
+  const int capability = number_setting("CUDA_DOUBLE_SM", 90);
+  prop->major = capability / 10;
+  prop->minor = capability % 10;
   prop->multiProcessorCount = 4;
   return cudaSuccess;
 }
@@ -75,6 +87,18 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
 cudaError_t cudaRuntimeGetVersion(int* runtimeVersion) {
   *runtimeVersion = CUDART_VERSION;
   return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int* driverVersion) {
+  *driverVersion = number_setting("CUDA_DOUBLE_DRIVER_VERSION", CUDART_VERSION);
+  return cudaSuccess;
+}
+
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+  const int version = number_setting("CUDA_DOUBLE_NVRTC_VERSION", CUDART_VERSION);
+  *major = version / 1000;
+  *minor = version % 1000 / 10;
+  return NVRTC_SUCCESS;
 }
 
 const char* cudaGetErrorString(cudaError_t error) {

@@ -1,12 +1,14 @@
-// NCCL over MPI, for non-blocking communicators: a call returns ncclInProgress and reaches its
+// NCCL over MPI. A call on a non-blocking communicator returns ncclInProgress and reaches its
 // stream only once it has been polled to success. When a collective runs, the ranks first compare
 // their calls, then exchange all inputs, and each sums them in an order that changes every time.
 
 #include <mpi.h>
 #include <nccl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstring>
 #include <memory>
 #include <numeric>
@@ -21,6 +23,7 @@ struct ncclComm {
   int rank = 0;
   int size = 1;
   cudaEvent_t previous = nullptr;  // a communicator's collectives run in the order of issue
+  bool blocking = false;
   int polls_left = 0;
   std::vector<std::function<void()>> when_polled;
   ncclResult_t error = ncclSuccess;
@@ -175,16 +178,28 @@ void meet_other_ranks(ncclComm& made, int nranks, ncclUniqueId commId, int rank)
   ncclUniqueId first = commId;
   MPI_Bcast(&first, sizeof first, MPI_BYTE, 0, made.mpi);
   require(std::memcmp(&first, &commId, sizeof first) == 0, "the ranks have different NCCL ids");
-  const int own = current_gpu_identity();
-  std::vector<int> gpus(made.size);
-  MPI_Allgather(&own, 1, MPI_INT, gpus.data(), 1, MPI_INT, made.mpi);
+  // Two ranks count as sharing a GPU only if they also claim the same host.
+  const uint64_t own = std::hash<std::string>()(
+      fmt::format("{} {}", setting("NCCL_HOSTID", ""), current_gpu_identity()));
+  std::vector<uint64_t> gpus(made.size);
+  MPI_Allgather(&own, 1, MPI_UINT64_T, gpus.data(), 1, MPI_UINT64_T, made.mpi);
   std::sort(gpus.begin(), gpus.end());
   if (std::adjacent_find(gpus.begin(), gpus.end()) != gpus.end()) {
     made.error = ncclInvalidUsage;
   }
 }
 
-ncclResult_t begin_later(ncclComm& comm) {
+void start_pending(ncclComm& comm) {
+  for (const auto& start : std::exchange(comm.when_polled, {})) {
+    start();
+  }
+}
+
+ncclResult_t begin_call(ncclComm& comm) {
+  if (comm.blocking) {
+    start_pending(comm);
+    return comm.error;
+  }
   comm.polls_left = polls_needed;
   return ncclInProgress;
 }
@@ -207,7 +222,7 @@ ncclResult_t issue(ncclComm* comm, Call call, const void* send, void* receive,
     enqueue(stream, "NCCL", [collective] { return collective->progress(); });
     cudaEventRecord(comm->previous, stream);
   });
-  return begin_later(*comm);
+  return begin_call(*comm);
 }
 
 }  // namespace
@@ -215,6 +230,12 @@ ncclResult_t issue(ncclComm* comm, Call call, const void* send, void* receive,
 const char* ncclGetErrorString(ncclResult_t result) {
   return result == ncclRemoteError ? "remote process exited or there was a network error"
                                    : "invalid usage";
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version =
+      std::stoi(setting("CUDA_DOUBLE_NCCL_VERSION", std::to_string(NCCL_VERSION_CODE).c_str()));
+  return ncclSuccess;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
@@ -227,38 +248,48 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
                                     ncclConfig_t* config) {
   const auto held = lock();
   require(config->magic == 0xcafebeef, "the NCCL configuration was not initialised");
-  require(config->blocking == 0, "a blocking communicator cannot be aborted safely");
   ncclComm& made = *(*comm = new ncclComm);
+  const std::string forced = setting("NCCL_COMM_BLOCKING", "");
+  require(config->blocking == 0 || forced == "1",
+          "a blocking communicator, which ignores the hang timeout, was not asked for");
+  made.blocking = forced == "1";
   if (nranks > 1) {
     meet_other_ranks(made, nranks, commId, rank);
   }
   cudaEventCreateWithFlags(&made.previous, cudaEventDisableTiming);
-  return begin_later(made);
+  return begin_call(made);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   const auto held = lock();
   if (comm->polls_left > 0 && --comm->polls_left == 0) {
-    for (const auto& start : std::exchange(comm->when_polled, {})) {
-      start();
-    }
+    start_pending(*comm);
   }
   *asyncError = comm->polls_left > 0 ? ncclInProgress : comm->error;
   return ncclSuccess;
 }
 
-// Unfinished collectives refer to the communicator, so it stays in memory.
+// Unfinished collectives refer to the communicator, so it stays in memory. While one hangs, this
+// never returns: the real call can wait for the node's other ranks.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const auto held = lock();
-  require_no_hang("ncclCommAbort, which waits for the node's other ranks,");
-  comm->aborted = true;
+  auto held = lock();
+  require(!std::exchange(comm->aborted, true), "a communicator was aborted twice");
+  if (comm->error != ncclSuccess) {
+    fmt::print(stderr, "NCCL: rank {} aborts its failed communicator\n", comm->rank);
+  }
+  if (collective_hangs()) {
+    held.unlock();
+    while (true) {
+      pause();
+    }
+  }
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const auto held = lock();
   require_idle(*comm);
-  return begin_later(*comm);
+  return begin_call(*comm);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {

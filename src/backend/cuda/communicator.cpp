@@ -2,53 +2,82 @@
 
 #include <nccl.h>
 
+#include <chrono>
+#include <future>
+#include <thread>
+
+#include "backend/cuda/versions.hpp"
+
 namespace lockstep::cuda {
 namespace {
 
 #define NCCL_CALL(name, ...) wait_until_enqueued(LIBRARY_FUNCTION(name)(__VA_ARGS__), #name)
 
-// The communicator is non-blocking, so that no call can wait for ever on a dead rank. An NCCL
-// thread then finishes each call, which is on the stream only after wait_until_enqueued().
+// Ends this rank's unfinished collectives, as NCCL requires after an error. The call may itself
+// wait for a rank that is stuck, so it gets a thread, which is left behind after a few seconds.
+// Either way the error that led here is reported.
+struct AbortNccl {
+  void operator()(ncclComm_t comm) const {
+    constexpr std::chrono::seconds patience(3);
+    std::packaged_task<ncclResult_t(ncclComm_t)> task(LIBRARY_FUNCTION(ncclCommAbort));
+    const std::future<ncclResult_t> aborted = task.get_future();
+    std::thread thread(std::move(task), comm);
+    if (aborted.wait_for(patience) == std::future_status::ready) {
+      thread.join();
+    } else {
+      thread.detach();
+    }
+  }
+};
+
+// The communicator is non-blocking: an NCCL thread finishes each call, which is on the stream only
+// after wait_until_enqueued(). So a rank that waits for a dead one obeys the hang timeout and can
+// name it. That costs a thread for each collective, while the host is ahead of the GPU anyway.
+// NCCL_COMM_BLOCKING=1 gives up both, and the same code serves.
 class NcclCommunicator : public Communicator {
  public:
   NcclCommunicator(World& world, const Stream& stream) : world_(world), stream_(stream) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = is_set_to_one("NCCL_COMM_BLOCKING") ? 1 : 0;
     ncclUniqueId id = {};
     world.together([&] {
-      comm_ = Owned<ncclComm_t>(LIBRARY_FUNCTION(ncclCommAbort));
+      refuse_old_nccl(config.blocking == 1);
       if (world.is_root()) {
         LIBRARY_CALL(ncclGetUniqueId, &id);
       }
     });
     world.broadcast(std::as_writable_bytes(std::span(&id, 1)));
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    NCCL_CALL(ncclCommInitRankConfig, comm_.out_param(), world.size(), id, world.rank(), &config);
+    ncclComm_t comm = nullptr;
+    const ncclResult_t status =
+        LIBRARY_FUNCTION(ncclCommInitRankConfig)(&comm, world.size(), id, world.rank(), &config);
+    comm_.reset(comm);
+    wait_until_enqueued(status, "ncclCommInitRankConfig");
   }
 
-  // Finalising flushes this rank's pending sends. If that fails, the communicator is aborted.
+  // Finalising flushes this rank's pending sends. If that fails or is skipped, comm_ aborts.
   ~NcclCommunicator() override {
     run_in_destructor([&] {
-      NCCL_CALL(ncclCommFinalize, comm_);
+      NCCL_CALL(ncclCommFinalize, comm_.get());
       LIBRARY_CALL(ncclCommDestroy, comm_.release());
     });
   }
 
   void reduce_scatter(uint64_t* words, int64_t shard) override {
     NCCL_CALL(ncclReduceScatter, words, words + world_.rank() * shard, shard, ncclInt64, ncclSum,
-              comm_, stream_);
+              comm_.get(), stream_);
   }
 
   void all_gather(float* values, int64_t shard) override {
-    NCCL_CALL(ncclAllGather, values + world_.rank() * shard, values, shard, ncclFloat32, comm_,
-              stream_);
+    NCCL_CALL(ncclAllGather, values + world_.rank() * shard, values, shard, ncclFloat32,
+              comm_.get(), stream_);
   }
 
   void sum(uint64_t* words, int64_t count) override {
-    NCCL_CALL(ncclAllReduce, words, words, count, ncclInt64, ncclSum, comm_, stream_);
+    NCCL_CALL(ncclAllReduce, words, words, count, ncclInt64, ncclSum, comm_.get(), stream_);
   }
 
   void max(uint32_t* words, int64_t count) override {
-    NCCL_CALL(ncclAllReduce, words, words, count, ncclUint32, ncclMax, comm_, stream_);
+    NCCL_CALL(ncclAllReduce, words, words, count, ncclUint32, ncclMax, comm_.get(), stream_);
   }
 
   void poll() override { check(state(), "a collective between the GPUs"); }
@@ -56,7 +85,7 @@ class NcclCommunicator : public Communicator {
  private:
   ncclResult_t state() const {
     ncclResult_t result = ncclSuccess;
-    LIBRARY_CALL(ncclCommGetAsyncError, comm_, &result);
+    LIBRARY_CALL(ncclCommGetAsyncError, comm_.get(), &result);
     return result;
   }
 
@@ -73,7 +102,7 @@ class NcclCommunicator : public Communicator {
 
   World& world_;
   const Stream& stream_;
-  Owned<ncclComm_t> comm_;
+  std::unique_ptr<ncclComm, AbortNccl> comm_;
 };
 
 // Through pinned memory and MPI. The host waits for the stream in every call.

@@ -3,6 +3,8 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <string_view>
 
 namespace lockstep::cuda {
 namespace {
@@ -127,6 +129,11 @@ int64_t reserved_memory() {
 
 int64_t usable_memory() {
   return std::max<int64_t>(static_cast<int64_t>(memory_info().free) - reserved_memory(), 0);
+}
+
+bool is_set_to_one(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && std::string_view(value) == "1";
 }
 
 ProfiledRange::ProfiledRange(const char* name) {

@@ -69,6 +69,9 @@ int64_t reserved_memory();
 // Free memory, less that reserve.
 int64_t usable_memory();
 
+// Whether an environment variable is "1".
+bool is_set_to_one(const char* variable);
+
 // Names a scope on a profiler's timeline.
 class ProfiledRange {
  public:

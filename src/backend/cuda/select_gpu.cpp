@@ -1,12 +1,10 @@
 #include "backend/cuda/select_gpu.hpp"
 
-#include <cublas_v2.h>
-#include <cudnn.h>
-
 #include <algorithm>
 #include <cstdlib>
 
-#include "backend/cuda/calls.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "backend/cuda/versions.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -28,6 +26,11 @@ std::string why_no_gpu() {
 namespace cuda {
 namespace {
 
+// With CUDA's default of 8 hardware queues, the collectives' stream would share one with a grain's
+// and could wait behind it. CUDA reads the variable when it starts, which MPI_Init may cause, so it
+// is set before main(). A user's value stays.
+[[maybe_unused]] const int queues_are_set = setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+
 std::string uuid_text(const cudaUUID_t& uuid) {
   std::string text = "GPU";
   for (int i = 0; i < std::ssize(uuid.bytes); ++i) {
@@ -38,18 +41,14 @@ std::string uuid_text(const cudaUUID_t& uuid) {
 }
 
 // NCCL is left out: it only moves values and adds integers.
-std::string fingerprint(const cudaDeviceProp& gpu) {
-  int runtime = 0;
-  CUDA_CALL(cudaRuntimeGetVersion, &runtime);
-  const auto cublas = [](libraryPropertyType part) {
-    int number = 0;
-    LIBRARY_CALL(cublasGetProperty, part, &number);
-    return number;
-  };
-  std::string text =
-      fmt::format("{}, sm_{}{}, {} SMs, CUDA {}, cuBLAS {}.{}.{}, cuDNN {}", gpu.name, gpu.major,
-                  gpu.minor, gpu.multiProcessorCount, runtime, cublas(MAJOR_VERSION),
-                  cublas(MINOR_VERSION), cublas(PATCH_LEVEL), LIBRARY_FUNCTION(cudnnGetVersion)());
+std::string fingerprint(const cudaDeviceProp& gpu, const LibraryVersions& versions,
+                        FastPaths paths) {
+  std::string text = fmt::format("{}, sm_{}{}, {} SMs, {}", gpu.name, gpu.major, gpu.minor,
+                                 gpu.multiProcessorCount, versions.text());
+  paths.graphs = true;  // they change no bit
+  if (fast_paths_text(paths) != fast_paths_text({})) {
+    text += ", --kernels " + fast_paths_text(paths);
+  }
   for (const char* name : {"NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULATE_SINGLE_PRECISION"}) {
     if (const char* value = std::getenv(name)) {
       text += fmt::format(", {}={}", name, value);
@@ -59,6 +58,10 @@ std::string fingerprint(const cudaDeviceProp& gpu) {
 }
 
 void refuse_shared_gpu(const std::vector<std::string>& uuids) {
+  // For testing NCCL on one GPU. NCCL accepts that if every rank has its own NCCL_HOSTID.
+  if (is_set_to_one("LOCKSTEP_NCCL_SHARES_GPU")) {
+    return;
+  }
   for (auto uuid = uuids.begin(); uuid != uuids.end(); ++uuid) {
     const auto first = std::find(uuids.begin(), uuid, *uuid);
     if (first != uuid) {
@@ -94,8 +97,11 @@ SelectedGpu select_gpu(World& world, const CudaOptions& options) {
     if (options.transport == Transport::nccl) {
       refuse_shared_gpu(uuids);
     }
+    refuse_old_gpu(gpu, options.bf16);
     CUDA_CALL(cudaSetDevice, index);
-    selected.info.fingerprint = fingerprint(gpu);
+    const LibraryVersions versions = loaded_versions();
+    refuse_old_libraries(gpu, versions);
+    selected.info.fingerprint = fingerprint(gpu, versions, options.paths);
   });
 
   selected.info.kind = "cuda";

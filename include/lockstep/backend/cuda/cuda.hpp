@@ -19,6 +19,7 @@ struct CudaOptions {
   bool tf32 = false;
   bool transport_when_alone = false;  // lets a test on one GPU exercise the transport
   FastPaths paths;
+  bool bf16 = false;  // whether a GPU without bf16 is refused
 };
 
 // Why this process can use no GPU; empty if it can. Not collective.
