@@ -65,25 +65,32 @@ include scripts/build/lint.mk
 # Debian's Python packages are for its own interpreter, which may not be the first on the PATH.
 PYTHON ?= $(shell python3 -c 'import pytest, xdist, h5py, PIL, netCDF4, pandas, tables' \
 	2>/dev/null && echo python3 || echo /usr/bin/python3)
-CUDA_TEST_NEEDS := $(if $(NO_CUDA),,cuda-test)
+CUDA_TEST_NEEDS := $(if $(NO_CUDA),$(if $(FRONTEND_TO_FETCH),cuda-test),cuda-test)
 
 # Installs what some groups of scripts/build/deps.sh lack. A second make then finds the new libraries.
 need = CXX='$(CXX)' PYTHON='$(PYTHON)' PROTOC='$(PROTOC)' ONNX_PROTO='$(abspath $(ONNX_PROTO))' \
 	scripts/build/deps.sh $(1) -- $(LIBRARY_CPPFLAGS) $(CPPFLAGS) $(filter -L%,$(LIBRARY_LIBS)) $(LDFLAGS)
+fetch_frontend = $(if $(FRONTEND_TO_FETCH),$(MAKE) cudnn-frontend,true)
 
-.PHONY: all deps demo test sanitize bench install dist clean
+.PHONY: all deps demo test run-tests sanitize bench install dist clean
 all: $(BUILD)/lockstep
 
 deps:
 	@$(call need,build)
+	@+$(fetch_frontend)
 
 demo:
 	@$(call need,build demo)
+	@+$(fetch_frontend) || true
 	@$(MAKE) all
 	@scripts/demo.sh $(BUILD)/lockstep $(BUILD)/demo
 
 test:
 	@$(call need,build test $(CUDA_TEST_NEEDS))
+	@+$(fetch_frontend) || [ -z '$(LOCKSTEP_REQUIRE_TOOLS)' ]
+	@$(MAKE) run-tests
+
+run-tests:
 	@$(MAKE) all $(TEST_PROGRAMS)
 	@$(MAKE) test-tools || [ -z '$(LOCKSTEP_REQUIRE_TOOLS)' ]
 	$(BUILD)/unit-tests --report_level=short

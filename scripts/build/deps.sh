@@ -47,6 +47,7 @@ test      python3-netcdf4              python  netCDF4                         n
 test      python3-pandas               python  pandas                          pandas
 test      python3-tables               python  tables                          PyTables
 test      python3-venv                 python  ensurepip                       Python
+cuda-pip  python3-venv                 python  ensurepip                       Python
 cuda-test libboost-context-dev         library boost_context                   Boost
 cuda-test libopenblas-dev              library openblas                        OpenBLAS
 lint      clang-format-14              command clang-format-14                 Clang

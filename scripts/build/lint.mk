@@ -11,6 +11,7 @@ LINT_TOOLS := $(BUILD)/lint-tools
 	check-files
 lint:
 	@$(call need,build test lint $(CUDA_TEST_NEEDS))
+	@+$(fetch_frontend) || [ -z '$(LOCKSTEP_REQUIRE_TOOLS)' ]
 	@$(MAKE) --keep-going check-format check-layers check-shell check-python check-tidy
 
 lint-tools: $(LINT_TOOLS)/installed

@@ -11,16 +11,19 @@ else
 cuda-double: $(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults
 
 DOUBLE_LIBRARY := $(BUILD)/double/libcuda-double.so
-DOUBLE_OBJECTS := $(call objects,$(wildcard tests/cuda_double/*.cpp))
+# These take the place of cudnn_graphs.cpp, so they are linked into the programs.
+DOUBLE_PLANS := $(patsubst %,tests/cuda_double/%.cpp,cudnn_plans convolution attention)
+DOUBLE_OBJECTS := $(call objects,$(filter-out $(DOUBLE_PLANS),$(wildcard tests/cuda_double/*.cpp)))
 DOUBLE_KERNEL_FLAGS := $(CUDA_CPPFLAGS) -Itests -include cuda_double/device_code.hpp \
 	-Wno-unknown-pragmas
-DOUBLE_BACK_END := $(call objects,$(CUDA_HOST_SOURCES)) \
+DOUBLE_BACK_END := $(call objects,$(CUDA_HOST_SOURCES) $(DOUBLE_PLANS)) \
 	$(CUDA_KERNEL_SOURCES:%.cu=$(BUILD)/obj/double/%.o)
 CUDA_TEST_OBJECTS := $(call units,$(filter tests/backend/cuda/%,$(TEST_SOURCES))) $(SUPPORT_OBJECTS)
 
 # The precompiled header is not position-independent.
 $(DOUBLE_OBJECTS): KIND_FLAGS =
 $(DOUBLE_OBJECTS): EXTRA_FLAGS = $(CUDA_CPPFLAGS) -Itests -fPIC
+$(call objects,$(DOUBLE_PLANS)): EXTRA_FLAGS = $(CUDA_CPPFLAGS) -Itests
 $(BUILD)/obj/tests/backend/cuda/%.o: EXTRA_FLAGS = $(TEST_CPPFLAGS) $(CUDA_CPPFLAGS)
 $(CUDA_TEST_OBJECTS): KIND = test
 $(CUDA_TEST_OBJECTS): | $(PRECOMPILED)/test.hpp.gch
@@ -51,5 +54,5 @@ $(BUILD)/planted-faults: $(BUILD)/obj/double/tests/cuda_double/planted_faults.o
 $(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults: $(DOUBLE_LIBRARY)
 	@echo "link $@"
 	@$(LINK) -o $@ $(filter %.o,$^) $(DOUBLE_LIBRARY) -Wl,--disable-new-dtags \
-		'-Wl,-rpath,$$ORIGIN/double' $(LIBRARY_LIBS) $(DOUBLE_LIBS) -ldl $(LDLIBS)
+		'-Wl,-rpath,$$ORIGIN/double' $(LIBRARY_LIBS) $(DOUBLE_LIBS) -lopenblas -ldl $(LDLIBS)
 endif

@@ -5,6 +5,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -28,7 +29,54 @@ struct ConvProblem {
   std::string text() const;
 };
 
-using CudnnProblem = std::variant<ConvProblem>;
+// An array as cuDNN takes it. The strides count elements.
+struct CudnnTensor {
+  DType dtype;
+  Shape shape;
+  Shape strides;
+};
+
+// y = (softmax((scale * q k' + bias) + shift) * kept / (1 - dropout)) v, or its gradients.
+struct AttentionProblem {
+  enum Role {
+    q,
+    k,
+    v,
+    y,
+    bias,     // fp32
+    shift,    // fp32; comes with a bias, and is equal for all keys
+    kept,     // with dropout: 0 or 1 for each score
+    largest,  // forward: each row's largest score
+    sum,      // forward: each row's sum of exp(score - largest)
+    log_sum,  // backward: largest + log(sum)
+    dy,
+    dq,
+    dk,
+    dv,
+    roles
+  };
+
+  bool backward;
+  DType dtype;
+  int64_t samples;
+  int64_t heads;
+  int64_t key_heads;
+  int64_t queries;
+  int64_t keys;
+  int64_t depth;
+  float scale;
+  bool causal;
+  bool packed;  // each token holds q, k and v side by side, and their gradients likewise
+  float dropout;
+  Shape bias_shape;  // empty if there is no bias
+
+  // With the axes sample, head, token, and depth or key. Nothing for a role that is not in use,
+  // whose operand is null.
+  std::optional<CudnnTensor> tensor(Role role) const;
+  std::string text() const;
+};
+
+using CudnnProblem = std::variant<ConvProblem, AttentionProblem>;
 
 // An engine that repeats its bits and sums in fp32. Any worker's handle may run it.
 class CudnnPlan {
