@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lockstep/graph/ops/attention.hpp"
 #include "lockstep/graph/ops/conv.hpp"
 #include "lockstep/graph/ops/elementwise.hpp"
 #include "lockstep/graph/ops/index.hpp"
@@ -16,8 +17,8 @@
 
 namespace lockstep {
 
-using Op = boost::mp11::mp_append<MatMulOps, ConvOps, NormOps, SoftmaxOps, ElementwiseOps, ViewOps,
-                                  IndexOps, ReduceOps, SourceOps>;
+using Op = boost::mp11::mp_append<MatMulOps, AttentionOps, ConvOps, NormOps, SoftmaxOps,
+                                  ElementwiseOps, ViewOps, IndexOps, ReduceOps, SourceOps>;
 
 template <class... Ops>
 bool is_one_of(const Op& op) {

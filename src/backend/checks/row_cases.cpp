@@ -43,7 +43,7 @@ void add_attention(Cases& cases, const std::string& name, const Attention& op, c
   OpCaseBuilder builder("attention, " + name);
   std::vector<ValueId> operands = {builder.input(queries)};
   while (std::ssize(operands) < op.sources()) {
-    operands.push_back(builder.input({queries[0], keys, queries[2]}));
+    operands.push_back(builder.input({queries[0], keys, queries[2] / op.group}));
   }
   if (!bias.empty()) {
     std::vector<float> values(element_count(bias));
@@ -63,6 +63,12 @@ void add_attentions(Cases& cases) {
   add_attention(cases, "with a bias for each pair", {2, 0.6F}, {2, 21, 16}, 19, {1, 1, 21, 19});
   add_attention(cases, "of one query", {2, 0.4F, true}, {3, 1, 32}, 13, {1, 1, 1, 13});
   add_attention(cases, "in a long context", {1, 0.5F, true}, {1, 67, 20}, 259, {});
+  add_attention(cases, "grouped", {6, 0.5F, false, false, 3}, {2, 5, 18}, 7, {1, 6, 1, 7});
+  add_attention(cases, "grouped and packed", {4, 0.4F, true, true, 2}, {2, 6, 64}, 6, {});
+  add_attention(cases, "with dropout", {3, 0.7F, false, false, 1, 0.3F, 41}, {2, 5, 15}, 7,
+                {2, 1, 1, 7});
+  add_attention(cases, "grouped, with dropout", {2, 0.4F, true, true, 2, 0.25F, 42}, {2, 20, 32},
+                20, {});
 }
 
 void add_nearest_codes(Cases& cases) {

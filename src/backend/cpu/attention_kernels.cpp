@@ -7,6 +7,7 @@
 #include <span>
 
 #include "backend/cpu/blocks.hpp"
+#include "backend/cpu/dropout.hpp"
 #include "backend/cpu/kernel.hpp"
 #include "backend/cpu/lanes.hpp"
 
@@ -27,9 +28,10 @@ struct AttentionSizes {
   int64_t samples;
   int64_t queries;
   int64_t keys;
-  int64_t stride;  // between the rows of q, k and v
-  int64_t width;   // between the rows of y
+  int64_t stride;      // between the rows of q
+  int64_t key_stride;  // between the rows of k and v
   int64_t depth;
+  int64_t width;  // between the rows of y
   int64_t block;
   bool has_bias;
   int64_t bias_strides[4] = {};
@@ -40,8 +42,9 @@ struct AttentionSizes {
         queries(in[0].shape[1]),
         keys(in[op.sources() - 1].shape[1]),
         stride(in[0].shape[2]),
-        width(op.packed ? stride / 3 : stride),
-        depth(width / op.heads),
+        key_stride(in[op.sources() - 1].shape[2]),
+        depth(op.depth(in[0].shape)),
+        width(op.heads * depth),
         block(block_for(queries, keys)),
         has_bias(std::ssize(in) > op.sources()) {
     for (int64_t axis = 3, size = 1; has_bias && axis >= 0; --axis) {
@@ -50,16 +53,18 @@ struct AttentionSizes {
     }
   }
 
-  // Where a head starts in q (0), k (1) or v (2), or in their gradients.
+  // Where a query head's part starts in q (0), k (1) or v (2), or in their gradients.
   float* head_of(int source, const Context& ctx, std::span<const Operand> operands, int64_t sample,
                  int64_t head) const {
-    float* all = op.packed ? ctx.at(operands[0]) + source * width : ctx.at(operands[source]);
-    return all + sample * (source == 0 ? queries : keys) * stride + head * depth;
+    float* all = ctx.at(operands[op.packed ? 0 : source]) + op.first_head(source) * depth;
+    return source == 0 ? all + sample * queries * stride + head * depth
+                       : all + sample * keys * key_stride + head / op.group * depth;
   }
 
   int64_t scratch_bytes() const {
     const int64_t floats = (2 * keys + depth + 3) * block + packed_floats(keys + block, depth) +
-                           2 * keys * round_up(depth, 16);
+                           2 * keys * round_up(depth, 16) +
+                           (op.dropout > 0 ? 2 * keys * block + 3 : 0);
     return floats * byte_size(DType::f32);
   }
 };
@@ -76,16 +81,20 @@ class AttentionHead {
   AttentionHead(const AttentionSizes& sizes, const Context& ctx, std::span<const Operand> in,
                 int64_t sample, int64_t head)
       : s_(sizes),
+        head_(head),
+        dropout_{s_.op.dropout_key, s_.op.dropout, static_cast<uint64_t>(ctx.constants->step),
+                 static_cast<uint32_t>(ctx.span.position + sample)},
         q_{s_.head_of(0, ctx, in, sample, head), s_.stride},
-        k_{s_.head_of(1, ctx, in, sample, head), s_.stride},
-        v_{s_.head_of(2, ctx, in, sample, head), s_.stride},
+        k_{s_.head_of(1, ctx, in, sample, head), s_.key_stride},
+        v_{s_.head_of(2, ctx, in, sample, head), s_.key_stride},
         weights_(reinterpret_cast<float*>(ctx.scratch)),
         dweights_(weights_ + s_.keys * s_.block),
         transposed_(dweights_ + s_.keys * s_.block),
         per_query_(transposed_ + s_.depth * s_.block),
         key_panels_(per_query_ + 3 * s_.block),
         query_panels_(key_panels_ + packed_floats(s_.keys, s_.depth)),
-        sums_(query_panels_ + packed_floats(s_.block, s_.depth)) {
+        sums_(query_panels_ + packed_floats(s_.block, s_.depth)),
+        mask_(sums_ + 2 * s_.keys * round_up(s_.depth, 16)) {
     if (s_.has_bias) {
       const int64_t* strides = s_.bias_strides;
       bias_ = {ctx.at(in.back()) + sample * strides[0] + head * strides[1], strides[3], strides[2]};
@@ -98,22 +107,30 @@ class AttentionHead {
       const QueryBlock block = block_at(first);
       write_scores(block);
       softmax(block, normalisers + 2 * first);
+      draw_mask(block);
+      apply_mask(block, weights_);
       multiply_small({block.count, s_.depth, block.keys, y + first * s_.width, s_.width},
                      {weights_, 1, s_.block}, values);
     }
   }
 
+  // Call it for a group's heads in order: the scratch carries their sums for dk and dv.
   void backward(Matrix dy, Matrix y, const float* normalisers, float* dq, float* dk, float* dv) {
     const Panels keys = panels_of(k_, s_.keys, key_panels_);
     const int64_t sum_stride = round_up(s_.depth, 16);
     float* key_sums = sums_;
     float* value_sums = sums_ + s_.keys * sum_stride;
-    std::fill_n(sums_, 2 * s_.keys * sum_stride, 0.0F);
+    if (head_ % s_.op.group == 0) {
+      std::fill_n(sums_, 2 * s_.keys * sum_stride, 0.0F);
+    }
     for (int64_t first = 0; first < s_.queries; first += s_.block) {
       const QueryBlock block = block_at(first);
       write_scores(block);
       multiply_by_queries(block, v_, dy, dweights_);
+      draw_mask(block);
+      apply_mask(block, dweights_);
       softmax_gradient(block, dy, y, normalisers + 2 * first);
+      apply_mask(block, weights_);
       multiply_small({block.count, s_.depth, block.keys, dq + first * s_.stride, s_.stride},
                      {dweights_, 1, s_.block}, keys);
       multiply_small({block.keys, s_.depth, block.count, key_sums, sum_stride, true},
@@ -123,8 +140,10 @@ class AttentionHead {
                      {weights_, s_.block},
                      panels_of(dy.from(first, 0), block.count, query_panels_));
     }
-    copy_block({key_sums, sum_stride}, s_.keys, s_.depth, dk, s_.stride);
-    copy_block({value_sums, sum_stride}, s_.keys, s_.depth, dv, s_.stride);
+    if ((head_ + 1) % s_.op.group == 0) {
+      copy_block({key_sums, sum_stride}, s_.keys, s_.depth, dk, s_.key_stride);
+      copy_block({value_sums, sum_stride}, s_.keys, s_.depth, dv, s_.key_stride);
+    }
   }
 
  private:
@@ -172,6 +191,31 @@ class AttentionHead {
             values = first_lanes(masked, splat<V>(-INFINITY), values);
           }
           store(at, values);
+        }
+      }
+    });
+  }
+
+  // The dropout's factors are drawn as {queries, keys}, and then transposed.
+  void draw_mask(const QueryBlock& block) {
+    if (s_.op.dropout == 0) {
+      return;
+    }
+    float* drawn = mask_ + s_.keys * s_.block;
+    const int64_t first = (head_ * s_.queries + block.first) * s_.keys;
+    const int64_t skipped = first % 4;
+    dropout_.draw(first - skipped, skipped + block.count * s_.keys, drawn);
+    copy_block({drawn + skipped, 1, s_.keys}, block.keys, block.count, mask_, s_.block);
+  }
+
+  void apply_mask(const QueryBlock& block, float* values) const {
+    if (s_.op.dropout == 0) {
+      return;
+    }
+    vectorised([=, mask = mask_, stride = s_.block] {
+      for (int64_t row = 0; row < block.keys * stride; row += stride) {
+        for (int64_t at = row; at < row + block.count; ++at) {
+          values[at] *= mask[at];
         }
       }
     });
@@ -239,6 +283,8 @@ class AttentionHead {
   static constexpr float no_bias = 0;
 
   const AttentionSizes& s_;
+  int64_t head_;
+  SampleDropout dropout_;
   Matrix q_;
   Matrix k_;
   Matrix v_;
@@ -250,6 +296,7 @@ class AttentionHead {
   float* key_panels_;
   float* query_panels_;
   float* sums_;  // the gradients of the keys, then of the values
+  float* mask_;  // with dropout: {keys, block}, then room for the draws
 };
 
 }  // namespace

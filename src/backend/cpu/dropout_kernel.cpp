@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backend/cpu/dropout.hpp"
 #include "backend/cpu/kernel.hpp"
 #include "backend/cpu/simd.hpp"
 #include "lockstep/backend/op_math.hpp"
@@ -37,33 +38,35 @@ LOCKSTEP_INLINE void draw_blocks(uint64_t key, uint64_t step, uint32_t position,
   }
 }
 
-void draw_dropout(const DropoutMask& op, uint64_t step, uint32_t position, int64_t count,
-                  float* factors) {
+}  // namespace
+
+void SampleDropout::draw(int64_t first, int64_t count, float* factors) const {
   constexpr int64_t run = 4 * philox_blocks;
-  vectorised([=, key = op.key, probability = op.probability] {
-    for (int64_t first = 0; first < count; first += run) {
+  vectorised([=, sample = *this] {
+    for (int64_t done = 0; done < count; done += run) {
       uint32_t words[4][philox_blocks];
-      draw_blocks(key, step, position, static_cast<uint32_t>(first / 4), words);
+      draw_blocks(sample.key, sample.step, sample.position,
+                  static_cast<uint32_t>((first + done) / 4), words);
       float drawn[run];
       for (int64_t block = 0; block < philox_blocks; ++block) {
         for (int64_t i = 0; i < 4; ++i) {
-          drawn[4 * block + i] = dropout_factor(words[i][block], probability);
+          drawn[4 * block + i] = dropout_factor(words[i][block], sample.probability);
         }
       }
-      std::copy_n(drawn, std::min(run, count - first), factors + first);
+      std::copy_n(drawn, std::min(run, count - done), factors + done);
     }
   });
 }
-
-}  // namespace
 
 template <>
 Kernel make_kernel(const DropoutMask& op, const Instruction& instruction) {
   return {[&op, &mask = instruction.outputs[0]](const Context& ctx) {
     const int64_t elements = mask.size() / mask.shape[0];
     for (int64_t sample = 0; sample < mask.shape[0]; ++sample) {
-      draw_dropout(op, ctx.constants->step, ctx.span.position + sample, elements,
-                   ctx.at(mask) + sample * elements);
+      const SampleDropout dropout = {op.key, op.probability,
+                                     static_cast<uint64_t>(ctx.constants->step),
+                                     static_cast<uint32_t>(ctx.span.position + sample)};
+      dropout.draw(0, elements, ctx.at(mask) + sample * elements);
     }
   }};
 }

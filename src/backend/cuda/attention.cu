@@ -3,8 +3,10 @@
 // number of heads at a time, and the backward pass computes them again. Causal attention
 // goes in strips, which leave out most of the masked half.
 
+#include "backend/cuda/attention.hpp"
 #include "backend/cuda/heads.hpp"
 #include "backend/cuda/rows.cuh"
+#include "lockstep/backend/op_math.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -15,6 +17,7 @@ struct Scores {
   int64_t queries;
   int64_t strip_length;
   int64_t first_row;  // among those of all samples and heads
+  const GrainConstants* grain;
   AnyArray products;
   AnyArray bias;  // may be empty
   int64_t bias_stride[4];
@@ -24,6 +27,8 @@ struct Query {
   int64_t seen;          // the number of keys that the query attends to
   int64_t end_of_strip;  // the products read no weight from this key on
   int64_t bias_start;
+  int64_t sample;
+  int64_t mask_start;  // in the sample's dropout mask
 
   __device__ Query(const Scores& scores, const Row& row) {
     const int64_t index = scores.first_row + row.index;
@@ -34,6 +39,8 @@ struct Query {
     end_of_strip = strip_end < row.end ? strip_end : row.end;
     bias_start = head / scores.op.heads * scores.bias_stride[0] +
                  head % scores.op.heads * scores.bias_stride[1] + place * scores.bias_stride[2];
+    sample = head / scores.op.heads;
+    mask_start = (head % scores.op.heads * scores.queries + place) * row.end;
   }
 
   // -Inf for masked keys.
@@ -47,6 +54,25 @@ struct Query {
         pack[i] += load_one(scores.bias, bias_start + (key + i) * scores.bias_stride[3]);
       }
       pack[i] = key + i < seen ? pack[i] : -INFINITY;
+    }
+    return pack;
+  }
+
+  // Multiplies by the dropout mask. A wide pack is one draw, since rows are then whole packs.
+  template <int Width>
+  __device__ Pack<Width> dropped(const Scores& scores, int64_t key, Pack<Width> pack) const {
+    if (scores.op.dropout == 0) {
+      return pack;
+    }
+    const int64_t element = mask_start + key;
+    const RandomWords words = random_words(scores.op.dropout_key, scores.grain->step,
+                                           static_cast<uint32_t>(scores.grain->position + sample),
+                                           static_cast<uint32_t>(element / wide));
+#pragma unroll
+    for (int i = 0; i < wide; ++i) {
+      if (Width == wide || i == element % wide) {
+        pack[i % Width] *= dropout_factor(words.word[i], scores.op.dropout);
+      }
     }
     return pack;
   }
@@ -64,7 +90,7 @@ KERNEL attention_softmax(Rows rows, Scores scores, AnyArray weights, AnyArray no
     for (int i = 0; i < Width; ++i) {
       pack[i] = expf(pack[i] - normaliser.largest) * inverse_sum;
     }
-    store(weights, row.start + key, pack);
+    store(weights, row.start + key, query.dropped(scores, key, pack));
   }
   if (row.leads()) {
     store_one(normalisers, 2 * (scores.first_row + row.index), normaliser.largest);
@@ -83,7 +109,8 @@ KERNEL attention_softmax_grad(Rows rows, Scores scores, AnyArray normalisers, An
   float mean = 0;
   for (int64_t key = row.first; key < query.seen; key += row.step) {
     const Pack<Width> pack = query.scores_at<Width>(scores, row, key);
-    const Pack<Width> gradients = load<Width>(dweights, row.start + key);
+    const Pack<Width> gradients =
+        query.dropped(scores, key, load<Width>(dweights, row.start + key));
     for (int i = 0; i < Width; ++i) {
       mean += expf(pack[i] - largest) * inverse_sum * gradients[i];
     }
@@ -91,13 +118,14 @@ KERNEL attention_softmax_grad(Rows rows, Scores scores, AnyArray normalisers, An
   mean = row.reduce(mean, Plus{});
   for (int64_t key = row.first; key < query.end_of_strip; key += row.step) {
     Pack<Width> pack = query.scores_at<Width>(scores, row, key);
-    Pack<Width> gradients =
-        key < query.seen ? load<Width>(dweights, row.start + key) : Pack<Width>{};
+    Pack<Width> gradients = key < query.seen
+                                ? query.dropped(scores, key, load<Width>(dweights, row.start + key))
+                                : Pack<Width>{};
     for (int i = 0; i < Width; ++i) {
       pack[i] = expf(pack[i] - largest) * inverse_sum;
       gradients[i] = scores.op.scale * pack[i] * (gradients[i] - mean);
     }
-    store(weights, row.start + key, pack);
+    store(weights, row.start + key, query.dropped(scores, key, pack));
     store(dscores, row.start + key, gradients);
   }
 }
@@ -107,13 +135,13 @@ class AttentionPlan {
  public:
   AttentionPlan(const Attention& op, size_t first_input, Setup& setup)
       : dtype(common_dtype(setup.in(first_input), setup.in(first_input + op.sources() - 1))),
-        sources(op, &setup.in(first_input), dtype, setup),
+        sources(op, &setup.in(first_input), dtype, dtype, setup),
         op_(op),
         bias_input_(first_input + op.sources()),
         all_heads_(setup.in(first_input).shape[0] * op.heads),
         queries_(setup.in(first_input).shape[1]),
         keys_(setup.in(bias_input_ - 1).shape[1]),
-        depth_(sources.arrays()[0].depth()) {
+        depth_(op.depth(setup.in(first_input).shape)) {
     constexpr int64_t max_scores = 1 << 26;
     constexpr int64_t max_heads = 4096;
     constexpr int64_t causal_strip = 256;
@@ -123,6 +151,9 @@ class AttentionPlan {
     strip_length_ = op.causal && queries_ == keys_ ? causal_strip : std::max(queries_, keys_);
     products_ = square(DType::f32, setup);
   }
+
+  // The heads of y and dy.
+  HeadColumns result_columns() const { return {0, op_.heads, 1, depth_}; }
 
   // Scratch of shape {heads of a round, queries, keys}, called a square below.
   Operand square(DType of, Setup& setup) const {
@@ -180,6 +211,7 @@ class AttentionPlan {
                      .queries = queries_,
                      .strip_length = strip_length_,
                      .first_row = round.first * queries_,
+                     .grain = ctx.grain,
                      .products = used(ctx, round, products_),
                      .bias = ctx.in(bias_input_)};
     int64_t stride = 1;
@@ -216,10 +248,9 @@ class AttentionPlan {
 
 }  // namespace
 
-template <>
-Kernel make_kernel(const Attention& op, Setup& setup) {
+Kernel plain_attention(const Attention& op, Setup& setup) {
   const AttentionPlan plan(op, 0, setup);
-  const Heads y(setup.out(0), 1, op.heads, plan.dtype, setup);
+  const Heads y(setup.out(0), plan.result_columns(), plan.dtype, setup);
   const Operand weights = plan.square(plan.dtype, setup);
   const auto enqueue = [=](const Context& ctx) {
     for (const Heads& source : plan.sources.arrays()) {
@@ -237,11 +268,12 @@ Kernel make_kernel(const Attention& op, Setup& setup) {
   return {enqueue, true};
 }
 
-template <>
-Kernel make_kernel(const AttentionGrad& op, Setup& setup) {
+Kernel plain_attention_grad(const AttentionGrad& op, Setup& setup) {
   const AttentionPlan plan(op.attention, 3, setup);
-  const Heads dy(setup.in(0), 1, op.attention.heads, plan.dtype, setup);
-  const Triple gradients(op.attention, &setup.out(0), plan.dtype, setup);
+  const Heads dy(setup.in(0), plan.result_columns(), plan.dtype, setup);
+  // The terms of a group's sum are not rounded.
+  const DType key_dtype = op.attention.group > 1 ? DType::f32 : plan.dtype;
+  const Triple gradients(op.attention, &setup.out(0), plan.dtype, key_dtype, setup);
   const Operand dweights = plan.square(DType::f32, setup);
   const Operand weights = plan.square(plan.dtype, setup);
   const Operand dscores = plan.square(plan.dtype, setup);

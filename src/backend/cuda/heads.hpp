@@ -15,37 +15,33 @@ struct Round {
   int64_t count;
 };
 
-// An operand {N, length, parts * heads * depth} as {parts, N * heads, length, depth}.
+// Where some heads lie in an operand {N, length, width}.
+struct HeadColumns {
+  int64_t first;  // in heads
+  int64_t heads;
+  int64_t group;  // query heads for each of these
+  int64_t depth;
+};
+
+// Those heads as {N * heads * group, length, depth}: one matrix for each query head.
 class Heads {
  public:
-  Heads(const Operand& original, int64_t parts, int64_t heads, DType dtype, Setup& setup)
-      : original_(original),
-        split_(setup.scratch(
-            {parts, original.shape[0], heads, original.shape[1], original.shape[2] / parts / heads},
-            dtype)),
-        copy_({split_.shape,
-               {heads * depth(), original.shape[1] * original.shape[2], depth(), original.shape[2],
-                1}},
-              setup.instruction.layer) {}
+  Heads(const Operand& original, const HeadColumns& columns, DType dtype, Setup& setup);
 
-  int64_t depth() const { return split_.shape[4]; }
+  // Repeats each head for its group.
+  void split(const Context& ctx) const;
+  // Sums each group's matrices, in order.
+  void merge(const Context& ctx) const;
 
-  void split(const Context& ctx) const {
-    copy_.enqueue(ctx.stream, ctx.array(original_), ctx.array(split_));
-  }
-
-  void merge(const Context& ctx) const {
-    copy_.reversed().enqueue(ctx.stream, ctx.array(split_), ctx.array(original_));
-  }
-
-  Matrices of(const Context& ctx, const Round& round, int64_t part = 0) const {
-    const int64_t matrix = split_.shape[3] * depth();
-    const int64_t first = part * split_.shape[1] * split_.shape[2] + round.first;
-    return {ctx.array(split_).part(first * matrix, round.count * matrix), depth(), matrix};
+  Matrices of(const Context& ctx, const Round& round) const {
+    const int64_t matrix = original_.shape[1] * columns_.depth;
+    return {ctx.array(split_).part(round.first * matrix, round.count * matrix), columns_.depth,
+            matrix};
   }
 
  private:
   Operand original_;
+  HeadColumns columns_;
   Operand split_;
   StridedCopy copy_;
 };
@@ -55,16 +51,14 @@ enum Part { query_part, key_part, value_part };
 // Queries, keys and values, or their gradients: one packed operand or three.
 class Triple {
  public:
-  Triple(const Attention& op, const Operand* operands, DType dtype, Setup& setup) {
-    for (int i = 0; i < op.sources(); ++i) {
-      arrays_.emplace_back(operands[i], op.packed ? 3 : 1, op.heads, dtype, setup);
-    }
-  }
+  // k and v are held in `key_dtype`.
+  Triple(const Attention& op, const Operand* operands, DType query_dtype, DType key_dtype,
+         Setup& setup);
 
   const std::vector<Heads>& arrays() const { return arrays_; }
 
   Matrices of(const Context& ctx, const Round& round, Part part) const {
-    return arrays_.size() == 1 ? arrays_[0].of(ctx, round, part) : arrays_[part].of(ctx, round);
+    return arrays_[part].of(ctx, round);
   }
 
  private:
