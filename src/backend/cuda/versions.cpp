@@ -64,9 +64,9 @@ void refuse_old_gpu(const cudaDeviceProp& gpu, bool needs_bf16) {
 }
 
 void refuse_old_libraries(const cudaDeviceProp& gpu, const LibraryVersions& versions) {
-  // cudnn-frontend lists faults in the attention of releases before 9.10.2. On Blackwell,
-  // attention's backward pass repeats its bits from 9.18.1.
-  const Release cudnn = gpu.major >= 10 ? Release{9, 18, 1} : Release{9, 10, 2};
+  // Before 9.16, cudnn-frontend gives attention a workaround that cannot be captured in a graph. On
+  // Blackwell, attention's backward pass repeats its bits from 9.18.1.
+  const Release cudnn = gpu.major >= 10 ? Release{9, 18, 1} : Release{9, 16, 0};
   if (versions.cudnn < cudnn) {
     refuse("{} needs cuDNN {} or newer, but {} is loaded; {}", gpu.name, cudnn.text(),
            versions.cudnn.text(), how_to_load);

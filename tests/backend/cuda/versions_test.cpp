@@ -55,8 +55,8 @@ BOOST_AUTO_TEST_CASE(an_old_cudnn_is_refused) {
                         {"CUDA_DOUBLE_CUDNN_VERSION", cudnn},
                         {"CUDA_DOUBLE_CUBLAS_VERSION", "130300"}});
   };
-  CHECK_CONTAINS(with("90", "91001"), "needs cuDNN 9.10.2 or newer, but 9.10.1 is loaded");
-  BOOST_CHECK(was_opened(with("90", "91002")));
+  CHECK_CONTAINS(with("90", "91501"), "needs cuDNN 9.16.0 or newer, but 9.15.1 is loaded");
+  BOOST_CHECK(was_opened(with("90", "91600")));
   CHECK_CONTAINS(with("100", "91800"), "needs cuDNN 9.18.1 or newer");
   BOOST_CHECK(was_opened(with("100", "91801")));
 }
