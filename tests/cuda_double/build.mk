@@ -4,11 +4,11 @@
 
 .PHONY: cuda-double
 ifdef NO_CUDA
-cuda-double:
+cuda-double: cudnn-plans
 	@rm -f $(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults
 	@echo "SKIPPED the tests of the CUDA back end, which need its headers: $(NO_CUDA)"
 else
-cuda-double: $(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults
+cuda-double: cudnn-plans $(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults
 
 DOUBLE_LIBRARY := $(BUILD)/double/libcuda-double.so
 # These take the place of cudnn_graphs.cpp, so they are linked into the programs.
@@ -51,8 +51,10 @@ $(BUILD)/cuda-tests: DOUBLE_LIBS = -lboost_unit_test_framework
 $(BUILD)/planted-faults: $(BUILD)/obj/double/tests/cuda_double/planted_faults.o
 
 # The older kind of run path comes before LD_LIBRARY_PATH, where the real libraries may be.
-$(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults: $(DOUBLE_LIBRARY)
+$(addprefix $(BUILD)/,lockstep-double cuda-tests planted-faults cudnn-problems): $(DOUBLE_LIBRARY)
 	@echo "link $@"
 	@$(LINK) -o $@ $(filter %.o,$^) $(DOUBLE_LIBRARY) -Wl,--disable-new-dtags \
 		'-Wl,-rpath,$$ORIGIN/double' $(LIBRARY_LIBS) $(DOUBLE_LIBS) -lopenblas -ldl $(LDLIBS)
 endif
+
+include tests/cudnn_plans/build.mk

@@ -1,4 +1,5 @@
-// cudnn-plans DESCRIPTION.json   Plans the problems on standard input, as cudnn-problems lists them,
+// cudnn-plans DESCRIPTION.json   Plans the problems on standard input, as cudnn-problems lists
+// them,
 //                                with the real cuDNN for the described GPU. Nothing is executed.
 // cudnn-plans                    Prints the description of this machine's first GPU.
 

@@ -204,9 +204,8 @@ void add_to_graph(CudnnGraph& graph, const AttentionProblem& problem) {
   const float share_kept = 1 - problem.dropout;
   if (!problem.backward) {
     auto attributes = score_attributes<fe::graph::SDPA_attributes>(graph, problem);
-    attributes.set_generate_stats(false)
-        .set_logit_max(out(std::make_shared<fe::graph::Tensor_attributes>(), largest))
-        .set_score_sum_exp(out(std::make_shared<fe::graph::Tensor_attributes>(), sum));
+    // The front end takes these two results as tensors that exist already.
+    attributes.set_generate_stats(false).set_logit_max(in(largest)).set_score_sum_exp(in(sum));
     if (problem.dropout > 0) {
       attributes.set_dropout(in(kept), scalar(1 / share_kept));
     }
