@@ -51,11 +51,12 @@ TIDY_SOURCES = $(wildcard $*/*.cpp $*/*.cu)
 # A back end's program.cpp calls every kernel, so it must follow their definitions.
 TIDY_ORDER = $(filter-out %/program.cpp,$(TIDY_SOURCES)) $(filter %/program.cpp,$(TIDY_SOURCES))
 ifdef NO_CUDA
-TIDY_FOLDERS := $(filter-out tests/backend/cuda tests/cuda_double,$(TIDY_FOLDERS))
+TIDY_FOLDERS := $(filter-out tests/backend/cuda tests/cuda_double tests/cudnn_plans%,$(TIDY_FOLDERS))
 $(BUILD)/tidy/src/backend/cuda: TIDY_SOURCES = src/backend/cuda/absent.cpp
 else
 # It cannot parse CUDA 13, so it reads the kernels as the test double does.
-$(BUILD)/tidy/src/backend/cuda: TIDY_SOURCES = $(CUDA_HOST_SOURCES) $(CUDA_KERNEL_SOURCES)
+$(BUILD)/tidy/src/backend/cuda: TIDY_SOURCES = $(CUDNN_GRAPHS) $(CUDA_HOST_SOURCES) \
+	$(CUDA_KERNEL_SOURCES)
 $(BUILD)/tidy/src/backend/cuda $(BUILD)/tidy/tests/cuda_double: TIDY_FLAGS = $(DOUBLE_KERNEL_FLAGS)
 endif
 
@@ -67,4 +68,4 @@ $(BUILD)/tidy/%: always
 	@echo "clang-tidy $*"
 	@printf '#include "%s"  // NOLINT(bugprone-suspicious-include)\n' $(TIDY_ORDER) > $@.cpp
 	@$(CLANG_TIDY) --quiet --config-file=.clang-tidy $@.cpp -- -I. $(PREPROCESS) $(TEST_CPPFLAGS) \
-		$(CUDA_CPPFLAGS) $(VERSION_FLAGS) $(TIDY_FLAGS) -fno-caret-diagnostics
+		$(CUDA_CPPFLAGS) $(FRONTEND_CPPFLAGS) $(VERSION_FLAGS) $(TIDY_FLAGS) -fno-caret-diagnostics

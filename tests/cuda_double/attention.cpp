@@ -18,7 +18,6 @@ using lockstep::round_up;
 using lockstep::cuda::AttentionProblem;
 using lockstep::cuda::CudnnPlan;
 using lockstep::cuda::CudnnTensor;
-using enum AttentionProblem::Role;
 
 struct HeadMatrix {
   int rows;
@@ -99,6 +98,8 @@ class AttentionCall {
   }
 
  private:
+  using enum AttentionProblem::Role;
+
   struct Head {
     int64_t sample;
     int64_t head;
@@ -282,10 +283,11 @@ class DoubleAttentionPlan : public CudnnPlan {
 }  // namespace
 
 std::shared_ptr<const CudnnPlan> plan_attention(const AttentionProblem& problem) {
+  require(lockstep::is_half(problem.dtype) && problem.depth % 8 == 0 && problem.depth <= 256 &&
+              problem.queries > 1 && problem.keys > 1,
+          "{} is not modelled", problem.text());
   const bool after_prefix = problem.causal && problem.queries != problem.keys;
-  if (problem.dtype == lockstep::DType::f32 || problem.depth % 8 != 0 || problem.depth > 256 ||
-      (problem.backward && problem.queries == 1 && problem.keys == 1) ||
-      (after_prefix && (problem.dropout > 0 || !problem.bias_shape.empty()))) {
+  if (after_prefix && (problem.dropout > 0 || !problem.bias_shape.empty())) {
     return nullptr;
   }
   return std::make_shared<const DoubleAttentionPlan>(problem);

@@ -8,13 +8,13 @@ cudnn-plans:
 else
 cudnn-plans: $(BUILD)/cudnn-problems $(BUILD)/cudnn-plans $(BUILD)/stand-in-driver/libcuda.so.1
 
-PLAN_TEST_OBJECTS := $(call objects,$(wildcard tests/cudnn_plans/*_problems.cpp))
+PLAN_TEST_OBJECTS := $(call objects,$(call find,tests/cudnn_plans,*_problems.cpp))
 $(PLAN_TEST_OBJECTS): KIND = test
 $(PLAN_TEST_OBJECTS): EXTRA_FLAGS = $(TEST_CPPFLAGS) $(CUDA_CPPFLAGS)
 $(PLAN_TEST_OBJECTS): | $(PRECOMPILED)/test.hpp.gch
 
-$(BUILD)/cudnn-problems: $(call objects,tests/cudnn_plans/list_problems.cpp) $(COMMON_OBJECTS) \
-	$(DOUBLE_BACK_END)
+$(BUILD)/cudnn-problems: $(call objects,tests/cudnn_plans/double/list_problems.cpp) \
+	$(COMMON_OBJECTS) $(DOUBLE_BACK_END)
 
 $(BUILD)/cudnn-plans: $(call objects,tests/cudnn_plans/plan_problems.cpp $(CUDNN_GRAPHS) \
 		$(addprefix src/backend/cuda/,cudnn_plan.cpp calls.cpp) $(wildcard src/core/*.cpp)) \

@@ -1,6 +1,6 @@
 #pragma once
 
-// How list_problems.cpp passes cuDNN's problems to plan_problems.cpp.
+// How double/list_problems.cpp passes cuDNN's problems to plan_problems.cpp.
 
 #include <nlohmann/json.hpp>
 

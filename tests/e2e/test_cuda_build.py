@@ -31,6 +31,24 @@ def test_a_toolkit_with_an_old_cudnn_and_no_nccl_gets_a_clear_word(tmp_path):
     assert strict.returncode != 0 and "of: cuDNN 9+ NCCL 2.14+ (" in strict.stderr
 
 
+def test_a_toolkit_without_cudnn_frontend_says_how_to_get_it(tmp_path):
+    files = {
+        "bin/nvcc": "",
+        "include/nvtx3/nvToolsExt.h": "",
+        "include/cublas_v2.h": "#define CUBLAS_VER_MAJOR 13\n",
+        "include/cudnn.h": "#define CUDNN_MAJOR 9\n",
+        "include/nccl.h": "#define NCCL_VERSION_CODE 22800\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    lenient, strict = make(tmp_path, "cuda-double"), make(tmp_path, "cuda-double", "CUDA=1")
+    assert lenient.returncode == 0 and "SKIPPED" in lenient.stdout
+    assert "Building for the CPU only" in lenient.stderr and strict.returncode != 0
+    for result in (lenient, strict):
+        assert '"make deps", or set CUDNN_FRONTEND_ROOT' in result.stderr
+
+
 def test_the_program_needs_no_cuda_library_to_start():
     needed = subprocess.check_output(["ldd", BUILD / "lockstep"], text=True)
     assert "libmpi" in needed

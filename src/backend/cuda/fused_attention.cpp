@@ -40,8 +40,8 @@ const char* unfusable_attention(const AttentionProblem& problem) {
   if (!is_half(problem.dtype)) {
     return "fused attention needs --precision bf16 or fp16";
   }
-  if (problem.depth % 8 != 0) {
-    return "fused attention needs heads whose depth is a multiple of 8";
+  if (problem.depth % 8 != 0 || problem.depth > 256) {
+    return "fused attention needs heads whose depth is a multiple of 8, up to 256";
   }
   if (problem.queries == 1 || problem.keys == 1) {
     return "fused attention needs sequences of more than one token";

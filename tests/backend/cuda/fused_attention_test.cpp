@@ -129,7 +129,12 @@ BOOST_AUTO_TEST_CASE(what_cudnn_cannot_do_takes_the_plain_path_and_says_why) {
   check_falls_back(attention_in(DType::bf16, self_attention_case(op, {1, 5, 36})), "multiple of 8");
   check_falls_back(attention_in(DType::bf16, self_attention_case(op, {2, 1, 48})), "one token");
   check_falls_back(attention_in(DType::bf16, self_attention_case(op, {1, 3, 6 * 264})),
-                   "no repeatable engine");
+                   "up to 256");
+  OpCaseBuilder builder("dropout after a prefix");
+  const std::vector<ValueId> operands = {builder.input({1, 4, 8}), builder.input({1, 6, 8}),
+                                         builder.input({1, 6, 8})};
+  const ValueId y = builder.checked(Attention{.causal = true, .dropout = 0.5F}, operands);
+  check_falls_back(attention_in(DType::bf16, builder.finish(y)), "no repeatable engine");
 }
 
 BOOST_AUTO_TEST_CASE(a_backward_pass_with_a_huge_workspace_is_plain) {

@@ -51,18 +51,15 @@ void compile_grains(World& world, const TrainingPlan& plan) {
   }
 }
 
-// Those that `lockstep selftest` runs, and two that cuDNN declines.
+// Those that `lockstep selftest` runs, and one that cuDNN declines.
 void compile_attention_cases(World& world) {
   Cases cases;
   add_fused_attention_cases(cases);
-  const auto add = [&](const Attention& op, const Shape& queries, const Shape& keys) {
-    OpCaseBuilder builder("declined");
-    const std::vector<ValueId> operands = {builder.input(queries), builder.input(keys),
-                                           builder.input(keys)};
-    cases.push_back(builder.finish(builder.checked(op, operands)));
-  };
-  add({}, {1, 4, 264}, {1, 4, 264});
-  add({.causal = true, .dropout = 0.5F}, {1, 4, 8}, {1, 6, 8});
+  OpCaseBuilder builder("dropout after a prefix");
+  const std::vector<ValueId> operands = {builder.input({1, 4, 8}), builder.input({1, 6, 8}),
+                                         builder.input({1, 6, 8})};
+  cases.push_back(
+      builder.finish(builder.checked(Attention{.causal = true, .dropout = 0.5F}, operands)));
   const std::unique_ptr<Device> gpu = make_cuda_device(world, {});
   for (size_t i = 0; i < cases.size(); ++i) {
     cases[i].graph.autocast_dtype = i % 2 == 0 ? DType::bf16 : DType::f16;
