@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/checks/residual_cases.hpp"
 #include "lockstep/backend/reference/reference.hpp"
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/random.hpp"
@@ -91,6 +92,7 @@ double allowed_distance(DType dtype) {
 std::vector<OpCase> large_op_cases() {
   std::vector<OpCase> cases;
   add_long_peer_rows(cases);
+  cases.push_back(residual_case({.shape = {2, 19, 768}, .dropout = 0.1F}));
   add_large_attentions(cases);
   add_large_searches(cases);
   return cases;

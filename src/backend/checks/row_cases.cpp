@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "backend/checks/residual_cases.hpp"
 #include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/core/format.hpp"
 
@@ -138,6 +139,7 @@ void add_row_cases(Cases& cases) {
   add_embedding(cases);
   add_long_rows(cases);
   add_layer_norms(cases);
+  add_residual_cases(cases);
   add_softmaxes(cases);
   add_attentions(cases);
   add_nearest_codes(cases);

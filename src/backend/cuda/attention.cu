@@ -4,9 +4,9 @@
 // goes in strips, which leave out most of the masked half.
 
 #include "backend/cuda/attention.hpp"
+#include "backend/cuda/dropout.cuh"
 #include "backend/cuda/heads.hpp"
 #include "backend/cuda/rows.cuh"
-#include "lockstep/backend/op_math.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -17,7 +17,7 @@ struct Scores {
   int64_t queries;
   int64_t strip_length;
   int64_t first_row;  // among those of all samples and heads
-  const GrainConstants* grain;
+  InlineDropout dropout;
   AnyArray products;
   AnyArray bias;  // may be empty
   int64_t bias_stride[4];
@@ -58,23 +58,9 @@ struct Query {
     return pack;
   }
 
-  // Multiplies by the dropout mask. A wide pack is one draw, since rows are then whole packs.
   template <int Width>
-  __device__ Pack<Width> dropped(const Scores& scores, int64_t key, Pack<Width> pack) const {
-    if (scores.op.dropout == 0) {
-      return pack;
-    }
-    const int64_t element = mask_start + key;
-    const RandomWords words = random_words(scores.op.dropout_key, scores.grain->step,
-                                           static_cast<uint32_t>(scores.grain->position + sample),
-                                           static_cast<uint32_t>(element / wide));
-#pragma unroll
-    for (int i = 0; i < wide; ++i) {
-      if (Width == wide || i == element % wide) {
-        pack[i % Width] *= dropout_factor(words.word[i], scores.op.dropout);
-      }
-    }
-    return pack;
+  __device__ Pack<Width> dropped(const Scores& scores, int64_t key, const Pack<Width>& pack) const {
+    return scores.dropout.apply(sample, mask_start + key, pack);
   }
 };
 
@@ -211,7 +197,7 @@ class AttentionPlan {
                      .queries = queries_,
                      .strip_length = strip_length_,
                      .first_row = round.first * queries_,
-                     .grain = ctx.grain,
+                     .dropout = {op_.dropout, op_.dropout_key, ctx.grain},
                      .products = used(ctx, round, products_),
                      .bias = ctx.in(bias_input_)};
     int64_t stride = 1;

@@ -1,6 +1,8 @@
-// A row is read two or three times, but only once from memory: the cache holds it.
+// The plain layer norm. A row is read two or three times, but only once from memory: the cache
+// holds it.
 
 #include "backend/cuda/columns.cuh"
+#include "backend/cuda/fused_layer_norm.hpp"
 #include "backend/cuda/rows.cuh"
 #include "lockstep/backend/op_math.hpp"
 
@@ -99,10 +101,23 @@ KERNEL sum_layer_norm_gradients(Tiling tiling, AnyArray dy, AnyArray x, RowMomen
   reduce_tile(tiling, slice, sums, partials, finish);
 }
 
+bool takes_fused_layer_norm(Setup& setup) {
+  const int64_t columns = setup.out(0).shape.back();
+  if (setup.paths.norms && !fits_registers(columns)) {
+    setup.plans.push_back({"layer_norm " + std::to_string(columns), "plain",
+                           "A fused layer norm takes rows of up to 4,096 values, or 1,024 if their "
+                           "number is no multiple of 4."});
+  }
+  return setup.paths.norms && fits_registers(columns);
+}
+
 }  // namespace
 
 template <>
 Kernel make_kernel(const LayerNorm& op, Setup& setup) {
+  if (takes_fused_layer_norm(setup)) {
+    return fused_layer_norm(op, setup);
+  }
   const Rows rows = last_axis_rows(setup.in(0).shape);
   return {[=](const Context& ctx) {
     LAUNCH_ON(layer_norm, ctx.stream, rows, op.epsilon, ctx.in(0), ctx.in(1), ctx.in(2), ctx.out(0),
@@ -111,7 +126,10 @@ Kernel make_kernel(const LayerNorm& op, Setup& setup) {
 }
 
 template <>
-Kernel make_kernel(const LayerNormGrad& /*op*/, Setup& setup) {
+Kernel make_kernel(const LayerNormGrad& op, Setup& setup) {
+  if (takes_fused_layer_norm(setup)) {
+    return fused_layer_norm_grad(op, setup);
+  }
   const Rows rows = last_axis_rows(setup.in(1).shape);
   const Tiling tiling = tile_columns(1, rows.rows, rows.columns);
   const std::optional<AddGradient> add_weight = setup.epilogue<AddGradient>(1);
