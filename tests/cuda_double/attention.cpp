@@ -107,6 +107,7 @@ class AttentionCall {
   };
 
   bool has(int role) const { return data_[role] != nullptr; }
+  static bool is_shared(int role) { return role == k || role == v; }
   bool is_result(int role) const {
     return p_.backward ? role >= dq : role == y || role == largest || role == sum;
   }
@@ -125,7 +126,7 @@ class AttentionCall {
   template <class Visit>
   void for_each_element(int role, const Head& at, Visit visit) const {
     const auto& [dtype, shape, strides] = layouts_[role];
-    const int64_t head = role == k || role == v ? at.key_head : at.head;
+    const int64_t head = is_shared(role) ? at.key_head : at.head;
     const int64_t start = at.sample % shape[0] * strides[0] + head % shape[1] * strides[1];
     for (int64_t row = 0; row < shape[2]; ++row) {
       for (int64_t column = 0; column < shape[3]; ++column) {

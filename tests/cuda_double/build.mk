@@ -41,6 +41,8 @@ $(DOUBLE_LIBRARY): $(DOUBLE_OBJECTS) $(BUILD)/link-flags
 	@$(LINK) -shared -Wl,-soname,$(@F) -o $@ $(DOUBLE_OBJECTS) $(LIBRARY_LIBS) -lboost_context \
 		-lopenblas
 	@printf '\043include <%s>\n%s\n' cublas_v2.h 'name libcublas.so. CUBLAS_VER_MAJOR' \
+		cublasLt.h 'name libcublasLt.so. CUBLAS_VER_MAJOR' \
+		cuda_runtime_api.h 'name libnvrtc.so. CUBLAS_VER_MAJOR' \
 		cudnn.h 'name libcudnn.so. CUDNN_MAJOR' nccl.h 'name libnccl.so. NCCL_MAJOR' | \
 		$(CXX) $(CUDA_CPPFLAGS) $(PREPROCESS) -E -P -x c++ - | \
 		awk '$$1 == "name" { print $$2 $$3 }' | xargs -I NAME ln -sf $(@F) $(@D)/NAME
