@@ -73,7 +73,8 @@ void compile_recipe(const Invocation& invocation) {
   const CommandLine line(invocation, train_settings(options));
   Recipe& recipe = options.recipe;
   recipe.data.path = "synthetic";
-  recipe.data.synthetic_samples = recipe.batch + recipe.grain / 2 + 1;
+  recipe.data.synthetic_samples = round_up(1000, recipe.batch) + recipe.grain / 2 + 1;
+  recipe.drop_last = false;  // validation has a short last grain in any case
   complete_recipe(recipe, options.session.hardware.layout);
   compile_grains(invocation.world, open_plan(recipe));
 }
@@ -91,7 +92,7 @@ int main(int argc, char** argv) {
     if (argc == 1) {
       compile_attention_cases(alone);
     } else {
-      const Command command = {"cudnn-problems", {"RECIPE.ini"}, "", "", Ranks::first, nullptr};
+      const Command command = {"cudnn-problems", {"[RECIPE.ini]"}, "", "", Ranks::first, nullptr};
       compile_recipe({command, {argv + 1, argv + argc}, alone, Stopwatch()});
     }
     return 0;
