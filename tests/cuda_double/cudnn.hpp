@@ -2,6 +2,8 @@
 
 // What the double's cuDNN plans share. They stand in for cudnn_graphs.cpp, behind cudnn_plan.hpp.
 
+#include <library_types.h>
+
 #include "backend/cuda/cudnn_plan.hpp"
 #include "cuda_double/library.hpp"
 

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda_double/cudnn.hpp"
 #include "lockstep/core/format.hpp"
 
 namespace {
@@ -183,28 +184,18 @@ struct Program {
   bool lost_workspace() const { return multiply(8, planted); }
 
   // The filter gradient of a 1x1 convolution of one channel is a dot product.
-  bool filter_gradient(cudnnConvolutionBwdFilterAlgo_t algorithm, bool warm_up) const {
+  bool filter_gradient(bool own_workspace, bool warm_up) const {
     cudnnHandle_t handle = nullptr;
-    cudnnTensorDescriptor_t image = nullptr;
-    cudnnFilterDescriptor_t filter = nullptr;
-    cudnnConvolutionDescriptor_t conv = nullptr;
     cudnnCreate(&handle);
     cudnnSetStream(handle, stream);
-    cudnnCreateTensorDescriptor(&image);
-    cudnnCreateFilterDescriptor(&filter);
-    cudnnCreateConvolutionDescriptor(&conv);
-    cudnnSetTensor4dDescriptor(image, CUDNN_TENSOR_NHWC, CUDNN_DATA_FLOAT, 1, 1, 2, 2);
-    cudnnSetFilter4dDescriptor(filter, CUDNN_DATA_FLOAT, CUDNN_TENSOR_NHWC, 1, 1, 1, 1);
-    cudnnSetConvolution2dDescriptor(conv, 0, 0, 1, 1, 1, 1, CUDNN_CROSS_CORRELATION,
-                                    CUDNN_DATA_FLOAT);
-    float* workspace = new_floats(length);
-    float* gradient = new_floats(length);
-    const auto call = [&] {
-      const float one = 1;
-      const float zero = 0;
-      cudnnConvolutionBackwardFilter(handle, &one, image, values, image, values, conv, algorithm,
-                                     workspace, byte_count, &zero, filter, gradient);
-    };
+    const auto plan =
+        cuda_double::plan_convolution({.result = lockstep::cuda::ConvProblem::filter,
+                                       .dtype = lockstep::DType::f32,
+                                       .shapes = {{1, 1, 2, 2}, {1, 1, 1, 1}, {1, 1, 2, 2}}});
+    float* gradient = new_floats(1024);
+    float* workspace = own_workspace ? new_floats(1024) : gradient;
+    const std::array<void*, 3> operands = {values, gradient, values};
+    const auto call = [&] { plan->execute(handle, operands, workspace); };
     if (warm_up) {
       call();
     }
@@ -212,14 +203,8 @@ struct Program {
     return fetch(gradient)[0] == 1 + 4 + 9;
   }
 
-  bool unrepeatable_algorithm() const {
-    return filter_gradient(
-        planted ? CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0 : CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, true);
-  }
-
-  bool first_library_call_in_capture() const {
-    return filter_gradient(CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, !planted);
-  }
+  bool result_in_workspace() const { return filter_gradient(!planted, true); }
+  bool first_library_call_in_capture() const { return filter_gradient(true, !planted); }
 
   void replay(const std::function<void()>& work) const {
     cudaGraph_t graph = nullptr;
@@ -324,7 +309,7 @@ const std::map<std::string, bool (Program::*)() const> programs = {
     PROGRAM(short_leading_dimension),
     PROGRAM(long_leading_dimension),
     PROGRAM(lost_workspace),
-    PROGRAM(unrepeatable_algorithm),
+    PROGRAM(result_in_workspace),
     PROGRAM(first_library_call_in_capture),
     PROGRAM(allocation_in_capture),
     PROGRAM(synchronise_in_capture),

@@ -22,7 +22,7 @@ FAULTS = [
     ("short_leading_dimension", 1, "has 8 rows but a leading dimension of 4"),
     ("long_leading_dimension", 1, WRONG),
     ("lost_workspace", 1, "no workspace of its own"),
-    ("unrepeatable_algorithm", 1, "does not repeat its bits"),
+    ("result_in_workspace", 1, "operand and workspace overlap"),
     ("first_library_call_in_capture", 1, "for the first time during capture"),
     ("allocation_in_capture", 1, "an allocation is illegal during capture"),
     ("synchronise_in_capture", 1, "illegal during its capture"),

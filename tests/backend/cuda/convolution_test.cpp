@@ -90,7 +90,7 @@ BOOST_AUTO_TEST_CASE(a_declined_pass_takes_the_plain_kernels_and_is_never_widene
   for (const KernelPlan& plan : fused->plans()) {
     BOOST_CHECK_EQUAL(plan.fallback.empty(), plan.plan != "plain");
   }
-  CHECK_CONTAINS(fused->plans()[0].problem, "bf16");
+  CHECK_CONTAINS(fused->plans()[0].problem, "bfloat16");
 }
 
 BOOST_AUTO_TEST_CASE(a_nan_reaches_the_outputs_whose_windows_hold_it) {
