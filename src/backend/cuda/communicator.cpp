@@ -33,7 +33,7 @@ struct AbortNccl {
 // The communicator is non-blocking: an NCCL thread finishes each call, which is on the stream only
 // after wait_until_enqueued(). So a rank that waits for a dead one obeys the hang timeout and can
 // name it. That costs a thread for each collective, while the host is ahead of the GPU anyway.
-// NCCL_COMM_BLOCKING=1 gives up both, and the same code serves.
+// With NCCL_COMM_BLOCKING=1 the same code serves, but a call can outlast the hang timeout.
 class NcclCommunicator : public Communicator {
  public:
   NcclCommunicator(World& world, const Stream& stream) : world_(world), stream_(stream) {
