@@ -258,7 +258,8 @@ class DoubleAttentionPlan : public CudnnPlan {
     const int64_t all_heads = p_.samples * p_.heads;
     const int64_t dscores = all_heads * round_up(p_.queries, 64) * round_up(p_.keys, 128) * 2;
     const int64_t means = all_heads * p_.queries * 4;
-    const int64_t ungrouped = p_.heads == p_.key_heads ? 0 : 2 * all_heads * p_.keys * p_.depth * 2;
+    const int64_t dkeys = round_up(all_heads * p_.keys * p_.depth * 2, 128);
+    const int64_t ungrouped = p_.heads == p_.key_heads ? 0 : 2 * dkeys;
     return fixed + dscores + means + ungrouped;
   }
 

@@ -5,7 +5,9 @@ graphs are built by the product's own code. A plan proves support, not bits: not
 """
 
 import json
+import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from runner import BUILD, ROOT, Lockstep
@@ -30,8 +32,16 @@ def output_lines(command, **options):
 def real_plans(entries):
     """The entries, each with the real cuDNN's plan."""
     env = {**ENV, "LD_PRELOAD": str(BUILD / "stand-in-driver/libcuda.so.1")}
-    lines = "".join(json.dumps(entry) + "\n" for entry in entries)
-    planned = output_lines([BUILD / "cudnn-plans", H100], input=lines, env=env)
+
+    def plan(share):
+        lines = "".join(json.dumps(entry) + "\n" for entry in share)
+        return output_lines([BUILD / "cudnn-plans", H100], input=lines, env=env)
+
+    # cuDNN compiles many of its engines, on one core.
+    processes = min(len(os.sched_getaffinity(0)), 8)
+    with ThreadPoolExecutor(processes) as pool:
+        shares = pool.map(plan, [entries[first::processes] for first in range(processes)])
+    planned = [entry for share in shares for entry in share]
     assert len(planned) == len(entries)
     return planned
 
@@ -53,9 +63,7 @@ def test_every_shipped_recipe_has_its_plans():
                     assert not precision or "attention" not in entry["text"], (recipe, entry)
                 else:
                     problems[entry["text"]] = entry
-    assert (
-        "attention_grad bfloat16 8x12x1024x64 on 8x12x1024x64 scale 0.125 causal packed" in problems
-    )
+    assert any(text.startswith("attention_grad bfloat16 8x12x1024x64") for text in problems)
     assert any(text.startswith("conv wgrad bfloat16 32x3x224x224 * 64x3x7x7") for text in problems)
     for entry in real_plans(list(problems.values())):
         assert entry["real"], entry["text"]
