@@ -4,23 +4,26 @@
 
 .PHONY: cuda-double
 ifdef NO_CUDA
-cuda-double:
+cuda-double: cudnn-plans
 	@rm -f $(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults
 	@echo "SKIPPED the tests of the CUDA back end, which need its headers: $(NO_CUDA)"
 else
-cuda-double: $(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults
+cuda-double: cudnn-plans $(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults
 
 DOUBLE_LIBRARY := $(BUILD)/double/libcuda-double.so
-DOUBLE_OBJECTS := $(call objects,$(wildcard tests/cuda_double/*.cpp))
+# These take the place of cudnn_graphs.cpp, so they are linked into the programs.
+DOUBLE_PLANS := $(patsubst %,tests/cuda_double/%.cpp,cudnn_plans convolution attention)
+DOUBLE_OBJECTS := $(call objects,$(filter-out $(DOUBLE_PLANS),$(wildcard tests/cuda_double/*.cpp)))
 DOUBLE_KERNEL_FLAGS := $(CUDA_CPPFLAGS) -Itests -include cuda_double/device_code.hpp \
 	-Wno-unknown-pragmas
-DOUBLE_BACK_END := $(call objects,$(CUDA_HOST_SOURCES)) \
+DOUBLE_BACK_END := $(call objects,$(CUDA_HOST_SOURCES) $(DOUBLE_PLANS)) \
 	$(CUDA_KERNEL_SOURCES:%.cu=$(BUILD)/obj/double/%.o)
 CUDA_TEST_OBJECTS := $(call units,$(filter tests/backend/cuda/%,$(TEST_SOURCES))) $(SUPPORT_OBJECTS)
 
 # The precompiled header is not position-independent.
 $(DOUBLE_OBJECTS): KIND_FLAGS =
 $(DOUBLE_OBJECTS): EXTRA_FLAGS = $(CUDA_CPPFLAGS) -Itests -fPIC
+$(call objects,$(DOUBLE_PLANS)): EXTRA_FLAGS = $(CUDA_CPPFLAGS) -Itests
 $(BUILD)/obj/tests/backend/cuda/%.o: EXTRA_FLAGS = $(TEST_CPPFLAGS) $(CUDA_CPPFLAGS)
 $(CUDA_TEST_OBJECTS): KIND = test
 $(CUDA_TEST_OBJECTS): | $(PRECOMPILED)/test.hpp.gch
@@ -38,6 +41,8 @@ $(DOUBLE_LIBRARY): $(DOUBLE_OBJECTS) $(BUILD)/link-flags
 	@$(LINK) -shared -Wl,-soname,$(@F) -o $@ $(DOUBLE_OBJECTS) $(LIBRARY_LIBS) -lboost_context \
 		-lopenblas
 	@printf '\043include <%s>\n%s\n' cublas_v2.h 'name libcublas.so. CUBLAS_VER_MAJOR' \
+		cublasLt.h 'name libcublasLt.so. CUBLAS_VER_MAJOR' \
+		cuda_runtime_api.h 'name libnvrtc.so. CUBLAS_VER_MAJOR' \
 		cudnn.h 'name libcudnn.so. CUDNN_MAJOR' nccl.h 'name libnccl.so. NCCL_MAJOR' | \
 		$(CXX) $(CUDA_CPPFLAGS) $(PREPROCESS) -E -P -x c++ - | \
 		awk '$$1 == "name" { print $$2 $$3 }' | xargs -I NAME ln -sf $(@F) $(@D)/NAME
@@ -48,8 +53,10 @@ $(BUILD)/cuda-tests: DOUBLE_LIBS = -lboost_unit_test_framework
 $(BUILD)/planted-faults: $(BUILD)/obj/double/tests/cuda_double/planted_faults.o
 
 # The older kind of run path comes before LD_LIBRARY_PATH, where the real libraries may be.
-$(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults: $(DOUBLE_LIBRARY)
+$(addprefix $(BUILD)/,lockstep-double cuda-tests planted-faults cudnn-problems): $(DOUBLE_LIBRARY)
 	@echo "link $@"
 	@$(LINK) -o $@ $(filter %.o,$^) $(DOUBLE_LIBRARY) -Wl,--disable-new-dtags \
-		'-Wl,-rpath,$$ORIGIN/double' $(LIBRARY_LIBS) $(DOUBLE_LIBS) -ldl $(LDLIBS)
+		'-Wl,-rpath,$$ORIGIN/double' $(LIBRARY_LIBS) $(DOUBLE_LIBS) -lopenblas -ldl $(LDLIBS)
 endif
+
+include tests/cudnn_plans/build.mk
