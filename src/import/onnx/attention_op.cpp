@@ -83,8 +83,8 @@ Proxy attention(NodeContext& ctx) {
                : movedim(ctx.reshape(x, {x.shape[0], x.shape[1], ctx.get_int(count, 0), -1}), 2, 1);
   };
   const Proxy q = by_head(0, "q_num_heads");
-  const Proxy k = repeat_kv_heads(ctx, by_head(1, "kv_num_heads"), q.shape[1]);
-  const Proxy v = repeat_kv_heads(ctx, by_head(2, "kv_num_heads"), q.shape[1]);
+  const Proxy k = by_head(1, "kv_num_heads");
+  const Proxy v = by_head(2, "kv_num_heads");
   const double scale = ctx.get_float("scale", 1 / std::sqrt(q.shape[3]));
   const double cap = ctx.get_float("softcap", 0);
   const Proxy bias = attention_bias(ctx, q.shape[2], k.shape[2]);
@@ -97,19 +97,28 @@ Proxy attention(NodeContext& ctx) {
       ctx.less(scalar(-INFINITY), ctx.reshape(bias, bias.rank() == 0 ? Shape{1} : bias.shape));
   const Proxy has_key = ctx.cast(ctx.sum(sees, {sees.rank() - 1}), DType::boolean);
   if (!y || uniform(has_key) != 1.0) {
-    Proxy scores = ctx.scale(ctx.matmul(q, movedim(k, 2, 3)), scale);
+    const Proxy keys = repeat_kv_heads(ctx, k, q.shape[1]);
+    const Proxy values = repeat_kv_heads(ctx, v, q.shape[1]);
+    Proxy scores = ctx.scale(ctx.matmul(q, movedim(keys, 2, 3)), scale);
     scores = cap == 0 ? scores : ctx.scale(ctx.map(Tanh{}, ctx.scale(scores, 1 / cap)), cap);
     scores = ctx.add(scores, ctx.keep_where(bias, has_key));
-    y = ctx.keep_where(ctx.matmul(softmax(ctx, scores, 3, false), v), has_key);
+    y = ctx.keep_where(ctx.matmul(softmax(ctx, scores, 3, false), values), has_key);
   }
   return ctx.input(0).rank() == 3 ? ctx.reshape(movedim(*y, 1, 2), {q.shape[0], q.shape[2], -1})
                                   : *y;
 }
 
 std::optional<Proxy> fused_attention(NodeContext& ctx, const Proxy& q, const Proxy& k,
-                                     const Proxy& v, double scale, const Proxy& bias) {
+                                     const Proxy& v, double scale, const Proxy& bias,
+                                     const DropoutMask& dropout) {
   if (q.rank() != 4 || k.shape != v.shape || k.rank() != 4 ||
-      with_ones_at(q.shape, {2}) != with_ones_at(k.shape, {2})) {
+      with_ones_at(q.shape, {1, 2}) != with_ones_at(k.shape, {1, 2}) || k.shape[1] == 0 ||
+      q.shape[1] % k.shape[1] != 0) {
+    return std::nullopt;
+  }
+  // The kernel draws a row of the mask for each of its samples.
+  if (dropout.probability > 0 &&
+      dropout.shape != Shape{q.shape[0], q.shape[1] * q.shape[2] * k.shape[2]}) {
     return std::nullopt;
   }
   const Shape scores = {q.shape[0], q.shape[1], q.shape[2], k.shape[2]};
@@ -133,8 +142,13 @@ std::optional<Proxy> fused_attention(NodeContext& ctx, const Proxy& q, const Pro
   if (mask != Mask::causal && uniform(bias) != 0.0) {
     operands.push_back(ctx.detach(unbroadcast(full_bias)));
   }
-  const Attention op = {q.shape[1], static_cast<float>(scale), mask == Mask::causal,
-                        packed.has_value()};
+  const Attention op = {.heads = q.shape[1],
+                        .scale = static_cast<float>(scale),
+                        .causal = mask == Mask::causal,
+                        .packed = packed.has_value(),
+                        .group = q.shape[1] / k.shape[1],
+                        .dropout = dropout.probability,
+                        .dropout_key = dropout.key};
   return movedim(ctx.reshape(ctx.apply(op, operands), movedim(q, 1, 2).shape), 2, 1);
 }
 

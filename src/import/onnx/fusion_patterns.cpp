@@ -368,7 +368,10 @@ std::optional<Proxy> decomposed_attention(NodeContext& ctx, const Proxy& result)
   if (!is_from(result, "MatMul")) {
     return std::nullopt;
   }
-  const Proxy& first = operand(ctx, result, 0);
+  const Proxy& weights = operand(ctx, result, 0);
+  // A Dropout that drops nothing passes on its input, producer included.
+  const bool drops = is_from(weights, "Dropout");
+  const Proxy& first = drops ? operand(ctx, weights, 0) : weights;
   const bool is_guarded = is_guard(ctx, first);
   const Proxy& probabilities = is_guarded ? operand(ctx, first, 2) : first;
   if (!is_from(probabilities, "Softmax")) {
@@ -382,12 +385,20 @@ std::optional<Proxy> decomposed_attention(NodeContext& ctx, const Proxy& result)
       v.rank() != rank || (is_guarded && !scores->bias.constant)) {
     return std::nullopt;
   }
+  const DropoutMask dropout = drops ? dropout_mask(ctx, *weights.producer) : DropoutMask{};
+  // With three axes the first holds samples and heads, which only a dropout mask tells apart.
+  const int64_t heads =
+      drops && weights.shape[0] % dropout.shape[0] == 0 ? weights.shape[0] / dropout.shape[0] : 1;
   const auto with_head_axis = [&](const Proxy& x) {
-    return rank == 3 && x.rank() == 3 ? ctx.unsqueeze(x, 1) : x;
+    if (rank != 3 || x.rank() != 3) {
+      return x;
+    }
+    const int64_t own = x.shape[0] == 1 ? 1 : heads;
+    return ctx.reshape(x, {x.shape[0] / own, own, x.shape[1], x.shape[2]});
   };
   const std::optional<Proxy> y =
       fused_attention(ctx, with_head_axis(scores->q), with_head_axis(movedim(scores->keys, -1, -2)),
-                      with_head_axis(v), scores->scale, with_head_axis(scores->bias));
+                      with_head_axis(v), scores->scale, with_head_axis(scores->bias), dropout);
   return y && y->size() == result.size() ? std::optional(ctx.reshape(*y, result.shape))
                                          : std::nullopt;
 }

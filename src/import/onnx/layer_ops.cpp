@@ -111,11 +111,15 @@ Proxy rms_norm(NodeContext& ctx) {
   return ctx.multiply(ctx.multiply(x, factor), ctx.input(1));
 }
 
+double dropout_ratio(NodeContext& ctx, const OnnxNode& node) {
+  return NodeContext::has(node, 1) ? ctx.item(ctx.input_of(node, 1)) : 0.5;
+}
+
 // The node's training_mode is ignored: PyTorch omits the node from a model in eval mode, and does
 // not set that input inside attention.
 Proxy dropout(NodeContext& ctx) {
   const Proxy& x = ctx.input(0);
-  const double probability = ctx.item(ctx.input_or(1, 0.5));
+  const double probability = dropout_ratio(ctx, *ctx.node);
   if (!(probability >= 0 && probability < 1)) {
     refuse("its ratio is {}, but must be at least 0 and below 1", probability);
   }
@@ -123,12 +127,7 @@ Proxy dropout(NodeContext& ctx) {
     ctx.more_outputs = {broadcast(scalar(1, DType::boolean), x.shape)};
     return x;
   }
-  // Each row of a mask has the random numbers of one position in the batch.
-  const int64_t rows = x.size() % ctx.rows == 0 ? ctx.rows : 1;
-  const DropoutMask op = {{rows, x.size() / rows},
-                          static_cast<float>(probability),
-                          random_key(ctx.net->model.recipe().seed, ctx.node->outputs[0])};
-  const Proxy mask = ctx.reshape(ctx.apply(op, {}), x.shape);
+  const Proxy mask = ctx.reshape(ctx.apply(dropout_mask(ctx, *ctx.node), {}), x.shape);
   ctx.more_outputs = {ctx.less(scalar(0), mask)};
   return ctx.multiply(x, mask);
 }
@@ -189,6 +188,15 @@ Proxy negated_scores(NodeContext& ctx, const Proxy& scores, const Proxy& labels)
 }
 
 }  // namespace
+
+DropoutMask dropout_mask(NodeContext& ctx, const OnnxNode& node) {
+  // Each row of a mask has the random numbers of one position in the batch.
+  const int64_t size = ctx.input_of(node, 0).size();
+  const int64_t rows = size % ctx.rows == 0 ? ctx.rows : 1;
+  return {{rows, size / rows},
+          static_cast<float>(dropout_ratio(ctx, node)),
+          random_key(ctx.net->model.recipe().seed, node.outputs[0])};
+}
 
 Proxy layer_norm(NodeContext& ctx, const Proxy& x, int first_axis, double epsilon,
                  const Proxy& weight, const Proxy& bias) {

@@ -100,9 +100,13 @@ Proxy softmax(NodeContext& ctx, const Proxy& x, int axis, bool logarithm);
 Proxy take_elements(NodeContext& ctx, const Proxy& x, int axis, const Proxy& indices);
 // A bias this low masks a key.
 inline constexpr double masked_score = -1e9;
-// q {N, heads, T, D}, and k and v {N, heads, S, D}. Nothing if the fused kernel cannot do it.
+// The mask of a Dropout node in training.
+DropoutMask dropout_mask(NodeContext& ctx, const OnnxNode& node);
+// q {N, heads, T, D}, and k and v {N, heads / group, S, D}. `dropout` is for the weights. Nothing
+// if the fused kernel cannot do it.
 std::optional<Proxy> fused_attention(NodeContext& ctx, const Proxy& q, const Proxy& k,
-                                     const Proxy& v, double scale, const Proxy& bias);
+                                     const Proxy& v, double scale, const Proxy& bias,
+                                     const DropoutMask& dropout = {});
 
 // The same result from a faster kernel, if the node ends a known formula (fusion_patterns.cpp).
 std::optional<Proxy> fuse_pattern(NodeContext& ctx, const Proxy& result);
