@@ -1,6 +1,6 @@
 #include "backend/cuda/calls.hpp"
 
-#include <cublas_v2.h>
+#include <cublasLt.h>
 #include <cuda_runtime_api.h>
 #include <cudnn.h>
 #include <dlfcn.h>
@@ -22,9 +22,6 @@ std::string library_of(std::string_view function) {
   if (function.starts_with("nvrtc")) {
     return fmt::format("libnvrtc.so.{}", CUDART_VERSION / 1000);
   }
-  if (function.starts_with("cublas")) {
-    return fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR);
-  }
   if (function.starts_with("cudnn")) {
     return fmt::format("libcudnn.so.{}", CUDNN_MAJOR);
   }
@@ -43,7 +40,8 @@ std::string explained(cudaError_t status) {
 }
 
 std::string explained(cublasStatus_t status) {
-  return LIBRARY_FUNCTION(cublasGetStatusString)(status);
+  return fmt::format("{}; CUBLASLT_LOG_LEVEL=1 shows more",
+                     LIBRARY_FUNCTION(cublasLtGetStatusString)(status));
 }
 
 std::string explained(cudnnStatus_t status) {

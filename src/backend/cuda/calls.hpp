@@ -1,7 +1,7 @@
 #pragma once
 
-// How the back end calls NVIDIA's code. The runtime is linked statically. cuBLAS, cuDNN and NCCL
-// are opened at their first call, so a run on the CPU neither needs them nor pays for loading them.
+// How the back end calls NVIDIA's code. The runtime is linked statically. cuBLASLt, cuDNN, NVRTC
+// and NCCL are opened at their first call, so a run on the CPU neither needs nor loads them.
 
 #include <functional>
 #include <utility>

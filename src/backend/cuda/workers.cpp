@@ -1,6 +1,5 @@
 #include "backend/cuda/workers.hpp"
 
-#include <cublas_v2.h>
 #include <cudnn.h>
 
 #include <algorithm>
@@ -13,8 +12,6 @@ namespace {
 
 // The driver has eight hardware queues unless told otherwise; more streams would only share them.
 constexpr int64_t max_workers = 8;
-// NVIDIA's advice for Hopper. It is a constant because its size steers cuBLAS's choice of kernel.
-constexpr int64_t cublas_workspace_bytes = 32 << 20;
 // A generous guess: an instruction is a few kernels, and each takes about 10 KB in a graph.
 constexpr int64_t graph_bytes_per_instruction = 32 << 10;
 constexpr int64_t staging_block_bytes = 16 << 20;
@@ -22,16 +19,9 @@ constexpr int64_t max_staged_bytes = 512 << 20;
 
 }  // namespace
 
-// cuBLAS repeats its bits on concurrent streams only if each has its own handle and workspace.
 Worker::Worker()
     : cublas_workspace(Memory::on_device(cublas_workspace_bytes)),
-      cublas(LIBRARY_FUNCTION(cublasDestroy)),
       cudnn(LIBRARY_FUNCTION(cudnnDestroy)) {
-  LIBRARY_CALL(cublasCreate, cublas.out_param());
-  LIBRARY_CALL(cublasSetStream, cublas, stream);  // first: it resets the workspace
-  LIBRARY_CALL(cublasSetWorkspace, cublas, cublas_workspace.as(), cublas_workspace_bytes);
-  // The default math, with the parts of a split sum kept in fp32 where the result is 16-bit.
-  LIBRARY_CALL(cublasSetMathMode, cublas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
   LIBRARY_CALL(cudnnCreate, cudnn.out_param());
   LIBRARY_CALL(cudnnSetStream, cudnn, stream);
 }

@@ -3,6 +3,7 @@
 #include <deque>
 #include <vector>
 
+#include "backend/cuda/cublas_plan.hpp"
 #include "backend/cuda/kernel.hpp"
 #include "backend/cuda/runtime.hpp"
 
@@ -17,7 +18,6 @@ struct Worker {
   Memory memory;                // laid out by whichever program runs
   std::vector<Event> finished;  // for each bucket: the latest grain has completed it
   // Destroyed first: that waits for the GPU, so no memory goes while in use.
-  Owned<cublasContext*> cublas;
   Owned<cudnnContext*> cudnn;
 };
 
@@ -47,10 +47,14 @@ class Workers {
   const std::deque<Worker>& all() const { return workers_; }
   void wait_for_all() const;
 
+  // All workers run the same plans.
+  CublasPlanner& cublas() { return cublas_; }
+
  private:
   int ranks_on_gpu_;
   Wait wait_;
   std::deque<Worker> workers_;
+  CublasPlanner cublas_;
   int64_t bytes_each_ = 0;
   size_t limit_ = 1;
   int64_t generation_ = 0;

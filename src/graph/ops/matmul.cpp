@@ -19,7 +19,14 @@ OpFacts MatMul::facts(Inputs& in) const {
   y[rows] = a[transpose_a ? columns : rows];
   y[columns] = b[transpose_b ? rows : columns];
   const Samples samples = transpose_a && a.size() == 2 ? Samples::mixed : Samples::separate;
-  return {{{y}}, {Autocast::half, {0, 1}}, Needs::row_major, samples, 2 * in.size(0) * y[columns]};
+  std::vector<TensorType> outputs = {{y}};
+  if (fused == Fused::gelu_and_input) {
+    outputs.push_back({y});
+  } else if (fused == Fused::sums_of_a || fused == Fused::sums_of_b) {
+    outputs.push_back({{y[fused == Fused::sums_of_a ? rows : columns]}});
+  }
+  return {
+      outputs, {Autocast::half, {0, 1}}, Needs::row_major, samples, 2 * in.size(0) * y[columns]};
 }
 
 ValueId MatMul::vjp(BackwardBuilder& b, int i) const {

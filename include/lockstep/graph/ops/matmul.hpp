@@ -11,11 +11,17 @@ struct MatMul {
   bool transpose_a = false;
   bool transpose_b = false;
 
-  // The fused forms, which only the GPU's passes set; backend/cuda/fuse_products.hpp describes
-  // them.
-  enum class Activation { none, gelu, gelu_gradient };
-  Activation activation = Activation::none;
-  bool gives_bias_gradient = false;
+  // What the passes in backend/cuda/fuse_products.hpp add to a product of two matrices, for the GPU
+  // alone. GELU is the tanh form.
+  enum class Fused {
+    nothing,
+    gelu,            // of the product and any bias
+    gelu_and_input,  // the same, and GELU's input is a second output
+    gelu_gradient,   // times GELU's derivative at the third input, which has M * N elements
+    sums_of_a,       // for a^T b: a second output {M} holds the sums down a's columns
+    sums_of_b,       // likewise {N}, down b's
+  };
+  Fused fused = Fused::nothing;
 
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
