@@ -10,10 +10,8 @@ namespace lockstep {
 namespace {
 
 // Only an fp32 bias is fused. A Sum gives one, whichever leaves in_half_precision() rounds.
-ValueId add_fp32_bias(OpCaseBuilder& builder, ValueId y) {
-  const int64_t columns = builder.shape(y).back();
-  const ValueId bias = builder.sum(builder.parameter({1, columns}), 0, 1);
-  return builder.add(y, builder.reshape(bias, {columns}));
+ValueId fp32_bias(OpCaseBuilder& builder, int64_t columns) {
+  return builder.reshape(builder.sum(builder.parameter({1, columns}), 0, 1), {columns});
 }
 
 // An MLP, and beside it a GELU whose input nothing else reads, as in evaluation.
@@ -24,8 +22,9 @@ OpCase gelu_mlp_case(int64_t hidden, bool has_bias, bool transposed) {
   const auto linear = [&](ValueId x, int64_t outputs) {
     const int64_t inputs = builder.shape(x).back();
     const Shape weights = transposed ? Shape{outputs, inputs} : Shape{inputs, outputs};
+    const ValueId bias = has_bias ? fp32_bias(builder, outputs) : no_value;
     const ValueId y = builder.times_matrix(x, builder.parameter(weights), transposed);
-    return has_bias ? add_fp32_bias(builder, y) : y;
+    return has_bias ? builder.add(y, bias) : y;
   };
   const ValueId x = builder.input({2, 5, 8});
   builder.checked(Elementwise{TanhGelu{}}, {linear(x, hidden)});
@@ -42,17 +41,17 @@ void add_epilogue_cases(Cases& cases) {
   cases.push_back(gelu_mlp_case(11, true, false));  // cuBLASLt cannot store these GELU inputs
 }
 
-// Every weight is 1 / 16, so each hidden value and each of their gradients is 1.
+// Every weight is 1 / 16, so each hidden value is 1 and each of their gradients is `unit`.
 OpCase sums_of_ones(int64_t terms) {
   constexpr int64_t width = 16;
+  constexpr float unit = 0x1p-8F;  // keeps the sums in the range of the default quantum
   OpCaseBuilder builder(fmt::format("matmul that sums {} ones", terms));
   ValueId y = builder.input({terms, width});
   y = builder.times_matrix(y, builder.parameter({width, width}));
   y = builder.add(y, builder.parameter({width}));
   OpCase op_case = builder.finish(builder.times_matrix(y, builder.parameter({width, width})));
-  for (Tensor& input : op_case.grain.inputs) {
-    std::ranges::fill(input.as<float>(), 1.0F);
-  }
+  std::ranges::fill(op_case.grain.inputs[0].as<float>(), 1.0F);
+  std::ranges::fill(op_case.grain.inputs[1].as<float>(), unit);
   for (const TensorSpec& parameter : op_case.spec.parameters) {
     std::fill_n(op_case.state.parameters.begin() + parameter.offset, parameter.size(),
                 parameter.shape.size() == 2 ? 1.0F / width : 0.0F);
@@ -61,7 +60,8 @@ OpCase sums_of_ones(int64_t terms) {
   Builder differences(op_case.graph, op_case.name);
   for (const auto& [leaf, gradient] : op_case.gradients) {
     if (op_case.graph.values[leaf].region == Region::parameters) {
-      op_case.graph.outputs.push_back(differences.shift(gradient, -static_cast<double>(terms)));
+      const ValueId count = differences.scale(gradient, 1 / unit);
+      op_case.graph.outputs.push_back(differences.shift(count, -static_cast<double>(terms)));
     }
   }
   return op_case;

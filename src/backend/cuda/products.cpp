@@ -8,6 +8,10 @@
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::cuda {
+
+template <>
+Kernel make_kernel(const MatMul& op, Setup& setup);
+
 namespace {
 
 using Fused = MatMul::Fused;

@@ -119,6 +119,8 @@ float sum_by_first_algorithm(const std::vector<float>& values, cudaDataType resu
                  of_d, &first.algo, workspace.as(), bytes, stream);
   uint32_t bits = 0;
   stream.download(&bits, d.as(), sizeof bits);
+  while (!stream.finished()) {
+  }
   return std::bit_cast<float>(result_type == CUDA_R_32F ? bits : bits << 16);
 }
 
@@ -294,6 +296,9 @@ BOOST_AUTO_TEST_CASE(a_stack_may_be_taller_than_one_call_takes) {
 BOOST_AUTO_TEST_CASE(a_nan_passes_through_the_epilogues) {
   OpCase op_case = monitored_mlp(TanhGelu{});
   op_case.state.parameters[op_case.spec.parameters[1].offset] = NAN;
+  // The integer sum of a NaN has no meaning.
+  std::erase_if(op_case.graph.nodes,
+                [](const Node& node) { return is_one_of<AddGradient>(node.op); });
   op_case.graph.outputs = {op_case.result, op_case.gradients.back().gradient};
   check(op_case, DType::bf16);  // which needs NaN wherever the CPU has it
 }
