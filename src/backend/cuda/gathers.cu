@@ -2,8 +2,9 @@
 // equal indices are linked into a chain, which one thread sums first to last. Rows that no index
 // names cost nothing.
 
-#include "backend/cuda/accumulate.cuh"
+#include "backend/cuda/add_gradient.cuh"
 #include "backend/cuda/copies.hpp"
+#include "backend/cuda/fuse_classifier.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -119,30 +120,98 @@ KERNEL flag_bad_indices(int64_t count, int64_t rows, Chains chains, AnyArray y) 
   }
 }
 
-// For an instruction whose input 1 holds the indices, and input `terms` a row for each.
+// A GatherGrad's result without the rows that no index names.
+struct SparseRows {
+  Array<int32_t> slots;  // for each row of the table: 0, or 1 + the place that starts its chain
+  Array<float> sums;     // {places, columns}, written only at those places
+};
+
+// `slots` starts as zeros.
+KERNEL collect_chains(Chains chains, SparseRows sparse) {
+  int64_t at = 0;
+  float total = 0;
+  if (chains.sum(thread_index(), at, total)) {
+    sparse.sums[thread_index()] = total;
+    if (at % chains.columns == 0) {
+      sparse.slots[at / chains.columns] = static_cast<int32_t>(1 + thread_index() / chains.columns);
+    }
+  }
+}
+
+// The terms of an element are added in fp32 first, so that it is rounded to quanta only once.
+struct TiedGradient {
+  int64_t columns;
+  AnyArray dense;
+  SparseRows lookups[max_fused_lookups] = {};
+
+  __device__ float operator[](int64_t element) const {
+    const int64_t row = element / columns;
+    float total = load_one(dense, element);
+#pragma unroll
+    for (const SparseRows& lookup : lookups) {
+      if (const int32_t slot = lookup.slots.data == nullptr ? 0 : lookup.slots[row]; slot > 0) {
+        total += lookup.sums[element + (slot - 1 - row) * columns];
+      }
+    }
+    return total;
+  }
+};
+
+// For an instruction whose input `terms` holds a row for each index in input `indices`.
 struct ChainPlan {
   int terms;
+  int indices;
   int64_t rows;
   int64_t places;
   int64_t columns;
   Operand links;
 
-  ChainPlan(int64_t table_rows, int terms_input, Setup& setup)
+  ChainPlan(int64_t table_rows, int terms_input, int indices_input, Setup& setup)
       : terms(terms_input),
+        indices(indices_input),
         rows(table_rows),
-        places(setup.in(1).size()),
+        places(setup.in(indices).size()),
         columns(setup.in(terms).size() / places),
         links(setup.scratch_for<ChainLink>(places)) {}
 
   int64_t blocks() const { return ceil_div(places * columns, block_threads); }
 
   Chains link(const Context& ctx) const {
-    const Chains chains = {places, columns, ctx.in(terms), ctx.in(1).as<int32_t>(),
+    const Chains chains = {places, columns, ctx.in(terms), ctx.in(indices).as<int32_t>(),
                            ctx.array(links).as<ChainLink>()};
     launch_threads(link_places, ctx.stream, places, rows, chains.indices, chains.links);
     return chains;
   }
 };
+
+// See fuse_tied_embedding_gradient().
+Kernel tied_gradient_kernel(const AddGradient& op, Setup& setup) {
+  struct Lookup {
+    ChainPlan plan;
+    Operand slots;
+    Operand sums;
+  };
+  const int dense = static_cast<int>(setup.instruction.inputs.size()) - 1;
+  const int64_t count = setup.in(dense).size();
+  std::vector<Lookup> lookups;
+  for (int dy = 0; dy < dense; dy += 2) {
+    const ChainPlan plan(op.rows, dy, dy + 1, setup);
+    const Operand slots = setup.scratch_for<int32_t>(op.rows);
+    const Operand sums = setup.scratch_for<float>(setup.in(dy).size());
+    lookups.push_back({plan, slots, sums});
+  }
+  return {[=](const Context& ctx) {
+    TiedGradient gradient = {count / op.rows, ctx.in(dense)};
+    for (size_t i = 0; i < lookups.size(); ++i) {
+      const auto& [plan, slots, sums] = lookups[i];
+      const SparseRows sparse = {ctx.array(slots).as<int32_t>(), ctx.array(sums).as<float>()};
+      ctx.stream.clear(sparse.slots.data, sparse.slots.bytes);
+      launch_blocks(collect_chains, ctx.stream, plan.blocks(), plan.link(ctx), sparse);
+      gradient.lookups[i] = sparse;
+    }
+    add_whole_gradient(ctx, op, count, gradient);
+  }};
+}
 
 }  // namespace
 
@@ -162,7 +231,7 @@ Kernel make_kernel(const Gather& /*op*/, Setup& setup) {
 
 template <>
 Kernel make_kernel(const GatherGrad& op, Setup& setup) {
-  const ChainPlan plan(op.table[0], 0, setup);
+  const ChainPlan plan(op.table[0], 0, 1, setup);
   return {[=](const Context& ctx) {
     ctx.stream.clear(ctx.out(0).data, ctx.out(0).bytes);
     launch_blocks(write_chains, ctx.stream, plan.blocks(), plan.link(ctx), ctx.out(0));
@@ -171,7 +240,7 @@ Kernel make_kernel(const GatherGrad& op, Setup& setup) {
 
 template <>
 Kernel make_kernel(const ScatterAdd& /*op*/, Setup& setup) {
-  const ChainPlan plan(setup.in(0).shape[0], 2, setup);
+  const ChainPlan plan(setup.in(0).shape[0], 2, 1, setup);
   const StridedCopy copy({{setup.in(0).size()}, {1}}, setup.instruction.layer);
   return {[=](const Context& ctx) {
     copy.enqueue(ctx.stream, ctx.in(0), ctx.out(0));
@@ -183,7 +252,10 @@ Kernel make_kernel(const ScatterAdd& /*op*/, Setup& setup) {
 }
 
 Kernel gradient_rows_kernel(const AddGradient& op, Setup& setup) {
-  const ChainPlan plan(op.rows, 0, setup);
+  if (setup.instruction.inputs.size() > 2) {
+    return tied_gradient_kernel(op, setup);
+  }
+  const ChainPlan plan(op.rows, 0, 1, setup);
   return {[=](const Context& ctx) {
     launch_blocks(add_chains, ctx.stream, plan.blocks(), plan.link(ctx),
                   GradientSums(ctx, op, plan.rows * plan.columns));

@@ -1,10 +1,12 @@
 #include "backend/cuda/state.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "backend/cuda/copies.hpp"
 #include "backend/cuda/step_kernels.hpp"
 #include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
 
 namespace lockstep::cuda {
 namespace {
@@ -43,25 +45,66 @@ ResidentState::ResidentState(const ModelSpec& spec, const ModelState& state, con
   for (const std::vector<float>& slot : state.slots) {
     slots_.push_back(uploaded(slot));
   }
+  for (const TensorSpec& parameter : spec.parameters) {
+    shapes_[{Region::parameters, bytes_of<float>(parameter.offset)}] = parameter.shape;
+  }
+  for (const TensorSpec& buffer : spec.buffers) {
+    shapes_[{Region::buffers, bytes_of<float>(buffer.offset)}] = buffer.shape;
+  }
 }
 
-ResidentState::CopyKey ResidentState::key_of(const Operand& operand) {
-  const Shape shape =
-      operand.format() == MemoryFormat::row_major ? Shape{operand.size()} : operand.shape;
-  return {operand.region, operand.offset, operand.dtype, operand.format(), shape};
+const Shape* ResidentState::unpadded_shape(const Operand& operand) const {
+  if (!operand.is_weight_copy) {
+    return nullptr;
+  }
+  const Shape& stored = shapes_.at({operand.region, operand.offset});
+  return operand.size() > element_count(stored) ? &stored : nullptr;
+}
+
+ResidentState::CopyKey ResidentState::key_of(const Operand& operand) const {
+  const bool is_flat =
+      operand.format() == MemoryFormat::row_major && unpadded_shape(operand) == nullptr;
+  return {operand.region, operand.offset, operand.dtype, operand.format(),
+          is_flat ? Shape{operand.size()} : operand.shape};
 }
 
 AnyArray ResidentState::master_of(const Operand& operand) const {
   const Memory& flat = operand.region == Region::parameters ? parameters_ : buffers_;
-  return {flat.as() + operand.offset,
-          operand.bytes() / byte_size(operand.dtype) * int64_t{sizeof(float)}};
+  const Shape* unpadded = unpadded_shape(operand);
+  const int64_t floats =
+      unpadded != nullptr ? element_count(*unpadded) : operand.bytes() / byte_size(operand.dtype);
+  return {flat.as() + operand.offset, bytes_of<float>(floats)};
+}
+
+void ResidentState::require_room_for_copies(const Schedule& schedule) const {
+  std::set<CopyKey> added;
+  int64_t bytes = 0;
+  for (const Instruction& instruction : schedule.instructions) {
+    for (const Operand& input : instruction.inputs) {
+      if (input.is_weight_copy && !copies_.contains(key_of(input)) &&
+          added.insert(key_of(input)).second) {
+        bytes += input.bytes();
+      }
+    }
+  }
+  if (const int64_t room = usable_memory(); bytes > room) {
+    refuse(
+        "the 16-bit or reordered copies of the model's weights need {} of GPU memory, but {} is "
+        "left beside its state; use a smaller model or a larger GPU",
+        bytes_text(bytes), bytes_text(room));
+  }
 }
 
 void ResidentState::keep_copy_for(const Operand& operand) {
-  if (operand.is_weight_copy && !copies_.contains(key_of(operand))) {
-    fill(copies_[key_of(operand)] = {operand, Memory::on_device(operand.bytes())});
-    refill_ = {};
+  if (!operand.is_weight_copy || copies_.contains(key_of(operand))) {
+    return;
   }
+  Memory memory = Memory::on_device(operand.bytes());
+  if (unpadded_shape(operand) != nullptr) {
+    stream_.clear(memory.as(), memory.bytes());  // once: fill() never writes the padding
+  }
+  fill(copies_[key_of(operand)] = {operand, std::move(memory)});
+  refill_ = {};
 }
 
 AnyArray ResidentState::locate(const Operand& operand) const {
@@ -73,6 +116,11 @@ AnyArray ResidentState::locate(const Operand& operand) const {
 
 void ResidentState::fill(const WeightCopy& copy) const {
   const Operand& operand = copy.operand;
+  if (const Shape* unpadded = unpadded_shape(operand)) {
+    const StridedCopy from_corner({*unpadded, operand.strides}, "");
+    from_corner.reversed().enqueue(stream_, master_of(operand), locate(operand));
+    return;
+  }
   reformat(stream_, operand.shape, MemoryFormat::row_major, master_of(operand), operand.format(),
            locate(operand));
 }

@@ -19,8 +19,10 @@ class ResidentState {
 
   ResidentState(const ModelSpec& spec, const ModelState& state, const Stream& stream, Wait wait);
 
-  // An operand may be weights in half precision or channels-last. All workers then read one copy,
-  // which is refreshed whenever the weights change.
+  // Refuses if the copies of weights that the schedule adds do not fit in the GPU's memory.
+  void require_room_for_copies(const Schedule& schedule) const;
+  // An operand may be weights in half precision, channels-last, or padded with zeros at the end of
+  // each axis. All workers then read one copy, which is refreshed whenever the weights change.
   void keep_copy_for(const Operand& operand);
   AnyArray locate(const Operand& operand) const;
 
@@ -44,7 +46,9 @@ class ResidentState {
     Memory memory;
   };
 
-  static CopyKey key_of(const Operand& operand);
+  // The shape of the parameter or buffer, if the operand is a padded copy of it; else null.
+  const Shape* unpadded_shape(const Operand& operand) const;
+  CopyKey key_of(const Operand& operand) const;
   AnyArray master_of(const Operand& operand) const;
   void fill(const WeightCopy& copy) const;
   void refill_copies();
@@ -56,6 +60,7 @@ class ResidentState {
   std::vector<Memory> slots_;
   Memory chunks_;
   Memory moments_;
+  std::map<std::pair<Region, int64_t>, Shape> shapes_;  // of the weights, by their byte offset
   std::map<CopyKey, WeightCopy> copies_;
   CapturedGraph refill_;  // null until it is needed, and when a copy has been added
 };

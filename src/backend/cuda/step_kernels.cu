@@ -2,14 +2,12 @@
 
 #include <algorithm>
 
-#include "backend/cuda/accumulate.cuh"
+#include "backend/cuda/add_gradient.cuh"
+#include "backend/cuda/padding.hpp"
 #include "backend/cuda/step_kernels.hpp"
 
 namespace lockstep::cuda {
 namespace {
-
-constexpr int gradients_per_thread = 8;
-constexpr int64_t gradients_per_block = gradients_per_thread * block_threads;
 
 // A filter's gradient may lie as {filters, taps, channels}. Any other counts as one tap.
 struct GradientFormat {
@@ -26,26 +24,15 @@ struct GradientFormat {
   }
 };
 
-// Neighbouring threads take neighbouring elements, not packs, so that a warp's atomics coalesce.
-KERNEL add_gradient(int64_t count, AnyArray gradient, GradientFormat format, GradientSums sums) {
-  const double inverse_quantum = sums.inverse_quantum();
-  const int64_t first = blockIdx.x * gradients_per_block + threadIdx.x;
-  float values[gradients_per_thread];
-#pragma unroll
-  for (int i = 0; i < gradients_per_thread; ++i) {
-    const int64_t at = first + i * block_threads;
-    values[i] = at < count ? load_one(gradient, format.offset_of(at)) : 0.0F;
+struct StoredGradient {
+  AnyArray values;
+  GradientFormat format;
+  PaddedRows rows;
+
+  __device__ float operator[](int64_t element) const {
+    return load_one(values, rows.offset_of(format.offset_of(element)));
   }
-  uint32_t bits = 0;
-#pragma unroll
-  for (int i = 0; i < gradients_per_thread; ++i) {
-    const int64_t at = first + i * block_threads;
-    if (at < count) {
-      bits = sums.add(at, values[i], inverse_quantum, bits);
-    }
-  }
-  sums.note_largest(bits);
-}
+};
 
 KERNEL add_total(int64_t count, AddTotal op, AnyArray x, AddAtomically add) {
   if (thread_index() < count) {
@@ -137,13 +124,12 @@ Kernel make_kernel(const AddGradient& op, Setup& setup) {
   const Operand& gradient = setup.in(0);
   const int64_t count = gradient.size();
   GradientFormat format;
-  if (gradient.format() == MemoryFormat::channels_last) {
+  if (gradient.shape.size() == 4 && gradient.format() == MemoryFormat::channels_last) {
     format.channels = static_cast<uint32_t>(gradient.shape[1]);
     format.taps = static_cast<uint32_t>(gradient.shape[2] * gradient.shape[3]);
   }
-  return {[=](const Context& ctx) {
-    launch_blocks(add_gradient, ctx.stream, ceil_div(count, gradients_per_block), count, ctx.in(0),
-                  format, GradientSums(ctx, op, count));
+  return {[=, rows = PaddedRows::of(gradient)](const Context& ctx) {
+    add_whole_gradient(ctx, op, count, StoredGradient{ctx.in(0), format, rows});
   }};
 }
 

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/accumulate.cuh"
 #include "backend/cuda/columns.cuh"
+#include "backend/cuda/padding.hpp"
 #include "backend/cuda/rows.cuh"
 #include "lockstep/backend/op_math.hpp"
 
@@ -75,6 +76,7 @@ struct Summary {
 // The elements that an ActivationStats reads.
 struct StatsInput {
   AnyArray x;
+  PaddedRows rows;
   int64_t count;
   int64_t channels;
   int64_t channel_stride;
@@ -89,7 +91,7 @@ struct StatsInput {
   __device__ float operator[](int64_t i) const {
     const int64_t at =
         centre < 0 ? i : i / channels * sample_size + centre + i % channels * channel_stride;
-    const float value = load_one(x, at);
+    const float value = load_one(x, rows.offset_of(at));
     if (weight.data == nullptr) {
       return value;
     }
@@ -135,6 +137,7 @@ StatsInput stats_input(const ActivationStats& op, const Context& ctx) {
   const int64_t pixels = is_image ? x.shape[2] * x.shape[3] : 1;
   const bool channels_last = x.format() == MemoryFormat::channels_last;
   StatsInput input = {.x = ctx.in(0),
+                      .rows = PaddedRows::of(x),
                       .count = x.size(),
                       .channels = channels,
                       .channel_stride = channels_last ? 1 : pixels,

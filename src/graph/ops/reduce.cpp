@@ -34,8 +34,8 @@ OpFacts ActivationStats::facts(Inputs& /*in*/) const {
 }
 
 OpFacts AddGradient::facts(Inputs& in) const {
-  if (rows > 0) {
-    in.require_indices(1);
+  for (int i = 1; rows > 0 && i < in.count(); i += 2) {
+    in.require_indices(i);
   }
   return {{}, {Autocast::fp32}, Needs::row_major, Samples::mixed, 0};
 }

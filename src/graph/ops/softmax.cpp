@@ -22,11 +22,14 @@ OpFacts CrossEntropy::facts(Inputs& in) const {
   in.require_indices(1);
   std::vector<TensorType> outputs(4, {in[1]});
   outputs.push_back({{in[0][0], 2}});
+  if (gives_gradient) {
+    outputs.push_back({in[0]});
+  }
   return {outputs, {Autocast::fp32}, Needs::row_major, Samples::separate, 0};
 }
 
 ValueId CrossEntropy::vjp(BackwardBuilder& b, int /*i*/) const {
-  return b.apply(CrossEntropyGrad{smoothing}, {b.dy, b.in(0), b.in(1), b.out(4)});
+  return b.apply(CrossEntropyGrad{smoothing, padding}, {b.dy, b.in(0), b.in(1), b.out(4)});
 }
 
 OpFacts CrossEntropyGrad::facts(Inputs& in) const {

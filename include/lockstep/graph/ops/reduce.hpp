@@ -33,8 +33,8 @@ struct ActivationStats {
 // The last three ops have no output: they add to the order-independent sums (backend/sums.hpp).
 
 // (gradient): into the accumulator from `offset` on, and into the parameter's largest magnitude.
-// Two passes in compiler/passes.hpp fuse the op that computes the gradient, and so change its
-// inputs.
+// Passes in compiler/passes.hpp and backend/cuda/fuse_classifier.hpp fuse the ops that compute the
+// gradient, and so change its inputs.
 struct AddGradient {
   static constexpr const char* name = "add_gradient";
   int parameter = 0;  // index in ModelSpec::parameters

@@ -28,8 +28,11 @@ struct SoftmaxGrad {
 struct CrossEntropy {
   static constexpr const char* name = "cross_entropy";
   float smoothing = 0;
-  int64_t padding = 0;
-  bool gives_gradient = false;
+
+  // Only the GPU's passes set these two.
+  int64_t padding = 0;  // the last columns of the logits, which are not classes and are ignored
+  bool gives_gradient = false;  // a sixth output: dlogits, with the loss seed as dloss
+
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
@@ -38,7 +41,7 @@ struct CrossEntropy {
 struct CrossEntropyGrad {
   static constexpr const char* name = "cross_entropy_grad";
   float smoothing = 0;
-  int64_t padding = 0;
+  int64_t padding = 0;  // as in CrossEntropy; these columns get zeros
   OpFacts facts(Inputs& in) const;
   static constexpr auto vjp = no_gradient;
 };

@@ -11,6 +11,18 @@ double target_share(double smoothing, int64_t classes, int64_t k, double label) 
   return smoothing / double(classes) + (double(k) == label ? 1 - smoothing : 0);
 }
 
+// Row n of {N, columns}, without the padding.
+Numbers logits_of(const Numbers& all, int64_t n, int64_t columns, int64_t padding) {
+  return {all.begin() + n * columns, all.begin() + (n + 1) * columns - padding};
+}
+
+void write_logit_gradients(const Numbers& logs, double label, double smoothing, double dloss,
+                           double* row) {
+  for (int64_t k = 0; k < std::ssize(logs) && label >= 0; ++k) {
+    row[k] = dloss * (std::exp(logs[k]) - target_share(smoothing, std::ssize(logs), k, label));
+  }
+}
+
 }  // namespace
 
 template <>
@@ -40,11 +52,16 @@ void ReferenceNode::compute(const SoftmaxGrad& op) const {
 
 template <>
 void ReferenceNode::compute(const CrossEntropy& op) const {
-  const int64_t classes = in_shape(0)[1];
+  const int64_t columns = in_shape(0)[1];
+  const int64_t classes = columns - op.padding;
   for (int64_t n = 0; n < out_size(); ++n) {
     const double label = in(1)[n];
-    const Numbers logs = log_softmax(in(0), n, classes);
-    out(4)[2 * n] = *std::max_element(&in(0)[n * classes], &in(0)[n * classes] + classes);
+    const Numbers logits = logits_of(in(0), n, columns, op.padding);
+    const Numbers logs = log_softmax(logits, 0, classes);
+    if (op.gives_gradient) {
+      write_logit_gradients(logs, label, op.smoothing, constants.loss_seed, &out(5)[n * columns]);
+    }
+    out(4)[2 * n] = *std::max_element(logits.begin(), logits.end());
     out(4)[2 * n + 1] = std::exp(-*std::max_element(logs.begin(), logs.end()));
     if (label < 0) {
       continue;
@@ -60,13 +77,11 @@ void ReferenceNode::compute(const CrossEntropy& op) const {
 
 template <>
 void ReferenceNode::compute(const CrossEntropyGrad& op) const {
-  const int64_t classes = out_shape()[1];
+  const int64_t columns = out_shape()[1];
   for (int64_t n = 0; n < out_shape()[0]; ++n) {
-    const Numbers logs = log_softmax(in(1), n, classes);
-    for (int64_t k = 0; k < classes && in(2)[n] >= 0; ++k) {
-      const double target = target_share(op.smoothing, classes, k, in(2)[n]);
-      out(0)[n * classes + k] = in(0)[n] * (std::exp(logs[k]) - target);
-    }
+    const Numbers logs =
+        log_softmax(logits_of(in(1), n, columns, op.padding), 0, columns - op.padding);
+    write_logit_gradients(logs, in(2)[n], op.smoothing, in(0)[n], &out(0)[n * columns]);
   }
 }
 
