@@ -112,13 +112,14 @@ class Padder {
   }
 
   Shape pad(CrossEntropy& op, Node& node) {
-    op.padding = use_padded_rows(node.inputs[0]);
+    op.padding += use_padded_rows(node.inputs[0]);
     return {};
   }
 
   Shape pad(CrossEntropyGrad& op, Node& node) {
-    op.padding = use_padded_rows(node.inputs[1]);
-    return op.padding > 0 ? graph_.shape(node.inputs[1]) : Shape{};
+    const int64_t padding = use_padded_rows(node.inputs[1]);
+    op.padding += padding;
+    return padding > 0 ? graph_.shape(node.inputs[1]) : Shape{};
   }
 
   // The node writes a padded value, and its former result becomes a View of that.
