@@ -4,12 +4,10 @@
 #include <bit>
 #include <cmath>
 #include <set>
-#include <tuple>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
 #include "lockstep/core/text.hpp"
-#include "monitor/statistics.hpp"
 
 namespace lockstep {
 namespace {
@@ -54,28 +52,42 @@ Setting thresholds_setting(std::vector<Thresholds>& field) {
           "count the values above X, and above Y, in the parameters that match", parse, print};
 }
 
-std::span<float> values_of(std::vector<float>& flat, const TensorSpec& tensor) {
-  return std::span(flat).subspan(tensor.offset, tensor.size());
-}
-
 // NaN for weights that were all zero.
 double ratio_of_norms(double squared_change, double squared_weights) {
   return squared_weights > 0 ? std::sqrt(squared_change / squared_weights) : NAN;
 }
 
-void describe(ParameterSummary& summary, std::span<const float> values, std::span<float> scratch,
-              std::vector<double> thresholds, const MonitorOptions& options) {
-  std::tie(summary.least, summary.greatest) = min_and_max(values);
-  summary.median = median_of(values, scratch);
+// Adds the options' thresholds for this name to `own`. The result is sorted and has no repeats.
+std::vector<double> thresholds_for(const std::string& name, const MonitorOptions& options,
+                                   const std::vector<double>& own = {}) {
+  std::set all(own.begin(), own.end());
   for (const Thresholds& chosen : options.thresholds) {
-    if (glob_matches(chosen.pattern, summary.name)) {
-      thresholds.insert(thresholds.end(), chosen.values.begin(), chosen.values.end());
+    if (glob_matches(chosen.pattern, name)) {
+      all.insert(chosen.values.begin(), chosen.values.end());
     }
   }
-  for (const double threshold : std::set(thresholds.begin(), thresholds.end())) {
-    const auto is_above = [threshold](double value) { return value > threshold; };
-    summary.above.push_back({threshold, std::ranges::count_if(values, is_above)});
+  return {all.begin(), all.end()};
+}
+
+void describe(ParameterSummary& summary, const OrderStatistics& order,
+              const std::vector<double>& thresholds) {
+  summary.least = order.least;
+  summary.median = order.median;
+  summary.greatest = order.greatest;
+  for (size_t i = 0; i < thresholds.size(); ++i) {
+    summary.above.push_back({thresholds[i], order.above[i]});
   }
+}
+
+ParameterSummary summarise_view(const ParameterView& view, std::span<const float> values,
+                                const MonitorOptions& options) {
+  std::vector<float> shown(values.size());
+  std::ranges::transform(values, shown.begin(), view.transform);
+  std::vector<float> scratch(values.size());
+  const std::vector<double> thresholds = thresholds_for(view.name, options, view.thresholds);
+  ParameterSummary summary = {.name = view.name, .is_view = true};
+  describe(summary, order_statistics(shown, thresholds, scratch), thresholds);
+  return summary;
 }
 
 }  // namespace
@@ -109,6 +121,16 @@ void check_thresholds(const MonitorOptions& options, const Model& model) {
   }
 }
 
+Monitor::Monitor(const MonitorOptions& options, Device& device, const TrainingPlan& plan,
+                 AlertMemory& memory)
+    : options_(options), device_(device), plan_(plan), memory_(memory) {
+  const std::vector<ParameterView>& views = plan.model.traits().views;
+  for (const TensorSpec& parameter : plan.model.spec().parameters) {
+    const bool has_view = std::ranges::count(views, parameter.name, &ParameterView::parameter) > 0;
+    requests_.push_back({thresholds_for(parameter.name, options), has_view});
+  }
+}
+
 // Layers change fastest at the start, so the alerts sample more steps there than are logged.
 StatsScope Monitor::stats(int64_t step) const {
   const bool is_early = step <= 8 || std::has_single_bit(static_cast<uint64_t>(step));
@@ -131,8 +153,7 @@ bool Monitor::measures_update(int64_t step) const {
 void Monitor::before(int64_t step) {
   const Stopwatch stopwatch;
   if (measures_update(step)) {
-    device_.store(state_);
-    before_.swap(state_.parameters);
+    device_.mark_parameters();
   }
   seconds_before_ = stopwatch.seconds();
 }
@@ -165,35 +186,29 @@ void Monitor::after(StepReport& report) {
 
 // Fills in report.parameters, and returns the update ratio of the whole model.
 double Monitor::summarise_parameters(StepReport& report) {
-  device_.store(state_);
-  device_.store_gradient(gradient_);
+  const std::vector<ParameterStatistics> measured = device_.measure_parameters(requests_);
   double all_changes = 0;
   double all_weights = 0;
-  for (const TensorSpec& parameter : plan_.model.spec().parameters) {
-    const std::span<const float> values = values_of(state_.parameters, parameter);
-    const std::span<float> before = values_of(before_, parameter);
-    const double change = squared_distance(values, before);
-    const double weights = sum_of_squares(before);
-    all_changes += change;
-    all_weights += weights;
-    const double gradient = std::sqrt(sum_of_squares(values_of(gradient_, parameter)));
+  for (size_t i = 0; i < measured.size(); ++i) {
+    const std::string& name = plan_.model.spec().parameters[i].name;
+    const ParameterStatistics& statistics = measured[i];
+    all_changes += statistics.squared_change;
+    all_weights += statistics.squares_before;
+    const double gradient = std::sqrt(statistics.gradient_squares);
     report.parameters.push_back(
-        {.name = parameter.name,
+        {.name = name,
          .gradient_norm = report.skipped ? NAN : gradient * report.gradient_unit,
-         .update_ratio = ratio_of_norms(change, weights),
+         .update_ratio = ratio_of_norms(statistics.squared_change, statistics.squares_before),
          .least = NAN,
          .median = NAN,
          .greatest = NAN});
-    if (std::isnan(change)) {
+    if (std::isnan(statistics.squared_change)) {
       continue;
     }
-    describe(report.parameters.back(), values, before, {}, options_);
+    describe(report.parameters.back(), statistics.order, requests_[i].thresholds);
     for (const ParameterView& view : plan_.model.traits().views) {
-      if (view.parameter == parameter.name) {
-        std::vector<float> shown(values.size());
-        std::ranges::transform(values, shown.begin(), view.transform);
-        report.parameters.push_back({.name = view.name, .is_view = true});
-        describe(report.parameters.back(), shown, before, view.thresholds, options_);
+      if (view.parameter == name) {
+        report.parameters.push_back(summarise_view(view, statistics.values, options_));
       }
     }
   }
@@ -202,13 +217,8 @@ double Monitor::summarise_parameters(StepReport& report) {
 
 // The name of the parameter whose gradient had the largest norm in the last step.
 std::string Monitor::largest_gradient() {
-  device_.store_gradient(gradient_);
-  const std::vector<TensorSpec>& parameters = plan_.model.spec().parameters;
-  std::vector<double> squares(parameters.size());
-  std::ranges::transform(parameters, squares.begin(), [&](const TensorSpec& parameter) {
-    return sum_of_squares(values_of(gradient_, parameter));
-  });
-  return parameters[std::ranges::max_element(squares) - squares.begin()].name;
+  const std::vector<double> squares = device_.gradient_squares();
+  return plan_.model.spec().parameters[std::ranges::max_element(squares) - squares.begin()].name;
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 // the first one to reach a sum. An infinity that a later op absorbs, as softmax does a mask, is no
 // fault.
 
+#include "lockstep/backend/statistics.hpp"
 #include "lockstep/monitor/monitor.hpp"
 
 #include <algorithm>
@@ -13,7 +14,6 @@
 
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
-#include "monitor/statistics.hpp"
 
 namespace lockstep {
 namespace {

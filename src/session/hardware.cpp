@@ -170,7 +170,7 @@ RankMemory rank_memory(const TrainingPlan& plan, bool has_monitor) {
           .state = state_bytes(plan),
           .packed = footprint.packed_bytes,
           .snapshot = 2 * checkpoint_bytes(plan),
-          .monitor = has_monitor ? checkpoint_bytes(plan) + 2 * parameter_bytes : 0,
+          .monitor = has_monitor ? parameter_bytes : 0,
           .worker = footprint.worker_bytes,
           .grain = footprint.input_bytes};
 }

@@ -93,10 +93,12 @@ Stepper::Pass Stepper::plan_pass(int64_t step, StatsScope stats) const {
   const auto slots =
       static_cast<double>(plan_.batches.samples_in(step) * plan_.data->info().targets_per_sample);
   const double scale = loss_scale_.scale > 0 ? loss_scale_.scale * slots : 1;
-  return {
-      .constants = {.step = step, .loss_seed = static_cast<float>(scale / slots), .stats = stats},
-      .target_slots = slots,
-      .gradient_scale = scale};
+  return {.constants = {.step = step,
+                        .loss_seed = static_cast<float>(scale / slots),
+                        .defers_outputs = true,
+                        .stats = stats},
+          .target_slots = slots,
+          .gradient_scale = scale};
 }
 
 void Stepper::sum_gradients(Pass& pass, TimeSplit& seconds) {

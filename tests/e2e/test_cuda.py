@@ -118,25 +118,41 @@ def counts_per_step(folder, after, **options):
     return {name: (more[name] - few[name]) / 3 for name in few}
 
 
-# The monitor samples the layers in the first eight steps, and then rarely. Such a step also waits
-# for the stream of each of the rank's grains: all 7, or 4 of them on two ranks.
-@pytest.mark.parametrize(("ranks", "after", "waits"), [(1, 9, 1), (2, 9, 1), (1, 3, 8), (2, 3, 5)])
-def test_by_default_only_sampled_steps_wait_more_than_once(tmp_path, ranks, after, waits):
-    each_step = counts_per_step(tmp_path, after, np=ranks)
-    assert each_step["host_waits"] == waits
-    assert each_step["allocations"] == 0
-    assert each_step["bytes_to_host"] < 2048
-
-
+# The monitor samples the layers in the first eight steps, and then rarely.
+@pytest.mark.parametrize("after", [3, 9], ids=["sampled", "plain"])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_step_waits_once_allocates_nothing_and_overlaps_its_collectives(tmp_path, ranks):
-    each_step = counts_per_step(tmp_path, 3, np=ranks, monitor_every=0)
+def test_a_step_waits_once_allocates_nothing_and_overlaps_its_collectives(tmp_path, ranks, after):
+    each_step = counts_per_step(tmp_path, after, np=ranks)
     assert each_step["host_waits"] == 1
     assert each_step["allocations"] == 0
     assert each_step["bytes_to_host"] < 2048
     # Five buckets of two collectives each, then the totals and the largest magnitudes.
     assert each_step["collectives"] == (0 if ranks == 1 else 12)
     assert (each_step["overlapped_collectives"] > 0) == (ranks > 1)
+
+
+def test_a_monitored_step_waits_once_more_and_downloads_no_tensor(tmp_path):
+    each_step = counts_per_step(tmp_path, 3, np=2, monitor_every=1, monitor_above="*@0")
+    assert each_step["host_waits"] == 2
+    assert each_step["allocations"] == 0
+    assert each_step["bytes_to_host"] < 4096
+
+
+# With this loss scale, fp16 skips its first steps.
+@pytest.mark.parametrize("more", [{}, {"precision": "fp16", "loss_scale": 2**24}], ids=str)
+def test_the_monitor_logs_what_it_logs_on_the_cpu_on_any_layout(gpu, tmp_path, more):
+    recipe = {**TINY, "monitor_every": 1, "monitor_above": "fc1.*@0:0.05", **more}
+    gpu.train(tmp_path / "cpu", device="cpu", **recipe)
+    gpu.train(tmp_path / "one", micro_batch=6, **recipe)
+    gpu.train(tmp_path / "three", np=3, **recipe)
+    assert metrics(tmp_path / "one") == metrics(tmp_path / "three")
+    for kind, lines in [("parameter", 8), ("activation", 4)]:
+        got, expected = metrics(tmp_path / "one", kind), metrics(tmp_path / "cpu", kind)
+        assert len(got) == lines
+        for line, target in zip(got, expected, strict=True):
+            assert line.pop("above", None) == target.pop("above", None)
+            assert line == pytest.approx(target, rel=1e-4, abs=1e-7)
+    assert (metrics(tmp_path / "one", "parameter")[0]["gnorm"] is None) == bool(more)
 
 
 def test_selftest_and_bench_run(gpu):

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <functional>
 
+#include "lockstep/backend/statistics.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/monitor/alerts.hpp"
-#include "monitor/statistics.hpp"
 
 using namespace lockstep;
 
@@ -55,13 +55,12 @@ BOOST_AUTO_TEST_CASE(the_median_and_the_extremes_are_exact) {
       values[i * 2'654'435'761U % values.size()] += 2e6;
     }
     std::vector<float> scratch(values.size());
-    const double median = median_of(values, scratch);
-    const auto [lowest, highest] = min_and_max(values);
+    const OrderStatistics order = order_statistics(values, {}, scratch);
     std::sort(values.data(), values.data() + values.size());
     const double lower = values[(values.size() - 1) / 2];
-    BOOST_CHECK_EQUAL(median, (lower + values[values.size() / 2]) / 2);
-    BOOST_CHECK_EQUAL(lowest, values.front());
-    BOOST_CHECK_EQUAL(highest, values.back());
+    BOOST_CHECK_EQUAL(order.median, (lower + values[values.size() / 2]) / 2);
+    BOOST_CHECK_EQUAL(order.least, values.front());
+    BOOST_CHECK_EQUAL(order.greatest, values.back());
   }
 }
 

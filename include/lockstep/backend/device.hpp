@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/backend/statistics.hpp"
 #include "lockstep/compiler/schedule.hpp"
 #include "lockstep/core/grain.hpp"
 #include "lockstep/graph/model_spec.hpp"
@@ -37,6 +38,9 @@ struct StepConstants {
   float loss_seed = 1;                       // the gradient of each sample's loss
   std::vector<double> quantum_by_parameter;  // or empty, where gradients are of the order of 1
   bool sums_gradients = true;                // false for a pass that only has totals and outputs
+  // If set, outputs have their values only after finish(), which saves run() a wait. Until then a
+  // job's vector of outputs may be moved, but not resized or destroyed.
+  bool defers_outputs = false;
   StatsScope stats = StatsScope::off;
 
   double quantum(size_t parameter) const {
@@ -99,8 +103,9 @@ class Device {
 
   // Clears the sums.
   virtual void begin(const StepConstants& constants) = 0;
-  // Runs a micro-batch, whose grains may be freed on return. Outputs are filled by then; without
-  // any, the work may still be running. A rank without grains does not call it.
+  // Runs a micro-batch, whose grains may be freed on return. Outputs that are not deferred are
+  // filled by then; otherwise the work may still be running. A rank without grains does not call
+  // it.
   virtual void run(std::span<const GrainJob> jobs) = 0;
   // Sums over all ranks. Collective, and the one place where a step waits for the device.
   virtual StepSums finish() = 0;
@@ -112,6 +117,17 @@ class Device {
   virtual std::vector<double> time_instructions(Program& program, const Grain& grain) = 0;
   // Runs a grain one instruction at a time, after begin(). Invalidates the sums. Not collective.
   virtual void trace(Program& program, const Grain& grain, const Tracer& tracer) = 0;
+
+  // The next three serve the monitor. They change no state, and are not collective.
+
+  // Call before a step whose change to the parameters is to be measured.
+  virtual void mark_parameters() = 0;
+  // Call once after that step, before the next begin(), with a request for each parameter. The step
+  // may have skipped its update, or followed it with replace(). Waits for the device.
+  virtual std::vector<ParameterStatistics> measure_parameters(
+      std::span<const StatisticsRequest> requests) = 0;
+  // For each parameter, the sum of squares of its gradient from the last finish(). Waits too.
+  virtual std::vector<double> gradient_squares() = 0;
 };
 
 }  // namespace lockstep

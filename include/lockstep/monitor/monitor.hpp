@@ -33,8 +33,7 @@ void check_thresholds(const MonitorOptions& options, const Model& model);
 class Monitor {
  public:
   Monitor(const MonitorOptions& options, Device& device, const TrainingPlan& plan,
-          AlertMemory& memory)
-      : options_(options), device_(device), plan_(plan), memory_(memory) {}
+          AlertMemory& memory);
 
   StatsScope stats(int64_t step) const;
   void before(int64_t step);
@@ -51,9 +50,7 @@ class Monitor {
   Device& device_;
   const TrainingPlan& plan_;
   AlertMemory& memory_;
-  ModelState state_;           // host copies, which would be the same on any rank
-  std::vector<float> before_;  // the weights before the step, and then scratch
-  std::vector<float> gradient_;
+  std::vector<StatisticsRequest> requests_;  // by parameter
   double seconds_before_ = 0;
 };
 

@@ -48,7 +48,7 @@ struct RankMemory {
   int64_t state = 0;     // weights, optimizer slots, the sums and the averaged gradient
   int64_t packed = 0;    // copies of the weights in the kernels' layouts
   int64_t snapshot = 0;  // the copy that a checkpoint is written from, and the file's image
-  int64_t monitor = 0;   // copies of the state, the gradient and the weights before the update
+  int64_t monitor = 0;   // the weights before the update
   int64_t worker = 0;    // the arena and the scratch of each busy worker
   int64_t grain = 0;     // the samples of each grain that is held
 

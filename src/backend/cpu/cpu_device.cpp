@@ -190,6 +190,29 @@ class CpuDevice : public Device {
     packed_.invalidate(Region::parameters);
   }
 
+  void mark_parameters() override {
+    marked_.assign(parameters_.data(), parameters_.data() + parameters_.size());
+  }
+
+  std::vector<ParameterStatistics> measure_parameters(
+      std::span<const StatisticsRequest> requests) override {
+    std::vector<ParameterStatistics> statistics(spec_.parameters.size());
+    for (size_t i = 0; i < statistics.size(); ++i) {
+      statistics[i] =
+          measure_parameter(tensor_of(marked_.data(), i), tensor_of(parameters_.data(), i),
+                            tensor_of(accumulator_->gradient(), i), requests[i]);
+    }
+    return statistics;
+  }
+
+  std::vector<double> gradient_squares() override {
+    std::vector<double> squares(spec_.parameters.size());
+    for (size_t i = 0; i < squares.size(); ++i) {
+      squares[i] = lockstep::sum_of_squares(tensor_of(accumulator_->gradient(), i));
+    }
+    return squares;
+  }
+
   std::vector<double> time_instructions(Program& program, const Grain& grain) override {
     pack_weights();
     std::vector<double> seconds;
@@ -228,6 +251,12 @@ class CpuDevice : public Device {
 
  private:
   void pack_weights() { packed_.pack(bytes_of(parameters_), bytes_of(buffers_), workers_); }
+
+  template <class Float>
+  std::span<Float> tensor_of(Float* flat, size_t parameter) const {
+    const TensorSpec& tensor = spec_.parameters[parameter];
+    return {flat + tensor.offset, static_cast<size_t>(tensor.size())};
+  }
 
   static std::byte* bytes_of(const AlignedArray<float>& array) {
     return reinterpret_cast<std::byte*>(array.data());
@@ -281,6 +310,7 @@ class CpuDevice : public Device {
   AlignedArray<float> buffers_;
   AlignedArray<float> slots_[2];
   size_t slot_count_ = 0;
+  std::vector<float> marked_;  // the parameters at mark_parameters()
   std::vector<UpdateChunk> update_chunks_;
   std::optional<Accumulator> accumulator_;
   std::optional<Reducer> reducer_;

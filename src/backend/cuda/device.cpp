@@ -1,14 +1,17 @@
 // A step on one GPU. The main stream clears the sums, the workers' streams run the grains, and the
 // main stream reduces each bucket as soon as every worker has completed it. Events keep that order;
-// the host waits at the end of finish(), and in run() only for outputs or when staging is full.
+// the host waits at the end of finish(). It waits in run() only when staging is full, or for
+// outputs that are not deferred.
 
 #include <algorithm>
 #include <cstring>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "backend/cuda/accumulator.hpp"
 #include "backend/cuda/cudnn_plan.hpp"
+#include "backend/cuda/parameter_meter.hpp"
 #include "backend/cuda/program.hpp"
 #include "backend/cuda/select_gpu.hpp"
 #include "backend/cuda/state.hpp"
@@ -41,7 +44,9 @@ class CudaDevice : public Device {
     state_.reset();
     reducer_.reset();
     accumulator_.reset();
-    const int64_t bytes = ResidentState::device_bytes(state) + Accumulator::device_bytes(spec);
+    meter_.reset();
+    const int64_t bytes = ResidentState::device_bytes(state) + Accumulator::device_bytes(spec) +
+                          ParameterMeter::device_bytes(spec);
     if (const int64_t room = usable_memory(); bytes > room) {
       refuse(
           "the model's weights, optimizer state and gradient need {} of GPU memory, but {} is "
@@ -52,6 +57,8 @@ class CudaDevice : public Device {
     state_.emplace(spec, state, main_, wait_);
     accumulator_.emplace(spec_, world_.size(), main_, wait_, *comm_);
     reducer_.emplace(spec_, world_, *accumulator_);
+    meter_.emplace(spec_, main_, wait_);
+    mark_ = Mark::none;
   }
 
   void store(ModelState& state) override { state_->store(state); }
@@ -90,6 +97,7 @@ class CudaDevice : public Device {
 
   void begin(const StepConstants& constants) override {
     constants_ = constants;
+    staged_outputs_.clear();  // of a pass that an error ended
     accumulator_->clear(constants);
     reducer_->begin(constants);
     main_.record(begun_);
@@ -101,21 +109,21 @@ class CudaDevice : public Device {
     const ProfiledRange range("run grains");
     if (staging_.full()) {
       drain_workers();
+      deliver_outputs();
     }
-    std::vector<StagedOutput> outputs;
     for (size_t i = 0; i < jobs.size(); ++i) {
       auto& program = static_cast<CudaProgram&>(*jobs[i].program);
       const Worker& worker = start(program, *jobs[i].grain, i % workers_.limit());
       program.replay(worker, constants_.stats);
       if (jobs[i].outputs != nullptr) {
-        program.fetch_outputs(worker, staging_, *jobs[i].outputs, outputs);
+        program.fetch_outputs(worker, staging_, *jobs[i].outputs, staged_outputs_);
+        // The last bucket's event now follows the downloads, so finish() waits for them too.
+        worker.stream.record(worker.finished[reducer_->bucket_count() - 1]);
       }
     }
-    if (!outputs.empty()) {
+    if (!staged_outputs_.empty() && !constants_.defers_outputs) {
       drain_workers();
-      for (const auto& [tensor, staged] : outputs) {
-        std::memcpy(tensor->bytes.data(), staged, tensor->bytes.size());
-      }
+      deliver_outputs();
     }
   }
 
@@ -136,6 +144,7 @@ class CudaDevice : public Device {
       main_.record(reduced_);
     }
     StepSums sums = reducer_->results();
+    deliver_outputs();
     staging_.reuse();
     sums.communication_seconds = has_peers ? seconds_between(computed_, reduced_) : 0;
     return sums;
@@ -143,7 +152,30 @@ class CudaDevice : public Device {
 
   void update(const Update& update) override {
     const ProfiledRange range("update");
+    if (mark_ == Mark::pending) {
+      const Array<float> copy = old_weights();
+      CUDA_CALL(cudaMemcpyAsync, copy.data, state_->parameters(), copy.bytes,
+                cudaMemcpyDeviceToDevice, main_);
+      mark_ = Mark::copied;
+    }
     state_->update(update, accumulator_->gradient(), accumulator_->totals());
+  }
+
+  void mark_parameters() override { mark_ = Mark::pending; }
+
+  std::vector<ParameterStatistics> measure_parameters(
+      std::span<const StatisticsRequest> requests) override {
+    const bool was_updated = std::exchange(mark_, Mark::none) == Mark::copied;
+    return measure(was_updated ? old_weights() : flat(state_->parameters()), requests);
+  }
+
+  // Only a new alert asks for this, so it has no kernel of its own.
+  std::vector<double> gradient_squares() override {
+    const std::vector<StatisticsRequest> requests(spec_.parameters.size());
+    std::vector<double> squares(requests.size());
+    std::ranges::transform(measure(flat(state_->parameters()), requests), squares.begin(),
+                           &ParameterStatistics::gradient_squares);
+    return squares;
   }
 
   std::vector<double> time_instructions(Program& any_program, const Grain& grain) override {
@@ -181,6 +213,26 @@ class CudaDevice : public Device {
   }
 
  private:
+  // Whether update() has yet to copy the marked weights to old_weights(), or has done so.
+  enum class Mark { none, pending, copied };
+
+  Array<float> flat(float* data) const { return array_of(data, spec_.parameter_floats); }
+
+  // The integer sums are unused from finish() to the next begin(), so a copy of the weights can
+  // borrow their memory.
+  Array<float> old_weights() const {
+    return flat(reinterpret_cast<float*>(accumulator_->quanta()));
+  }
+
+  std::vector<ParameterStatistics> measure(Array<float> before,
+                                           std::span<const StatisticsRequest> requests) {
+    const ProfiledRange range("measure parameters");
+    std::vector<ParameterStatistics> statistics = meter_->measure(
+        {before, flat(state_->parameters()), flat(accumulator_->gradient())}, requests, staging_);
+    staging_.reuse();
+    return statistics;
+  }
+
   // Uploads the inputs before waiting for begun_, so that the copy overlaps the previous update.
   const Worker& start(CudaProgram& program, const Grain& grain, size_t index) {
     const Worker& worker = workers_.take(index, reducer_->bucket_count());
@@ -204,6 +256,14 @@ class CudaDevice : public Device {
     staging_.reuse();
   }
 
+  // Call after the downloads have finished, and before staging is written again.
+  void deliver_outputs() {
+    for (const auto& [tensor, staged] : staged_outputs_) {
+      std::memcpy(tensor->bytes.data(), staged, tensor->bytes.size());
+    }
+    staged_outputs_.clear();
+  }
+
   World& world_;
   CudaOptions options_;
   DeviceInfo info_;
@@ -222,12 +282,15 @@ class CudaDevice : public Device {
   ModelSpec spec_;
   StepConstants constants_;
   Staging staging_;
+  std::vector<StagedOutput> staged_outputs_;
+  Mark mark_ = Mark::none;
   CudnnPlanner planner_;
   std::vector<KernelPlan> plans_;
   std::set<std::string> planned_;  // the problems in plans_
   std::optional<ResidentState> state_;
   std::optional<Accumulator> accumulator_;
   std::optional<Reducer> reducer_;
+  std::optional<ParameterMeter> meter_;
   // Declared last, so destroyed first: they wait for the GPU before the memory above is freed.
   Workers workers_;
   std::unique_ptr<Communicator> comm_;

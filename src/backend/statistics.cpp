@@ -1,4 +1,4 @@
-#include "monitor/statistics.hpp"
+#include "lockstep/backend/statistics.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
@@ -116,16 +117,6 @@ double select_middle(std::span<float> values, size_t low, size_t high) {
   return (values[low] + upper) / 2;
 }
 
-}  // namespace
-
-double sum_of_squares(std::span<const float> values) {
-  return sum_of_squared(values.size(), [=](size_t at) { return values[at]; });
-}
-
-double squared_distance(std::span<const float> a, std::span<const float> b) {
-  return sum_of_squared(a.size(), [=](size_t at) { return a[at] - b[at]; });
-}
-
 std::pair<float, float> min_and_max(std::span<const float> values) {
   float lowest[statistic_lanes];
   float highest[statistic_lanes];
@@ -165,6 +156,41 @@ double median_of(std::span<const float> values, std::span<float> scratch) {
     std::ranges::copy(values, scratch.begin());
   }
   return select_middle(scratch.first(left.size()), low - passed, high - passed);
+}
+
+}  // namespace
+
+double sum_of_squares(std::span<const float> values) {
+  return sum_of_squared(values.size(), [=](size_t at) { return values[at]; });
+}
+
+double squared_distance(std::span<const float> a, std::span<const float> b) {
+  return sum_of_squared(a.size(), [=](size_t at) { return a[at] - b[at]; });
+}
+
+OrderStatistics order_statistics(std::span<const float> values, std::span<const double> thresholds,
+                                 std::span<float> scratch) {
+  const auto [least, greatest] = min_and_max(values);
+  OrderStatistics order = {least, median_of(values, scratch), greatest};
+  for (const double threshold : thresholds) {
+    const auto is_above = [threshold](double value) { return value > threshold; };
+    order.above.push_back(std::ranges::count_if(values, is_above));
+  }
+  return order;
+}
+
+ParameterStatistics measure_parameter(std::span<float> before, std::span<const float> after,
+                                      std::span<const float> gradient,
+                                      const StatisticsRequest& request) {
+  ParameterStatistics statistics = {sum_of_squares(before), squared_distance(after, before),
+                                    sum_of_squares(gradient)};
+  if (!std::isnan(statistics.squared_change)) {
+    statistics.order = order_statistics(after, request.thresholds, before);
+  }
+  if (request.wants_values) {
+    statistics.values.assign(after.begin(), after.end());
+  }
+  return statistics;
 }
 
 }  // namespace lockstep
