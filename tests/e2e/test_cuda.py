@@ -138,9 +138,16 @@ def test_a_monitored_step_waits_once_more_and_downloads_no_tensor(tmp_path):
     assert each_step["bytes_to_host"] < 4096
 
 
-# With this loss scale, fp16 skips its first steps.
-@pytest.mark.parametrize("more", [{}, {"precision": "fp16", "loss_scale": 2**24}], ids=str)
-def test_the_monitor_logs_what_it_logs_on_the_cpu_on_any_layout(gpu, tmp_path, more):
+# With this loss scale, fp16 skips its first steps. It rounds activations to 11 bits.
+@pytest.mark.parametrize(
+    ("more", "tolerance"),
+    [
+        ({}, {"rel": 1e-4, "abs": 1e-7}),
+        ({"precision": "fp16", "loss_scale": 2**24}, {"abs": 2**-10}),
+    ],
+    ids=["fp32", "skipped"],
+)
+def test_the_monitor_logs_what_it_logs_on_the_cpu_on_any_layout(gpu, tmp_path, more, tolerance):
     recipe = {**TINY, "monitor_every": 1, "monitor_above": "fc1.*@0:0.05", **more}
     gpu.train(tmp_path / "cpu", device="cpu", **recipe)
     gpu.train(tmp_path / "one", micro_batch=6, **recipe)
@@ -151,7 +158,7 @@ def test_the_monitor_logs_what_it_logs_on_the_cpu_on_any_layout(gpu, tmp_path, m
         assert len(got) == lines
         for line, target in zip(got, expected, strict=True):
             assert line.pop("above", None) == target.pop("above", None)
-            assert line == pytest.approx(target, rel=1e-4, abs=1e-7)
+            assert line == pytest.approx(target, **tolerance)
     assert (metrics(tmp_path / "one", "parameter")[0]["gnorm"] is None) == bool(more)
 
 
