@@ -2,6 +2,7 @@
 
 Run it with a Python that has PyTorch, on an otherwise idle machine. Each side first tries its
 configurations; then the best of each are run in turns, so that a drift of the machine hits both.
+On a GPU, PyTorch runs both eagerly and compiled.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -48,7 +49,9 @@ class Layout:
 class Peer:
     """A running torch_peer.py. It sleeps between timings, so that it has to start only once."""
 
-    def __init__(self, device: str, recipe: dict[str, str], layout: Layout, channels_last: bool):
+    def __init__(
+        self, device: str, recipe: dict[str, str], layout: Layout, channels_last: bool, mode: str
+    ):
         self.name = f"{layout}{', DDP' * (layout.ranks > 1)}{', channels_last' * channels_last}"
         command = [
             sys.executable,
@@ -57,6 +60,7 @@ class Peer:
         ]
         command += ["--device", device, "--ranks", str(layout.ranks)]
         command += ["--threads", str(layout.threads), *["--channels-last"] * channels_last]
+        command += ["--compile"] * (mode == "compiled")
         launched = time.perf_counter()
         self.process = subprocess.Popen(
             command,
@@ -67,6 +71,7 @@ class Peer:
         )
         self.version = self.read_line()["version"]
         self.launch_seconds = time.perf_counter() - launched
+        self.read_line()  # its warm-up must not disturb another's timing
 
     def read_line(self) -> Result:
         assert self.process.stdout
@@ -85,16 +90,16 @@ class Comparison:
     name: str
     grain: str
     our_layout: Layout
-    their_layout: str
+    their_layout: str  # when eager
     their_version: str
     ours: list[Result]
-    theirs: list[Result]
+    theirs: dict[str, list[Result]]  # by mode: eager or compiled
     our_launch: float
     their_launch: float  # these two are the least of any configuration
     their_peak_bytes: int
 
 
-def try_in_turns(label: str, runs: dict[str, Callable[[], Result]]) -> dict[str, Result]:
+def try_in_turns(label: str, runs: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
     """Each configuration's fastest trial: other load on the machine only ever slows one."""
     rounds = [{name: run() for name, run in runs.items()} for _ in range(TRIALS)]
     best = {name: max((results[name] for results in rounds), key=speed_of) for name in runs}
@@ -144,40 +149,55 @@ def compare(options: argparse.Namespace, path: Path) -> Comparison:
     our_layout = max(candidates, key=lambda layout: speed_of(our_trials[str(layout)]))
 
     orders = [False] if recipe["model"] in WITHOUT_FEATURE_MAPS else [False, True]
-    peers = [Peer(options.device, recipe, one, order) for one in candidates for order in orders]
-    their_trials = try_in_turns(
-        f"{path.stem}: PyTorch", {peer.name: partial(peer.run, options.seconds) for peer in peers}
-    )
-    best = max(peers, key=lambda peer: speed_of(their_trials[peer.name]))
+    peers: list[Peer] = []
+    their_trials: list[Result] = []
+    best: dict[str, Peer] = {}
+    for mode in ["eager", "compiled"] if options.compile else ["eager"]:
+        rivals = [
+            Peer(options.device, recipe, layout, order, mode)
+            for layout in candidates
+            for order in orders
+        ]
+        runs = {peer.name: partial(peer.run, options.seconds) for peer in rivals}
+        trials = try_in_turns(f"{path.stem}: {mode} PyTorch", runs)
+        speeds = [speed_of(trials[peer.name]) for peer in rivals]
+        best[mode] = rivals[speeds.index(max(speeds))]
+        peers += rivals
+        their_trials += trials.values()
 
-    ours, theirs = [], []
+    ours = []
+    theirs: dict[str, list[Result]] = {mode: [] for mode in best}
     for _ in range(options.rounds):
         ours.append(time_lockstep(options, path, our_layout))
-        theirs.append(best.run(options.seconds))
+        for mode, peer in best.items():
+            theirs[mode].append(peer.run(options.seconds))
     for peer in peers:
         peer.stop()
     return Comparison(
         name=path.stem,
         grain=recipe["grain"],
         our_layout=our_layout,
-        their_layout=best.name,
-        their_version=best.version,
+        their_layout=best["eager"].name,
+        their_version=best["eager"].version,
         ours=ours,
         theirs=theirs,
         our_launch=our_launch,
         their_launch=min(peer.launch_seconds for peer in peers),
-        their_peak_bytes=min(result["peak_memory_bytes"] for result in their_trials.values()),
+        their_peak_bytes=min(result["peak_memory_bytes"] for result in their_trials),
     )
 
 
 def speed_row(case: Comparison, peak_gflops: float) -> dict[str, str]:
     gflops = median_of(case.ours, "gflop_per_s")
     on_cpu = case.ours[0]["device"] == "cpu"
-    return {
+    row = {
         "Recipe": case.name,
         "lockstep, samples/s": f"{median_of(case.ours, 'samples_per_s'):,.0f}",
-        "PyTorch, samples/s": f"{median_of(case.theirs, 'samples_per_s'):,.0f}",
-        "Ratio": speed_ratio(case.ours, case.theirs),
+    }
+    for mode, theirs in case.theirs.items():
+        row[f"PyTorch {mode}, samples/s"] = f"{median_of(theirs, 'samples_per_s'):,.0f}"
+        row[f"Ratio to {mode}"] = speed_ratio(case.ours, theirs)
+    return row | {
         "GFLOP/s": f"{gflops:,.0f}",
         "Of the FMA peak": f"{gflops / peak_gflops:.0%}" if peak_gflops else "",
         "Integer sum": f"{median_of(case.ours, 'integer_sum_share'):.1%}" if on_cpu else "",
@@ -198,7 +218,9 @@ def cost_row(case: Comparison) -> dict[str, str]:
 def main() -> None:
     parser = option_parser(__doc__, RECIPES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile on a CPU too")
     options = parser.parse_args()
+    options.compile |= options.device == "cuda"
 
     cases = [compare(options, path) for path in options.recipes]
     peaks = [result.get("fma_peak_gflop_per_s", 0) for case in cases for result in case.ours]

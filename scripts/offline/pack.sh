@@ -1,6 +1,6 @@
 #!/bin/bash
-# Packs lockstep for a machine that has a GPU and CUDA, but no network and none of the other
-# libraries. There: tar xf lockstep-pack.tar.gz && lockstep-pack/check
+# Packs lockstep for a machine that has a GPU, CUDA and Python, but no network and none of the
+# other libraries. There: tar xf lockstep-pack.tar.gz && lockstep-pack/check
 #
 # usage: scripts/offline/pack.sh [PROGRAM [ARCHIVE]]
 set -euo pipefail
@@ -13,7 +13,7 @@ most_bytes=$((60 << 20))
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 pack=$stage/lockstep-pack
-mkdir -p "$pack"/{bin,jobs,libexec,lib/openmpi,lib/pmix,share,scripts/bench,scripts/reference}
+mkdir -p "$pack"/{bin,jobs,libexec,lib/openmpi,lib/pmix,share,scripts/{bench,offline,reference}}
 
 mpi_folder() {
   ompi_info --path "$1" --parsable | cut -d: -f3
@@ -45,7 +45,8 @@ done <<<"$libraries"
 
 cp "$repository/scripts/offline/launch.sh" "$pack/bin/lockstep"
 ln -s lockstep "$pack/bin/mpirun"
-cp "$repository/scripts/offline/check.sh" "$pack/check"
+cp "$repository/scripts/offline/launch_check.sh" "$pack/check"
+cp "$repository"/scripts/offline/check*.py "$pack/scripts/offline/"
 cp "$repository"/scripts/bench/bench*.py "$pack/scripts/bench/"
 cp "$repository"/scripts/reference/torch_*.py "$pack/scripts/reference/"
 cp -r "$repository"/jobs/{bench,gpu} "$pack/jobs/"

@@ -1,8 +1,8 @@
-"""Trains a recipe with PyTorch in one configuration, for benchmark.py.
+"""Trains a recipe with PyTorch in one configuration, for benchmark.py and check.py.
 
-It prints a line of JSON when it is ready for its first step. Then, for each number of seconds on
-standard input, it trains about that long and prints its samples per second. Batches are made
-beforehand and already lie on the device, so no loader slows the peer down.
+It prints a line of JSON when it is ready for its first step, and another when it is warm. Then, for
+each number of seconds on standard input, it trains about that long and prints its samples per
+second. Batches are made beforehand and already lie on the device, so no loader slows the peer down.
 """
 
 import argparse
@@ -24,6 +24,16 @@ import torch_text_models
 Recipe = dict[str, str]
 Batch = tuple[torch.Tensor, torch.Tensor]
 BATCHES = 4
+# lockstep's, for a recipe that comes straight from its file.
+DEFAULTS = {
+    "precision": "fp32",
+    "optimizer": "sgd",
+    "momentum": "0",
+    "weight-decay": "0",
+    "bias": "true",
+}
+# As nanoGPT's users do: GPT-2's 50,257 logits would be misaligned for the tensor cores.
+VOCABULARY_MULTIPLE = 64
 
 
 def image_workload(recipe: Recipe, samples: int) -> tuple[torch.nn.Module, list[Batch]]:
@@ -41,6 +51,7 @@ def text_workload(recipe: Recipe, samples: int) -> tuple[torch.nn.Module, list[B
     sizes = {key: int(recipe[key]) for key in ("vocabulary", "context", "layers", "heads", "width")}
     windows = torch.randint(sizes["vocabulary"], (BATCHES, samples, sizes["context"] + 1))
     batches = [(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()) for tokens in windows]
+    sizes["vocabulary"] += -sizes["vocabulary"] % VOCABULARY_MULTIPLE
     return torch_text_models.Gpt(**sizes, bias=recipe["bias"] == "true"), batches
 
 
@@ -77,7 +88,12 @@ class Trainer:
                 self.model, broadcast_buffers=False, gradient_as_bucket_view=True
             )
         self.optimizer = make_optimizer(options.recipe, self.model)
+        # Compiling the loss with the model lets the softmax fuse.
+        self.loss = torch.compile(self.eager_loss) if options.compile else self.eager_loss
         self.step_seconds = math.inf
+
+    def eager_loss(self, x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(self.model(x).flatten(0, -2), targets.flatten())
 
     def run(self, steps: int) -> None:
         start = time.perf_counter()
@@ -85,8 +101,7 @@ class Trainer:
             x, targets = self.batches[step % BATCHES]
             self.optimizer.zero_grad()
             with torch.autocast(self.device, torch.bfloat16) if self.in_bf16 else nullcontext():
-                logits = self.model(x)
-                loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
+                loss = self.loss(x, targets)
             loss.backward()
             self.optimizer.step()
         if self.device == "cuda":
@@ -116,6 +131,7 @@ def serve(rank: int, options: argparse.Namespace, meeting_file: str) -> None:
     trainer = Trainer(options)
 
     def say(**facts: object) -> None:
+        torch.cuda.empty_cache()  # other programs use the GPU while this one sleeps
         if rank == 0:
             print(json.dumps(facts), flush=True)
 
@@ -123,10 +139,12 @@ def serve(rank: int, options: argparse.Namespace, meeting_file: str) -> None:
     # The first step creates kernels, and in the second DDP sorts its buckets.
     trainer.run(1)
     trainer.run_for(0.1)
+    trainer.run_for(0.1)  # now with a true time for a step
+    say(warm=True)
     # multiprocessing replaces sys.stdin, but leaves its descriptor.
     with open(0, closefd=False) as requests:
         while seconds := of_first_rank(float(requests.readline() or 0) if rank == 0 else 0):
-            if trainer.step_seconds < seconds / 10:
+            if trainer.step_seconds < seconds / 10 or options.device == "cuda":
                 trainer.run_for(seconds / 10)  # the threads and the caches have gone cold
             trainer.run_for(seconds)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 * options.ranks
@@ -137,11 +155,16 @@ def serve(rank: int, options: argparse.Namespace, meeting_file: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", type=json.loads, help="as in `lockstep inspect --json`")
+    parser.add_argument(
+        "recipe",
+        type=lambda text: DEFAULTS | json.loads(text),
+        help="as in `lockstep inspect --json`",
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--channels-last", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="with torch.compile")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older releases lack its successor
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

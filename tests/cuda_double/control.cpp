@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <random>
 
 #include "cuda_double/double.hpp"
@@ -82,6 +83,14 @@ void require_no_hang(std::string_view call) {
 bool breaks_now(std::string_view what, int64_t count) {
   static const std::string planned = setting("CUDA_DOUBLE_BREAK", "");
   return !planned.empty() && planned == fmt::format("{}:{}", what, count);
+}
+
+bool is_planted(std::string_view fault, std::string_view work_name) {
+  static const std::string planned = setting("CUDA_DOUBLE_BREAK", "");
+  if (!planned.starts_with(fault) || planned.find(':') != fault.size()) {
+    return false;
+  }
+  return strcasestr(std::string(work_name).c_str(), &planned[fault.size() + 1]) != nullptr;
 }
 
 }  // namespace cuda_double

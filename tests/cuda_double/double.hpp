@@ -8,6 +8,8 @@
 // CUDA_DOUBLE_MIB      the memory of each
 // CUDA_DOUBLE_SEED     0: of the work that may run, the newest runs first; else in a random order
 // CUDA_DOUBLE_BREAK    "kernel:N" or "nccl:N": the Nth kernel or collective fails as hardware does
+//                      "wrong:TEXT": work with TEXT in its name, in any case, writes no result
+//                      "hang:TEXT": such work never ends, nor does the call that waits for it
 // CUDA_DOUBLE_REPORT   a file that receives the counters at exit, as JSON
 
 #include <cuda_runtime_api.h>
@@ -59,6 +61,7 @@ std::string setting(const char* name, const char* otherwise);
 int64_t seed();
 uint64_t random_number();
 bool breaks_now(std::string_view what, int64_t count);
+bool is_planted(std::string_view fault, std::string_view work_name);
 
 // The calling thread must have chosen a GPU: a real runtime would silently take the first.
 int current_gpu();

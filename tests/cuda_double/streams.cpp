@@ -149,6 +149,14 @@ cudaError_t wait(const Progress& goal) {
 }  // namespace
 
 cudaError_t enqueue(cudaStream_t stream, const char* name, Work work) {
+  if (is_planted("wrong", name)) {
+    work = [] { return true; };
+  } else if (is_planted("hang", name)) {
+    work = [] {
+      std::this_thread::sleep_for(std::chrono::hours(1));
+      return false;
+    };
+  }
   if (is_capturing(stream)) {
     stream->capture->nodes.push_back({name, std::move(work)});
   } else {
