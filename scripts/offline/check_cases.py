@@ -45,9 +45,15 @@ class Check:
     gpus: int = 1
     deadline: float = 0  # of the current stage, by time.monotonic()
 
-    def run(self, label: str, command: list[str], env: dict[str, str] | None = None) -> Run:
+    def run(
+        self,
+        label: str,
+        command: list[str],
+        env: dict[str, str] | None = None,
+        silence_in_hang_timeouts: float = SILENCE_IN_HANG_TIMEOUTS,
+    ) -> Run:
         process = Process(command, env or {}, self.scratch)
-        ending = process.wait(self.deadline, SILENCE_IN_HANG_TIMEOUTS * self.hang_timeout)
+        ending = process.wait(self.deadline, silence_in_hang_timeouts * self.hang_timeout)
         assert ending
         run = process.finish(ending)
         self.report.log(label, run)

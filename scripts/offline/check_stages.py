@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from check_cases import MPIRUN, Attempt, Case, Check, Stage, error_message, judge, last_op
-from check_process import Run
+from check_process import Json, Run
 from check_report import Verdict, shortened
 
 NEEDS_GPU = "it needs a GPU"
@@ -83,18 +83,25 @@ def ops(check: Check) -> Stage:
     return Stage(check, cases, 2, 8)
 
 
+def plan_text(plan: Json) -> str:
+    return " | ".join(plan[key] for key in ("problem", "plan", "fallback") if plan[key])
+
+
 def grain(attempt: Attempt, recipe: Path) -> Verdict:
     report = attempt.check.report
-    run = attempt.lockstep("selftest", recipe, "--trace")
+    # The CPU can take a minute over the largest products, and prints nothing meanwhile.
+    command = attempt.command("selftest", recipe, "--trace")
+    run = attempt.check.run(attempt.label, command, silence_in_hang_timeouts=5)
     result = run.result
     if not result:
         return judge(run)
-    plans = [" | ".join(filter(None, plan.values())) for plan in result["plans"]]
+    plans = map(plan_text, result["plans"])
     report.append("plans.txt", "\n".join([f"=== {attempt.label}", *plans]))
     report.append_json("ops.jsonl", {"case": attempt.label, "ops": result["ops"]})
     if result["passed"]:
         verdict = judge(run)
-        verdict.detail = verdict.detail or f"{len(result['ops'])} ops match the CPU and repeat"
+        compared = sum(op["compared"] for op in result["ops"])
+        verdict.detail = verdict.detail or f"{compared} ops match the CPU and repeat"
         return verdict
     facts = {key: result[key] for key in ("machine", "recipe", "first_bad", "repeats")}
     report.append_json("failures.jsonl", {"case": attempt.label, "command": run.command, **facts})
@@ -103,7 +110,7 @@ def grain(attempt: Attempt, recipe: Path) -> Verdict:
         return Verdict("FAILED", "the bits do not repeat beside busy streams", "repeat")
     lines = [f"op {bad['index']}, {bad['op']} of {bad['layer']}, differs from the CPU"]
     lines.append(f"error {bad['error']}, limit {bad['limit']}")
-    lines += [f"plan: {plan['problem']} | {plan['plan']}" for plan in bad["plans"]]
+    lines += [f"plan: {plan_text(plan)}" for plan in bad["plans"]]
     return Verdict("FAILED", "\n".join(lines), bad["op"])
 
 
@@ -111,7 +118,7 @@ def grains(check: Check) -> Stage | str:
     if check.device != "cuda":
         return NEEDS_GPU
     cases: dict[str, Case] = {f"grains/{r.stem}": partial(grain, recipe=r) for r in check.recipes}
-    return Stage(check, cases, 3, 4)
+    return Stage(check, cases, 3, 3)
 
 
 class Training:
@@ -151,7 +158,8 @@ class Training:
         diff = attempt.run([attempt.check.program, "diff", "--json", reference_out, out]).result
         record = {"case": attempt.label, "command": run.command, "diff": diff}
         attempt.check.report.append_json("failures.jsonl", record)
-        return Verdict("FAILED", "other bits than with 1 grain in flight; see failures.jsonl", "")
+        detail = "other bits than with 1 grain in flight; see failures.jsonl"
+        return Verdict("FAILED", detail, "repeat")
 
     def one_in_flight(self, attempt: Attempt) -> Verdict:
         run, _ = self.reference(attempt)

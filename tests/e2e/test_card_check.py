@@ -80,14 +80,15 @@ def test_a_sound_card_passes_and_each_skip_is_named(tmp_path):
     assert all(verdicts[case].startswith("SKIPPED: ") for case in skipped)
     assert "Test Double, sm_90" in rehearsal.read("machine.txt")
     assert "conv" in rehearsal.read("plans.txt")
-    assert all(op["hash"] for op in json.loads(rehearsal.read("ops.jsonl"))["ops"])
+    compared = [op for op in json.loads(rehearsal.read("ops.jsonl"))["ops"] if op["compared"]]
+    assert len(compared) > 10 and all(op["hash"] for op in compared)
     assert re.search(r"\d  matmul fc1", rehearsal.read("timings.txt"))
     assert rehearsal.read("failures.jsonl") == ""
 
 
 def test_a_wrong_result_is_traced_to_its_op_its_plan_and_a_switch(tmp_path):
     words = ["grains", "benchmark", "--seconds", 60]
-    rehearsal = Rehearsal(tmp_path, *words, CUDA_DOUBLE_BREAK="wrong:conv")
+    rehearsal = Rehearsal(tmp_path, *words, CUDA_DOUBLE_BREAK="wrong:cuDNN")
     verdicts = rehearsal.verdicts(expect=1)
     verdict = verdicts["grains/cnn"]
     assert re.match(r"FAILED: op \d+, conv\w* of conv1, differs from the CPU", verdict)
@@ -102,7 +103,7 @@ def test_a_wrong_result_is_traced_to_its_op_its_plan_and_a_switch(tmp_path):
 def test_a_hang_is_killed_and_its_last_op_is_logged(tmp_path):
     words = ["grains", "sanitizers", "--hang-timeout", 1]
     scripts = {"compute-sanitizer": "true"}
-    rehearsal = Rehearsal(tmp_path, *words, scripts=scripts, CUDA_DOUBLE_BREAK="hang:conv")
+    rehearsal = Rehearsal(tmp_path, *words, scripts=scripts, CUDA_DOUBLE_BREAK="hang:cuDNN")
     verdicts = rehearsal.verdicts(expect=1)
     verdict = verdicts["grains/cnn"]
     assert verdict.startswith("FAILED: hung, and killed")
@@ -116,6 +117,36 @@ def test_a_hang_is_killed_and_its_last_op_is_logged(tmp_path):
 def unless(word, script):
     """A lockstep that runs `script` in place of each command line that has the word."""
     return {"fake": f'[[ " $* " == *" {word} "* ]] || exec "{PROGRAM}" "$@"\n{script}'}
+
+
+def test_nccl_runs_on_all_cards_and_may_decline_to_share_one(tmp_path):
+    script = f"""
+        [[ -n $NCCL_HOSTID ]] || exit 0
+        CUDA_DOUBLE_GPUS=0 NCCL_HOSTID=same exec "{PROGRAM}" "$@"
+    """
+    scripts = unless("promise", script)
+    rehearsal = Rehearsal(tmp_path, "nccl", program="fake", scripts=scripts, CUDA_DOUBLE_GPUS="0,1")
+    verdicts = rehearsal.verdicts(expect=0)
+    assert verdicts["nccl/cnn, 2 cards"] == "passed"
+    for mode in ["blocking", "non-blocking"]:
+        assert verdicts[f"nccl/{mode}, 2 ranks on one card"].startswith(
+            "INCONCLUSIVE: NCCL declines"
+        )
+
+
+def test_a_layout_with_other_bits_fails_and_its_tensors_are_listed(tmp_path):
+    # As if 8 grains in flight spoiled the bits, but only inside CUDA graphs.
+    script = f"""
+        [[ $* == *--precision* || $* =~ no-graphs|plain ]] || set -- "$@" --lr 0.5
+        exec "{PROGRAM}" "$@"
+    """
+    scripts = unless("--micro-batch 8", script)
+    rehearsal = Rehearsal(tmp_path, "layouts", program="fake", scripts=scripts)
+    verdicts = rehearsal.verdicts(expect=1)
+    assert [case for case in verdicts if "FAILED" in verdicts[case]] == ["layouts/cnn, 8 in flight"]
+    assert re.search(r"\n +cured by --kernels .*no-graphs", verdicts["layouts/cnn, 8 in flight"])
+    failure = json.loads(rehearsal.read("failures.jsonl").splitlines()[0])
+    assert "fc1.weight" in str(failure["diff"]["tensors"])
 
 
 # It never falls silent, and has a child in another process group, as mpirun has.
