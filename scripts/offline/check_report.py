@@ -87,20 +87,24 @@ class Report:
         self.append("log.txt", "\n".join(lines))
 
     def set_heading(self, heading: str) -> None:
-        self.heading = heading
-        print(heading, flush=True)
-        self.write_verdicts()
+        with self.lock:
+            self.heading = heading
+            self.write_verdicts()
+            print(heading, flush=True)
 
     def set_verdict(self, case: str, verdict: Verdict) -> None:
         with self.lock:
             self.verdicts[case] = verdict
-            print(f"{case}: {verdict.text()}", flush=True)
             self.write_verdicts()
+            print(f"{case}: {verdict.text()}", flush=True)
 
     def write_verdicts(self) -> None:
         lines = [f"{case}: {verdict.text()}" for case, verdict in self.verdicts.items()]
         text = "\n".join([self.heading, "", *lines, "", self.ending, ""])
-        (self.folder / "verdicts.txt").write_bytes(text.encode())
+        # By a rename, so that the file is whole whenever the machine is taken away.
+        draft = self.folder / "verdicts.new"
+        draft.write_bytes(text.encode())
+        draft.replace(self.folder / "verdicts.txt")
 
     def close(self, seconds: float) -> bool:
         """Whether the check passed."""

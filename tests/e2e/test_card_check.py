@@ -165,14 +165,13 @@ def test_a_stage_that_never_ends_leaves_later_ones_their_share(tmp_path):
 
 def test_results_are_written_as_they_come_and_a_signal_ends_all_cases(tmp_path):
     rehearsal = Rehearsal(tmp_path, "grains", program="fake", scripts=unless("--trace", ENDLESS))
-    for line in rehearsal.process.stdout:
-        if line.startswith("ops: SKIPPED"):
-            break
-    assert "machine/device: passed" in rehearsal.read("verdicts.txt")
-    while "grains/cnn starts" not in rehearsal.read("log.txt"):
+    next(line for line in rehearsal.process.stdout if line.startswith("ops: SKIPPED"))
+    while "grains/cnn starts" not in rehearsal.read("log.txt") and rehearsal.process.poll() is None:
         time.sleep(0.05)
+    so_far = rehearsal.read("verdicts.txt")
     rehearsal.process.send_signal(signal.SIGTERM)
     assert rehearsal.verdicts(expect=1)["grains/cnn"].startswith("UNFINISHED")
+    assert "machine/device: passed" in so_far and "The check has not finished." in so_far
 
 
 def test_a_sanitizers_finding_is_quoted_and_retried(tmp_path):
