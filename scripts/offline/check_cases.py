@@ -89,8 +89,9 @@ Case = Callable[[Attempt], Verdict]
 
 
 def error_message(run: Run) -> str:
-    """lockstep's first message, or else the last line."""
-    lines = run.stderr.strip().splitlines() or [""]
+    """lockstep's first message, or else the last line outside mpirun's boxes."""
+    text = re.sub(r"^-{70,}\n.*?^-{70,}$", "", run.stderr, flags=re.MULTILINE | re.DOTALL)
+    lines = text.strip().splitlines() or [""]
     errors = (line for line in lines if re.match("lockstep: (?!warning)", line))
     return shortened(next(errors, lines[-1]), 1000)
 
