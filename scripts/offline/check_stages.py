@@ -109,7 +109,8 @@ def grain(attempt: Attempt, recipe: Path) -> Verdict:
     if not bad:
         return Verdict("FAILED", "the bits do not repeat beside busy streams", "repeat")
     lines = [f"op {bad['index']}, {bad['op']} of {bad['layer']}, differs from the CPU"]
-    lines.append(f"error {bad['error']}, limit {bad['limit']}")
+    error = "NaN or Inf" if bad["error"] is None else bad["error"]
+    lines.append(f"error {error}, limit {bad['limit']}")
     lines += [f"plan: {plan_text(plan)}" for plan in bad["plans"]]
     return Verdict("FAILED", "\n".join(lines), bad["op"])
 
