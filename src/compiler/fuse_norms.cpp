@@ -83,35 +83,73 @@ class NormFuser {
     rewrite_.remove(backward_);
   }
 
-  void fuse_pool() {
-    Node* pool = rewrite_.only_user(forward_.outputs[0]);
-    if (op_.adds_residual || !is_2x2_pool(pool)) {
+  void save_mask() {
+    if (!op_.adds_residual || backward_ == nullptr) {
       return;
     }
-    const ValueId choice = pool->outputs[1];
-    const bool matches = backward_ == nullptr ? rewrite_.is_unused(choice)
-                                              : dy_producer_ != nullptr &&
-                                                    rewrite_.only_user(choice) == dy_producer_;
-    if (!matches || !is_only_user_of_dy()) {
+    Shape shape = graph_.shape(forward_.outputs[0]);
+    shape[1] /= BatchNorm::mask_bits(shape[1]);
+    op_.saves_mask = true;
+    forward_.outputs.push_back(graph_.add_value({{shape, DType::u8}}));
+    backward_->op = BatchNormGrad{op_};
+    backward_->inputs[6] = forward_.outputs[3];
+  }
+
+  void fuse_2x2_pool() {
+    const Node* pool = halving_pool();
+    if (pool != nullptr && window_of(*pool).size == 2 && window_of(*pool).padding == 0) {
+      take_pool(*pool);
+    }
+  }
+
+  void fuse_pool_with_choice() {
+    const Node* pool = halving_pool();
+    if (pool == nullptr || window_of(*pool).size < 2 || window_of(*pool).size > 3) {
       return;
     }
-    op_.pools = true;
-    forward_.outputs[0] = pool->outputs[0];
-    forward_.outputs.push_back(graph_.add_value({{graph_.shape(pool->outputs[0])}}));
-    rewrite_.remove(pool);
+    op_.saves_choice = true;
+    take_pool(*pool);
+    forward_.outputs.push_back(graph_.add_value({{graph_.shape(pool->outputs[0]), DType::u8}}));
     if (backward_ != nullptr) {
-      skip_dy_producer();
-      backward_->inputs.push_back(forward_.outputs[3]);
+      backward_->inputs.push_back(forward_.outputs[4]);
     }
   }
 
  private:
-  static bool is_2x2_pool(const Node* node) {
-    const MaxPool* pool = node == nullptr ? nullptr : std::get_if<MaxPool>(&node->op);
-    const auto halves = [](const WindowDim& dim) {
-      return dim.size == 2 && dim.stride == 2 && dim.padding == 0 && dim.dilation == 1;
+  static const WindowDim& window_of(const Node& pool) {
+    return std::get<MaxPool>(pool.op).window.rows;
+  }
+
+  // The square, undilated max pool of stride 2 that alone uses y, if its gradient op gives the dy.
+  const Node* halving_pool() const {
+    const Node* pool = rewrite_.only_user(forward_.outputs[0]);
+    if (op_.adds_residual || pool == nullptr || !is_one_of<MaxPool>(pool->op)) {
+      return nullptr;
+    }
+    const Window& window = std::get<MaxPool>(pool->op).window;
+    const auto halves = [&](const WindowDim& dim) {
+      return dim.stride == 2 && dim.dilation == 1 && dim.size == window.rows.size &&
+             dim.padding == window.rows.padding;
     };
-    return pool != nullptr && halves(pool->window.rows) && halves(pool->window.columns);
+    const ValueId choice = pool->outputs[1];
+    const bool matches = backward_ == nullptr ? rewrite_.is_unused(choice)
+                                              : dy_producer_ != nullptr &&
+                                                    rewrite_.only_user(choice) == dy_producer_;
+    return halves(window.rows) && halves(window.columns) && matches && is_only_user_of_dy()
+               ? pool
+               : nullptr;
+  }
+
+  void take_pool(const Node& pool) {
+    op_.pools = true;
+    op_.pool = window_of(pool);
+    forward_.outputs[0] = pool.outputs[0];
+    forward_.outputs.push_back(graph_.add_value({{graph_.shape(pool.outputs[0])}}));
+    rewrite_.remove(&pool);
+    if (backward_ != nullptr) {
+      skip_dy_producer();
+      backward_->inputs.push_back(forward_.outputs[3]);
+    }
   }
 
   // The ReLU or ReLU6 that alone uses the value, if its gradient op (`mask`) gives the norm's dy.
@@ -175,12 +213,20 @@ void fuse_norm_residual(Graph& graph) {
   fuse_each_norm(graph, &NormFuser::fuse_residual);
 }
 
+void save_relu_masks(Graph& graph) {
+  fuse_each_norm(graph, &NormFuser::save_mask);
+}
+
 void fuse_norm_relu(Graph& graph) {
   fuse_each_norm(graph, &NormFuser::fuse_relu);
 }
 
 void fuse_norm_pool(Graph& graph) {
-  fuse_each_norm(graph, &NormFuser::fuse_pool);
+  fuse_each_norm(graph, &NormFuser::fuse_2x2_pool);
+}
+
+void fuse_norm_pool_with_choice(Graph& graph) {
+  fuse_each_norm(graph, &NormFuser::fuse_pool_with_choice);
 }
 
 }  // namespace lockstep

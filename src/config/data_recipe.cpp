@@ -157,8 +157,8 @@ std::vector<Setting> source_settings(DataRecipe& recipe) {
   return joined(
       {
           text_setting("data", "PATH", recipe.path,
-                       "the samples: a file, a list or pattern of files, a folder of images, or "
-                       "'synthetic'"),
+                       "the samples: a file, a list or pattern of files, a folder of images, "
+                       "'synthetic' or 'synthetic-bytes'"),
           integer_setting("synthetic-samples", recipe.synthetic_samples, positive,
                           "size of the synthetic set"),
           shape_setting("synthetic-shape", recipe.synthetic_shape, "shape of a synthetic sample"),

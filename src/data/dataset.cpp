@@ -48,6 +48,16 @@ Scaler scaler_for(const Field& field, const DataRecipe& recipe) {
   return {field.stored_dtype.value(), field.divisor, recipe.mean, recipe.deviation};
 }
 
+std::optional<Tensor> byte_values(const Field& samples, const Scaler& scaler) {
+  // A table for each feature of a flat sample would be larger than the floats that it replaces.
+  const bool has_planes = samples.shape.size() > 1 && samples.shape[0] == scaler.channels();
+  if (samples.stored_dtype != DType::u8 || samples.dtype != DType::f32 || samples.shape.empty() ||
+      (scaler.is_per_channel() && !has_planes)) {
+    return std::nullopt;
+  }
+  return scaler.byte_values();
+}
+
 // Samples from arrays, tables and image folders.
 class ArrayDataset final : public DatasetBase {
  public:
@@ -70,6 +80,7 @@ class ArrayDataset final : public DatasetBase {
               .output_shape();
     }
     found.schema[0].shape = model_shape;
+    info_.byte_values = byte_values(found.schema[0], transforms_[0].scaler());
     Field& last = found.schema.back();
     // A mask may come with or without an axis for its one channel.
     if (const Field* trained = find_field(request.schema, targets_field);
@@ -98,21 +109,10 @@ class ArrayDataset final : public DatasetBase {
     fingerprint_ = found.fingerprint;
   }
 
-  Grain read(const GrainSpan& span) const override {
-    const std::vector<int64_t> rows = rows_of(span);
-    // Shuffled rows are scattered, so all are prefetched first, and the disk is waited for once.
-    for (size_t i = 0; shuffles_ && i < rows.size(); ++i) {
-      source_.prefetch(rows[i]);
-    }
-    std::vector<Crop> crops(rows.size());
-    for (int64_t i = 0; i < span.samples && geometry_.moves_pixels(); ++i) {
-      crops[i] = geometry_.choose(span.step, span.position + i);
-    }
-    Grain grain = {span, {}};
-    for (size_t field = 0; field < info_.schema.size(); ++field) {
-      grain.inputs.push_back(read_field(field, rows, crops));
-    }
-    return grain;
+  Grain read(const GrainSpan& span) const override { return read_grain(span, false); }
+
+  Grain read_bytes(const GrainSpan& span) const override {
+    return read_grain(span, info_.byte_values.has_value());
   }
 
   std::string file_name(int64_t sample) const override { return source_.file_name(sample); }
@@ -133,6 +133,24 @@ class ArrayDataset final : public DatasetBase {
   }
 
  private:
+  Grain read_grain(const GrainSpan& span, bool keeps_bytes) const {
+    const std::vector<int64_t> rows = rows_of(span);
+    // Shuffled rows are scattered, so all are prefetched first, and the disk is waited for once.
+    for (size_t i = 0; shuffles_ && i < rows.size(); ++i) {
+      source_.prefetch(rows[i]);
+    }
+    std::vector<Crop> crops(rows.size());
+    for (int64_t i = 0; i < span.samples && geometry_.moves_pixels(); ++i) {
+      crops[i] = geometry_.choose(span.step, span.position + i);
+    }
+    Grain grain = {span, {}};
+    for (size_t field = 0; field < info_.schema.size(); ++field) {
+      grain.inputs.push_back(field == 0 && keeps_bytes ? read_unscaled_samples(rows, crops)
+                                                       : read_field(field, rows, crops));
+    }
+    return grain;
+  }
+
   std::vector<int64_t> rows_of(const GrainSpan& span) const {
     if (span.first < 0 || span.samples < 0 || span.first + span.samples > info_.samples) {
       fail("{} samples from place {} were asked of an epoch of {}", span.samples, span.first,
@@ -144,6 +162,18 @@ class ArrayDataset final : public DatasetBase {
       rows[i] = shuffles_ ? order.row(span.first + i) : span.first + i;
     }
     return rows;
+  }
+
+  Tensor read_unscaled_samples(const std::vector<int64_t>& rows,
+                               const std::vector<Crop>& crops) const {
+    Tensor tensor = {DType::u8, batched(std::ssize(rows), info_.schema[0].shape)};
+    tensor.bytes.reserve(element_count(tensor.shape));
+    std::vector<std::byte> stored(source_.info().bytes(0));
+    for (size_t i = 0; i < rows.size(); ++i) {
+      source_.read_stored(0, rows[i], 1, stored.data());
+      transforms_[0].append_unscaled(stored.data(), crops[i], tensor.bytes);
+    }
+    return tensor;
   }
 
   Tensor read_field(size_t index, const std::vector<int64_t>& rows,

@@ -21,8 +21,8 @@ struct Loader::Queue {
     std::exception_ptr error;
   };
 
-  Queue(const Dataset& source, Spans next_span, int max_slots)
-      : dataset(source), spans(std::move(next_span)), depth(std::max(max_slots, 1)) {}
+  Queue(Reader reader, Spans next_span, int max_slots)
+      : read(std::move(reader)), spans(std::move(next_span)), depth(std::max(max_slots, 1)) {}
 
   ~Queue() {
     {
@@ -50,7 +50,7 @@ struct Loader::Queue {
           fail("the loader was asked for a grain after its last one");
         }
         lock.unlock();
-        slot.grain = dataset.read(*span);
+        slot.grain = read(*span);
       } catch (...) {
         slot.error = std::current_exception();
       }
@@ -63,7 +63,7 @@ struct Loader::Queue {
     }
   }
 
-  const Dataset& dataset;
+  const Reader read;
   const Spans spans;
   const size_t depth;
   std::mutex mutex;
@@ -74,8 +74,8 @@ struct Loader::Queue {
   std::vector<std::thread> readers;
 };
 
-Loader::Loader(const Dataset& dataset, Spans spans, int threads, int depth)
-    : queue_(std::make_unique<Queue>(dataset, std::move(spans), depth)) {
+Loader::Loader(Reader read, Spans spans, int threads, int depth)
+    : queue_(std::make_unique<Queue>(std::move(read), std::move(spans), depth)) {
 #ifdef __GLIBC__
   // By default glibc returns a freed grain of images to the kernel, and the next grain page-faults.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most it allows

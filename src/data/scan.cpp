@@ -243,7 +243,8 @@ Scan scan(const Source& source, const DataRequest& request) {
   if (!info.synthetic_key.empty()) {
     hasher.add_text(info.synthetic_key);
     for (Field& field : result.schema) {
-      field.divisor = request.use == DataUse::packing ? 0 : 1;
+      const double divisor = field.stored_dtype == DType::u8 ? 255 : 1;
+      field.divisor = request.use == DataUse::packing ? 0 : divisor;
     }
     if (request.targets == TargetKind::classes) {
       result.classes = synthetic_classes(request);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "lockstep/core/error.hpp"
@@ -87,11 +88,22 @@ void Scaler::convert(int64_t channel, const std::byte* stored, std::span<float> 
   }
 }
 
+Tensor Scaler::byte_values() const {
+  std::array<uint8_t, 256> bytes;
+  std::iota(bytes.begin(), bytes.end(), 0);
+  Tensor table = Tensor::zeros(DType::f32, {std::ssize(channels_), std::ssize(bytes)});
+  for (int64_t channel = 0; channel < std::ssize(channels_); ++channel) {
+    convert(channel, std::as_bytes(std::span(bytes)).data(),
+            table.as<float>().subspan(channel * bytes.size(), bytes.size()));
+  }
+  return table;
+}
+
 Transform::Transform(const Field& field, Scaler scaler, const Geometry& geometry,
                      const DataRequest& request)
     : shape_(field.shape),
       output_shape_(shape_),
-      item_bytes_(byte_size(field.stored_dtype.value())),
+      dtype_(field.stored_dtype.value()),
       scaler_(std::move(scaler)),
       zoom_(zoom_of(field, geometry, request)) {
   if (zoom_ == 0) {
@@ -114,24 +126,71 @@ Box Transform::zoomed(const Box& box) const {
   return {box.top * zoom_, box.left * zoom_, box.height * zoom_, box.width * zoom_};
 }
 
+bool Transform::moves_pixels(const Crop& crop) const {
+  return follows_crop() && (crop.resizes || crop.flips || crop.box.top != 0 || crop.box.left != 0 ||
+                            height_ != shape_[1] || width_ != shape_[2]);
+}
+
+// The columns [begin, end) of the box that lie within the image.
+std::pair<int64_t, int64_t> Transform::columns_within(const Box& box) const {
+  const int64_t begin = std::clamp<int64_t>(-box.left, 0, box.width);
+  return {begin, std::clamp(shape_[2] - box.left, begin, box.width)};
+}
+
 // Row by row, so that a grain's memory is written once, and never zeroed or read back.
 void Transform::append(const std::byte* stored, const Crop& crop,
                        std::vector<std::byte>& out) const {
-  const bool flips = follows_crop() && crop.flips;
-  const RowWriter write = [&out, flips](std::span<float> row) {
-    if (flips) {
+  const RowWriter write = [&out](std::span<float> row) { append_bytes(std::as_bytes(row), out); };
+  const RowWriter flip_and_write = [&](std::span<float> row) {
+    if (crop.flips) {
       std::ranges::reverse(row);
     }
     append_bytes(std::as_bytes(row), out);
   };
-  const Box box = zoomed(crop.box);
-  if (follows_crop() && crop.resizes) {
-    scale_box(stored, box, write);
-  } else if (follows_crop() && (flips || box.top != 0 || box.left != 0 || height_ != shape_[1] ||
-                                width_ != shape_[2])) {
-    copy_box(stored, box, write);
-  } else {
+  if (!moves_pixels(crop)) {
     convert_whole(stored, write);
+  } else if (!crop.resizes) {
+    copy_box(stored, zoomed(crop.box), flip_and_write);
+  } else if (dtype_ != DType::u8) {
+    scale_box(stored, zoomed(crop.box), scaler_, flip_and_write);
+  } else {
+    std::vector<std::byte> resized;
+    append_unscaled(stored, crop, resized);
+    convert_whole(resized.data(), write);
+  }
+}
+
+void Transform::append_unscaled(const std::byte* stored, const Crop& crop,
+                                std::vector<std::byte>& out) const {
+  const int64_t size = element_count(output_shape_);
+  if (!moves_pixels(crop)) {
+    append_bytes({stored, stored + size}, out);
+    return;
+  }
+  out.resize(out.size() + size);  // the padding stays 0
+  std::byte* row = out.data() + out.size() - size;
+  const auto finish_row = [&] {
+    if (crop.flips) {
+      std::reverse(row, row + width_);
+    }
+    row += width_;
+  };
+  const Box box = zoomed(crop.box);
+  if (crop.resizes) {
+    scale_box(stored, box, Scaler(DType::u8, 1), [&](std::span<float> values) {
+      store_row(values, DType::u8, row);
+      finish_row();
+    });
+    return;
+  }
+  const auto [begin, end] = columns_within(box);
+  for (int64_t channel = 0; channel < shape_[0]; ++channel) {
+    for (int64_t y = box.top; y < box.top + box.height; ++y) {
+      if (y >= 0 && y < shape_[1] && begin < end) {
+        std::copy_n(pixel(stored, channel, y, box.left + begin), end - begin, row + begin);
+      }
+      finish_row();
+    }
   }
 }
 
@@ -165,27 +224,25 @@ void Transform::append_integers(std::span<const int32_t> stored, const Crop& cro
 
 const std::byte* Transform::pixel(const std::byte* stored, int64_t channel, int64_t y,
                                   int64_t x) const {
-  return stored + ((channel * shape_[1] + y) * shape_[2] + x) * item_bytes_;
+  return stored + ((channel * shape_[1] + y) * shape_[2] + x) * byte_size(dtype_);
 }
 
 void Transform::convert_whole(const std::byte* stored, const RowWriter& write) const {
   constexpr int64_t run = 256;
   std::array<float, run> values;
   const int64_t channels = scaler_.is_per_channel() ? shape_[0] : 1;
-  const int64_t length = element_count(shape_) / channels;
+  const int64_t length = element_count(output_shape_) / channels;
   for (int64_t channel = 0; channel < channels; ++channel) {
     for (int64_t at = 0; at < length; at += run) {
       const std::span<float> chunk(values.data(), std::min(run, length - at));
-      scaler_.convert(channel, stored + (channel * length + at) * item_bytes_, chunk);
+      scaler_.convert(channel, stored + (channel * length + at) * byte_size(dtype_), chunk);
       write(chunk);
     }
   }
 }
 
 void Transform::copy_box(const std::byte* stored, const Box& box, const RowWriter& write) const {
-  // The columns [begin, end) of the box lie within the image.
-  const int64_t begin = std::clamp<int64_t>(-box.left, 0, box.width);
-  const int64_t end = std::clamp(shape_[2] - box.left, begin, box.width);
+  const auto [begin, end] = columns_within(box);
   std::vector<float> row(box.width);
   for (int64_t channel = 0; channel < shape_[0]; ++channel) {
     for (int64_t y = box.top; y < box.top + box.height; ++y) {
@@ -203,12 +260,13 @@ void Transform::copy_box(const std::byte* stored, const Box& box, const RowWrite
 }
 
 // Pixels outside the box have no weight, as if it had been cut out first.
-void Transform::scale_box(const std::byte* stored, const Box& box, const RowWriter& write) const {
+void Transform::scale_box(const std::byte* stored, const Box& box, const Scaler& scaler,
+                          const RowWriter& write) const {
   const AxisFilter rows(box.height, 0, static_cast<double>(box.height), height_);
   const AxisFilter columns(box.width, 0, static_cast<double>(box.width), width_);
   for (int64_t channel = 0; channel < shape_[0]; ++channel) {
     const auto read_row = [&](int64_t y, int64_t x, std::span<float> row) {
-      scaler_.convert(channel, pixel(stored, channel, box.top + y, box.left + x), row);
+      scaler.convert(channel, pixel(stored, channel, box.top + y, box.left + x), row);
     };
     resample(read_row, rows, columns, write);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "data/geometry.hpp"
 #include "data/image/image.hpp"
 
@@ -12,8 +14,11 @@ class Scaler {
   Scaler(DType dtype, double divisor, const std::vector<double>& mean = {},
          const std::vector<double>& deviation = {});
 
+  int64_t channels() const { return std::ssize(channels_); }
   bool is_per_channel() const { return channels_.size() > 1; }
   void convert(int64_t channel, const std::byte* stored, std::span<float> out) const;
+  // What convert() makes of each stored byte: {channels or 1, 256}. For u8 only.
+  Tensor byte_values() const;
   // The value of padding: what a stored 0 becomes.
   float padding_value(int64_t channel) const { return of(channel).normalized(0); }
 
@@ -42,21 +47,29 @@ class Transform {
   const Shape& output_shape() const { return output_shape_; }
   bool follows_crop() const { return zoom_ > 0; }
 
-  // Each appends one sample to `out`: floats are interpolated, and integers never mix.
+  const Scaler& scaler() const { return scaler_; }
+
+  // Each appends one sample to `out`: values are interpolated, and integers never mix. A resize of
+  // u8 is rounded to u8, as in Pillow, so append() gives append_unscaled()'s bytes, scaled.
   void append(const std::byte* stored, const Crop& crop, std::vector<std::byte>& out) const;
+  void append_unscaled(const std::byte* stored, const Crop& crop,
+                       std::vector<std::byte>& out) const;  // for u8 only
   void append_integers(std::span<const int32_t> stored, const Crop& crop, int32_t padding,
                        std::vector<std::byte>& out) const;
 
  private:
   Box zoomed(const Box& box) const;
+  bool moves_pixels(const Crop& crop) const;
+  std::pair<int64_t, int64_t> columns_within(const Box& box) const;
   const std::byte* pixel(const std::byte* stored, int64_t channel, int64_t y, int64_t x) const;
   void convert_whole(const std::byte* stored, const RowWriter& write) const;
   void copy_box(const std::byte* stored, const Box& box, const RowWriter& write) const;
-  void scale_box(const std::byte* stored, const Box& box, const RowWriter& write) const;
+  void scale_box(const std::byte* stored, const Box& box, const Scaler& scaler,
+                 const RowWriter& write) const;
 
   Shape shape_;  // {planes, height, width} for a field that follows the crop
   Shape output_shape_;
-  int64_t item_bytes_;
+  DType dtype_;
   Scaler scaler_;
   int64_t zoom_;
   int64_t height_ = 0;  // of a plane after the crop

@@ -35,6 +35,17 @@ Tensor take_tensor(std::string_view& message) {
   return tensor;
 }
 
+// The graph's first input becomes u8, and a Lookup computes the floats that its readers had.
+void take_samples_as_bytes(Graph& graph, const Tensor& byte_values) {
+  const ValueId floats = graph.inputs[0];
+  const ValueId bytes = graph.add_value({{graph.shape(floats), DType::u8}});
+  const ValueId table = graph.add_value({{byte_values.shape}});
+  graph.inputs[0] = bytes;
+  const Node literal = {Literal{std::make_shared<const Tensor>(byte_values)}, {}, {table}, "input"};
+  const Node lookup = {Lookup{}, {bytes, table}, {floats}, "input"};
+  graph.nodes.insert(graph.nodes.begin(), {literal, lookup});
+}
+
 }  // namespace
 
 GrainRunner::GrainRunner(const RankContext& context, const Model& model, Mode mode,
@@ -47,20 +58,33 @@ GrainRunner::GrainRunner(const RankContext& context, const Model& model, Mode mo
       grains_per_rank, context.grains_in_flight > 0 ? context.grains_in_flight : device_default);
 }
 
+// A CPU uploads nothing, so its loader threads scale the samples ahead of the step.
+bool GrainRunner::sends_bytes() const {
+  return data_.info().byte_values && context_.device.info().kind != "cpu";
+}
+
 Program& GrainRunner::program(const GrainShape& shape) {
   for (const auto& [compiled_shape, program] : programs_) {
     if (compiled_shape == shape) {
       return *program;
     }
   }
-  return *programs_.emplace_back(shape, context_.device.compile(model_.graph(shape, mode_))).second;
+  Graph graph = model_.graph(shape, mode_);
+  if (const std::optional<Tensor>& table = data_.info().byte_values; table && sends_bytes()) {
+    take_samples_as_bytes(graph, *table);
+  }
+  return *programs_.emplace_back(shape, context_.device.compile(std::move(graph))).second;
+}
+
+Grain GrainRunner::read(const GrainSpan& span) const {
+  return sends_bytes() ? data_.read_bytes(span) : data_.read(span);
 }
 
 void GrainRunner::read_ahead(Loader::Spans spans) {
   // One micro-batch is read while the previous one runs.
   const int depth = static_cast<int>(std::min<int64_t>(grains_in_flight_, 1 << 20));
-  loader_.emplace(data_, std::move(spans), context_.loader_threads,
-                  depth + context_.loader_threads);
+  loader_.emplace(std::bind_front(&GrainRunner::read, this), std::move(spans),
+                  context_.loader_threads, depth + context_.loader_threads);
 }
 
 void GrainRunner::run(int64_t grains, GrainOutputs* outputs) {

@@ -7,6 +7,7 @@
 
 #include "data/samples.hpp"
 #include "lockstep/core/error.hpp"
+#include "lockstep/data/dataset.hpp"
 #include "lockstep/data/loader.hpp"
 
 namespace {
@@ -43,7 +44,7 @@ void measure(int64_t samples, const DataRequest& request) {
   };
 
   const Clocks start;
-  Loader loader(*dataset, next_span, 1, 2);
+  Loader loader(std::bind_front(&Dataset::read, dataset.get()), next_span, 1, 2);
   for (int64_t i = 0; i < grains; ++i) {
     loader.next();
   }

@@ -320,7 +320,7 @@ BOOST_AUTO_TEST_SUITE(data_loader)
 BOOST_AUTO_TEST_CASE(grains_arrive_in_order_and_no_further_ahead_than_the_depth) {
   const ProbeDataset dataset;
   std::atomic<int64_t> issued = 0;
-  Loader loader(dataset, spans_up_to(40, issued), 4, 6);
+  Loader loader(std::bind_front(&Dataset::read, &dataset), spans_up_to(40, issued), 4, 6);
   for (int64_t i = 0; i < 40; ++i) {
     BOOST_CHECK_LE(issued, i + 6);
     BOOST_CHECK_EQUAL(loader.next().span.first, i);
@@ -331,7 +331,7 @@ BOOST_AUTO_TEST_CASE(grains_arrive_in_order_and_no_further_ahead_than_the_depth)
 BOOST_AUTO_TEST_CASE(an_error_arrives_in_its_grains_turn) {
   const ProbeDataset dataset;
   std::atomic<int64_t> issued = 45;
-  Loader loader(dataset, spans_up_to(1000, issued), 3, 8);
+  Loader loader(std::bind_front(&Dataset::read, &dataset), spans_up_to(1000, issued), 3, 8);
   for (int64_t i = 45; i < 50; ++i) {
     BOOST_CHECK_EQUAL(loader.next().span.first, i);
   }

@@ -12,6 +12,11 @@ namespace lockstep {
 // Its fourth output is the masked dy, which is the residual's gradient.
 void fuse_norm_residual(Graph& graph);
 
+// After fuse_norm_residual. Sets `saves_mask`: with B = mask_bits(C), a fourth output in u8,
+// {N, C / B, ...}, has bit c % B set where the ReLU passes channel c's gradient. The gradient op
+// takes that in place of y.
+void save_relu_masks(Graph& graph);
+
 // BatchNorm + ReLU or ReLU6. Sets `relu` and `ceiling`. The gradient op computes y again from x,
 // and lets dy through where 0 < y < ceiling.
 void fuse_norm_relu(Graph& graph);
@@ -20,6 +25,10 @@ void fuse_norm_relu(Graph& graph);
 // fourth output of y's shape holds the x that won each window. The gradient op also takes that, and
 // gives dy to the first x that equals it.
 void fuse_norm_pool(Graph& graph);
+
+// The same for a square pool of stride 2 and size 2 or 3, whose windows may overlap. Also sets
+// `saves_choice`: a fifth output, in u8, is MaxPool's choice, and the gradient op takes that too.
+void fuse_norm_pool_with_choice(Graph& graph);
 
 // Mixed precision: gives floats Graph::autocast_dtype as each op's Autocast says, and adds Casts.
 void autocast(Graph& graph);
@@ -37,6 +46,9 @@ void fuse_matmul_gradient(Graph& graph);
 // Gives every value its strides, and adds a Copy wherever an op Needs others. Reshape and View
 // nodes are gone afterwards: their results have a `base` instead.
 void assign_strides(Graph& graph);
+
+// Lookup + the Copy that makes its result channels-last. The Lookup then writes that format.
+void fuse_lookup_copy(Graph& graph);
 
 // Turns an AddGradient or AddMoments into an Epilogue of the norm or Sum that computes its input.
 void fuse_epilogues(Graph& graph);

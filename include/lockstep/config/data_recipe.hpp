@@ -56,8 +56,16 @@ struct ReadingOptions {
 };
 
 // The part of a recipe that says which samples a step sees.
+// The two values of --data that name no file. The second stores its samples as images are, in u8.
+inline constexpr const char* synthetic_floats = "synthetic";
+inline constexpr const char* synthetic_bytes = "synthetic-bytes";
+
+inline bool names_synthetic_data(const std::string& path) {
+  return path == synthetic_floats || path == synthetic_bytes;
+}
+
 struct DataRecipe {
-  std::string path;               // or "synthetic"
+  std::string path;               // or a name of synthetic data
   std::vector<double> mean;       // one value, or one per channel; empty for none
   std::vector<double> deviation;  // --std
   bool shuffle = true;
@@ -68,7 +76,7 @@ struct DataRecipe {
   int64_t synthetic_samples = 4096;
   Shape synthetic_shape = {1, 28, 28};
 
-  bool is_synthetic() const { return path == "synthetic"; }
+  bool is_synthetic() const { return names_synthetic_data(path); }
   bool normalizes() const { return !mean.empty() || !deviation.empty(); }
   bool transforms() const { return normalizes() || augmentation.any() || !crop_size.empty(); }
 };

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,7 @@
 //                    each field of each row from the Source.
 //   transform.cpp    The row is cropped and flipped as geometry.cpp chose for its sample, scaled,
 //                    and appended to its field's tensor in Grain::inputs.
+//                    For a GPU, samples of bytes stay unscaled; see Dataset::read_bytes().
 //   loader.cpp       A Loader calls Dataset::read() ahead of the step, on background threads.
 //
 // Text (text/) and class sequences have their own Datasets, which the same Loader reads.
@@ -86,6 +88,9 @@ struct DataInfo {
   int64_t targets_per_sample = 1;  // at most; the loss is a mean over the targets
   bool has_held_out_part = false;  // opened for DataUse::held_out, the same path gives that part
   bool fingerprint_covers_all = true;
+  // For samples that are stored as u8 and read as floats: the float that each byte becomes, as
+  // {channels, 256}, or {1, 256} for all channels.
+  std::optional<Tensor> byte_values;
 };
 
 // Samples ready for the model. All methods may be called from several threads at once.
@@ -117,6 +122,9 @@ class Dataset {
   // Equal for the same samples, wherever and however they are stored. It covers their count and
   // shape, every target, and up to 2^26 input values spread over the set.
   virtual std::string fingerprint() const = 0;
+
+  // As read(), except that samples with DataInfo::byte_values stay in u8.
+  virtual Grain read_bytes(const GrainSpan& span) const { return read(span); }
 };
 
 // Refuses a bad file before it returns, and uses no collective.

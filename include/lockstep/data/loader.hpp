@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "lockstep/data/dataset.hpp"
+#include "lockstep/core/grain.hpp"
 
 namespace lockstep {
 
@@ -13,9 +13,11 @@ class Loader {
  public:
   // Returns the next span to read, or nullopt at the end. One thread calls it at a time.
   using Spans = std::function<std::optional<GrainSpan>()>;
+  // Several threads call it at once.
+  using Reader = std::function<Grain(const GrainSpan&)>;
 
   // At most `depth` grains are held or being read.
-  Loader(const Dataset& dataset, Spans spans, int threads, int depth);
+  Loader(Reader read, Spans spans, int threads, int depth);
   ~Loader();
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;

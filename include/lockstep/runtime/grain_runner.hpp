@@ -8,6 +8,7 @@
 #include "lockstep/backend/device.hpp"
 #include "lockstep/comm/world.hpp"
 #include "lockstep/config/batches.hpp"
+#include "lockstep/data/dataset.hpp"
 #include "lockstep/data/loader.hpp"
 #include "lockstep/nn/model.hpp"
 
@@ -21,7 +22,8 @@ struct RankContext {
   int loader_threads = 1;
 };
 
-// Feeds grains to the device in micro-batches, with one program for each shape of grain.
+// Feeds grains to the device in micro-batches, with one program for each shape of grain. A GPU gets
+// samples that are stored as bytes in that form, and its program scales them.
 class GrainRunner {
  public:
   // Compiles the largest grain, so a grain that cannot fit is refused here.
@@ -30,6 +32,8 @@ class GrainRunner {
 
   int64_t grains_in_flight() const { return grains_in_flight_; }
   Program& program(const GrainShape& shape);
+  // The grain in the form that program() takes. Safe from several threads at once.
+  Grain read(const GrainSpan& span) const;
 
   // Starts to read the grains that the next calls of run() take.
   void read_ahead(Loader::Spans spans);
@@ -41,6 +45,8 @@ class GrainRunner {
   double take_data_wait() { return std::exchange(data_wait_, 0); }
 
  private:
+  bool sends_bytes() const;
+
   RankContext context_;
   const Model& model_;
   Mode mode_;

@@ -67,4 +67,18 @@ Kernel make_kernel(const ScatterAdd& /*op*/, const Instruction& instruction) {
   }};
 }
 
+template <>
+Kernel make_kernel(const Lookup& /*op*/, const Instruction& instruction) {
+  return {[&in = instruction.inputs, &out = instruction.outputs[0]](const Context& ctx) {
+    const int64_t planes = out.shape[0] * out.shape[1];
+    const int64_t pixels = out.size() / planes;
+    for (int64_t plane = 0; plane < planes; ++plane) {
+      const float* row = ctx.at(in[1]) + plane % in[1].shape[0] * Lookup::entries;
+      const uint8_t* x = ctx.at<uint8_t>(in[0]) + plane * pixels;
+      std::transform(x, x + pixels, ctx.at(out) + plane * pixels,
+                     [row](uint8_t byte) { return row[byte]; });
+    }
+  }};
+}
+
 }  // namespace lockstep::cpu

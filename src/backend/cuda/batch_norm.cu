@@ -1,8 +1,6 @@
-// Batch norm on {rows, channels}, with the ReLU and the residual that the passes fuse into it.
+// Batch norm's forward pass, with the residual, the ReLU and the pool that the passes fuse into it.
 
-#include "backend/cuda/accumulate.cuh"
-#include "backend/cuda/columns.cuh"
-#include "lockstep/backend/op_math.hpp"
+#include "backend/cuda/batch_norm.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -29,147 +27,118 @@ struct WriteMoments {
   }
 };
 
-template <int Width>
+template <class Access>
 KERNEL sum_moments(Tiling tiling, AnyArray x, Array<Pair> partials, WriteMoments finish) {
   const Slice slice(tiling);
-  const Pack<Width> origin = load<Width>(x, slice.column);
-  Pairs<Width> sums = {};
-  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
-    const Pack<Width> values = load<Width>(x, at);
-    for (int i = 0; i < Width; ++i) {
-      const double distance = static_cast<double>(values[i]) - origin[i];
-      sums.of[i] = sums.of[i] + Pair{distance, distance * distance};
+  const auto fetch = [&](int64_t at) { return Access::fetch(x, at); };
+  const auto origin = Access::widen(fetch(slice.column));
+  ChannelSums<Access::width> sums;
+  for_each_map_row<4>(slice, fetch, [&](int64_t /*at*/, const typename Access::Stored& row) {
+    const auto values = Access::widen(row);
+    for (int i = 0; i < Access::width; ++i) {
+      const float distance = values[i] - origin[i];
+      sums.first[i] += distance;
+      sums.second[i] += distance * distance;
     }
-  }
-  reduce_tile(tiling, slice, sums, partials, finish);
+  });
+  reduce_channel_sums(tiling, slice, sums, partials, finish);
 }
 
-struct Norm {
-  BatchNorm op;
-  AnyArray weight;
-  AnyArray bias;
-  AnyArray mean;
-  AnyArray variance;
-};
-
-// The coefficients of a thread's channels, loaded once for all its rows.
-template <int Width>
-struct Channels {
-  Pack<Width> mean;
-  Pack<Width> bias;
-  Pack<Width> inverse;
-  Pack<Width> scale;
-
-  __device__ Channels(const Norm& norm, int64_t first)
-      : mean(load<Width>(norm.mean, first)),
-        bias(load<Width>(norm.bias, first)),
-        inverse(load<Width>(norm.variance, first)),
-        scale(load<Width>(norm.weight, first)) {
-    for (int i = 0; i < Width; ++i) {
-      inverse[i] = inverse_deviation(inverse[i], norm.op.epsilon);
-      scale[i] *= inverse[i];
-    }
-  }
-
-  __device__ float standardised(int i, float x) const { return (x - mean[i]) * inverse[i]; }
-
-  __device__ Pack<Width> output(Pack<Width> x) const {
-    for (int i = 0; i < Width; ++i) {
-      x[i] = normalised(x[i], mean[i], scale[i], bias[i]);
-    }
-    return x;
-  }
-};
-
-template <int Width>
-__device__ Pack<Width> through_relu(const BatchNorm& op, Pack<Width> dy, const Pack<Width>& y) {
-  for (int i = 0; i < Width; ++i) {
-    dy[i] = op.relu && (y[i] <= 0 || y[i] >= op.ceiling) ? 0.0F : dy[i];
-  }
-  return dy;
-}
-
-template <int Width>
-KERNEL normalise(Tiling tiling, Norm norm, AnyArray x, AnyArray residual, AnyArray y) {
+// `residual` and `mask` may be empty.
+template <class Access>
+KERNEL normalise(Tiling tiling, NormOperands norm, AnyArray x, AnyArray residual, AnyArray y,
+                 Array<uint8_t> mask) {
+  struct Fetched {
+    typename Access::Stored x;
+    typename Access::Stored residual;
+  };
   const Slice slice(tiling);
-  const Channels<Width> channels(norm, slice.column);
-  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
-    Pack<Width> values = channels.output(load<Width>(x, at));
+  const NormCoefficients<Access::width> channels(norm, slice.column);
+  const auto fetch = [&](int64_t at) {
+    Fetched row = {Access::fetch(x, at)};
     if (norm.op.adds_residual) {
-      values = values + load<Width>(residual, at);
+      row.residual = Access::fetch(residual, at);
     }
-    for (int i = 0; i < Width; ++i) {
-      values[i] = norm.op.relu ? Clip{0, norm.op.ceiling}(values[i]) : values[i];
+    return row;
+  };
+  for_each_map_row<2>(slice, fetch, [&](int64_t at, const Fetched& row) {
+    auto values = Access::widen(row.x);
+    const auto added = Access::widen(row.residual);
+    for (int i = 0; i < Access::width; ++i) {
+      const float normed = channels.output(i, values[i]);
+      values[i] = norm.activated(norm.op.adds_residual ? normed + added[i] : normed);
     }
-    store(y, at, values);
-  }
+    Access::put(y, at, values);
+    if (mask.data != nullptr) {
+      unsigned bits = 0;
+      for (int i = 0; i < Access::width; ++i) {
+        bits |= norm.passes(Access::rounded(y, values[i])) ? 1U << i : 0;
+      }
+      mask[at / Access::width] = static_cast<uint8_t>(bits);
+    }
+  });
 }
 
-// Only for a norm that adds a residual.
-struct ResidualArrays {
+struct PooledOutputs {
   AnyArray y;
-  AnyArray second_dy;  // may be empty
-  AnyArray masked_dy;
+  AnyArray winners;
+  Array<uint8_t> choice;
 };
 
-template <int Width>
-KERNEL sum_norm_gradients(Tiling tiling, Norm norm, AnyArray dy, AnyArray x,
-                          ResidualArrays residual, Array<Pair> partials, WeightAndBias finish) {
+// The tiling is of the output. Candidates are rounded before they are compared, so ties fall as in
+// a separate MaxPool.
+template <class Access>
+KERNEL normalise_and_pool(Tiling tiling, NormOperands norm, PoolMaps input, PoolMaps output,
+                          AnyArray x, PooledOutputs out) {
+  constexpr int width = Access::width;
   const Slice slice(tiling);
-  const Channels<Width> channels(norm, slice.column);
-  Pairs<Width> sums = {};
+  const NormCoefficients<width> channels(norm, slice.column);
+  const auto size = static_cast<int>(norm.op.pool.size);
+  const auto padding = static_cast<int>(norm.op.pool.padding);
   for (int64_t at = slice.first; at < slice.end; at += slice.step) {
-    const Pack<Width> values = load<Width>(x, at);
-    Pack<Width> gradients = load<Width>(dy, at);
-    if (residual.second_dy.data != nullptr) {
-      gradients = gradients + load<Width>(residual.second_dy, at);
+    const PoolMaps::Place place = output.place_of(at);
+    Pack<width> best = {};
+    Pack<width> winners = {};
+    Pack<width, uint8_t> choice = {};
+    bool is_first = true;
+    for (int r = 0; r < size; ++r) {
+      typename Access::Stored taps[max_pool_taps] = {};
+      bool is_inside[max_pool_taps];
+#pragma unroll
+      for (int s = 0; s < max_pool_taps; ++s) {
+        const PoolMaps::Place tap = {place.sample, 2 * place.row - padding + r,
+                                     2 * place.column - padding + s};
+        is_inside[s] = s < size && input.contains(tap);
+        if (is_inside[s]) {
+          taps[s] = Access::fetch(x, input.index_of(tap, slice.column));
+        }
+      }
+#pragma unroll
+      for (int s = 0; s < max_pool_taps; ++s) {
+        if (!is_inside[s]) {
+          continue;
+        }
+        const Pack<width> values = Access::widen(taps[s]);
+        for (int i = 0; i < width; ++i) {
+          const float y = Access::rounded(out.y, norm.activated(channels.output(i, values[i])));
+          const bool wins = is_first || beats(y, best[i]);
+          best[i] = wins ? y : best[i];
+          winners[i] = wins ? values[i] : winners[i];
+          choice[i] = wins ? static_cast<uint8_t>(r * size + s) : choice[i];
+        }
+        is_first = false;
+      }
     }
-    if (norm.op.adds_residual) {
-      gradients = through_relu(norm.op, gradients, load<Width>(residual.y, at));
-      store(residual.masked_dy, at, gradients);
-    } else {
-      gradients = through_relu(norm.op, gradients, channels.output(values));
-    }
-    for (int i = 0; i < Width; ++i) {
-      const double gradient = gradients[i];
-      sums.of[i] = sums.of[i] + Pair{gradient * channels.standardised(i, values[i]), gradient};
-    }
-  }
-  reduce_tile(tiling, slice, sums, partials, finish);
-}
-
-// dx = scale * (dy - mean of dy - standardised x * mean of (dy * standardised x))
-template <int Width>
-KERNEL norm_input_gradient(Tiling tiling, Norm norm, AnyArray dweight, AnyArray dbias, AnyArray dy,
-                           AnyArray x, AnyArray dx) {
-  const Slice slice(tiling);
-  const Channels<Width> channels(norm, slice.column);
-  Pack<Width> slope = load<Width>(dweight, slice.column);
-  Pack<Width> offset = load<Width>(dbias, slice.column);
-  for (int i = 0; i < Width; ++i) {
-    slope[i] /= static_cast<float>(tiling.rows);
-    offset[i] /= static_cast<float>(tiling.rows);
-  }
-  for (int64_t at = slice.first; at < slice.end; at += slice.step) {
-    const Pack<Width> values = load<Width>(x, at);
-    Pack<Width> gradients = through_relu(norm.op, load<Width>(dy, at), channels.output(values));
-    for (int i = 0; i < Width; ++i) {
-      const float explained = offset[i] + slope[i] * channels.standardised(i, values[i]);
-      gradients[i] = channels.scale[i] * (gradients[i] - explained);
-    }
-    store(dx, at, gradients);
+    Access::put(out.y, at, best);
+    Access::put(out.winners, at, winners);
+    store(out.choice, at, choice);
   }
 }
 
-Tiling tile_channels(const Operand& x) {
-  return tile_columns(1, x.size() / x.shape[1], x.shape[1]);
-}
-
-}  // namespace
-
-template <>
-Kernel make_kernel(const BatchNorm& op, Setup& setup) {
-  const Tiling tiling = tile_channels(setup.in(0));
+template <class Access>
+Kernel batch_norm_kernel(const BatchNorm& op, Setup& setup) {
+  const Tiling tiling = tile_maps(setup.in(0).shape, Access::width);
+  const Tiling of_y = tile_maps(setup.out(0).shape, Access::width);
   const std::optional<AddMoments> add = setup.epilogue<AddMoments>(1);
   return {[=, scratch = tiling.take_partials(setup)](const Context& ctx) {
     const Array<Pair> partials = ctx.array(scratch).as<Pair>();
@@ -179,31 +148,29 @@ Kernel make_kernel(const BatchNorm& op, Setup& setup) {
                                  .variance = ctx.out(2),
                                  .add = add.value_or(AddMoments{}),
                                  .totals = {add ? ctx.shared.totals : nullptr}};
-    const Norm norm = {op, ctx.in(1), ctx.in(2), finish.mean, finish.variance};
-    LAUNCH_ON(sum_moments, ctx.stream, tiling, ctx.in(0), partials, finish);
+    launch_blocks(sum_moments<Access>, ctx.stream, tiling.blocks(), tiling, ctx.in(0), partials,
+                  finish);
     finish_chunks(ctx.stream, tiling, partials, finish);
-    LAUNCH_ON(normalise, ctx.stream, tiling, norm, ctx.in(0), ctx.in(3), ctx.out(0));
+    const NormOperands norm = {op, ctx.in(1), ctx.in(2), finish.mean, finish.variance};
+    if (op.pools) {
+      launch_blocks(normalise_and_pool<Access>, ctx.stream, of_y.blocks(), of_y, norm,
+                    PoolMaps(ctx.instruction.inputs[0].shape),
+                    PoolMaps(ctx.instruction.outputs[0].shape), ctx.in(0),
+                    PooledOutputs{ctx.out(0), ctx.out(3), ctx.out(4).as<uint8_t>()});
+    } else {
+      launch_blocks(normalise<Access>, ctx.stream, of_y.blocks(), of_y, norm, ctx.in(0), ctx.in(3),
+                    ctx.out(0), ctx.out(3).as<uint8_t>());
+    }
   }};
 }
 
+}  // namespace
+
 template <>
-Kernel make_kernel(const BatchNormGrad& op, Setup& setup) {
-  const Tiling tiling = tile_channels(setup.in(1));
-  const std::optional<AddGradient> add_weight = setup.epilogue<AddGradient>(1);
-  const std::optional<AddGradient> add_bias = setup.epilogue<AddGradient>(2);
-  return {[=, scratch = tiling.take_partials(setup)](const Context& ctx) {
-    const Array<Pair> partials = ctx.array(scratch).as<Pair>();
-    Norm norm = {op.norm, ctx.in(2), ctx.in(3), ctx.in(4), ctx.in(5)};
-    const ResidualArrays residual = {ctx.in(6), ctx.in(7), ctx.out(3)};
-    const WeightAndBias finish = {{ctx, 1, add_weight}, {ctx, 2, add_bias}};
-    LAUNCH_ON(sum_norm_gradients, ctx.stream, tiling, norm, ctx.in(0), ctx.in(1), residual,
-              partials, finish);
-    finish_chunks(ctx.stream, tiling, partials, finish);
-    const bool is_masked = op.norm.adds_residual;
-    norm.op.relu = norm.op.relu && !is_masked;
-    LAUNCH_ON(norm_input_gradient, ctx.stream, tiling, norm, ctx.out(1), ctx.out(2),
-              is_masked ? residual.masked_dy : ctx.in(0), ctx.in(1), ctx.out(0));
-  }};
+Kernel make_kernel(const BatchNorm& op, Setup& setup) {
+  return with_map_access(setup.instruction, [&](auto access) {
+    return batch_norm_kernel<decltype(access)>(op, setup);
+  });
 }
 
 }  // namespace lockstep::cuda

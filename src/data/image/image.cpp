@@ -147,24 +147,6 @@ AxisFilter covering_filter(const Shape& from, const Shape& to, int axis, Pixels 
   return filter;
 }
 
-// Integers are rounded half up. Returns the end of what was written.
-std::byte* store_row(std::span<const float> row, DType dtype, std::byte* out) {
-  if (dtype == DType::f32) {
-    return std::ranges::copy(std::as_bytes(row), out).out;
-  }
-  const auto rounded = [](float value) { return static_cast<int>(2 * value + 1) / 2; };
-  if (dtype == DType::u8) {
-    return std::transform(row.begin(), row.end(), out,
-                          [&](float value) { return static_cast<std::byte>(rounded(value)); });
-  }
-  for (const float value : row) {
-    const auto level = static_cast<uint16_t>(std::min(rounded(value), 65535));
-    std::memcpy(out, &level, sizeof(level));
-    out += sizeof(level);
-  }
-  return out;
-}
-
 template <class Sample>
 void resize_and_crop(const std::vector<Sample>& samples, const Shape& shape, Pixels pixels,
                      const ImageFormat& format, std::byte* out) {

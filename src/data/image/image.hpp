@@ -61,4 +61,7 @@ using RowWriter = std::function<void(std::span<float> row)>;
 void resample(const RowReader& read_row, const AxisFilter& rows, const AxisFilter& columns,
               const RowWriter& write_row);
 
+// Writes a row of the result as f32, or rounded half up to u8 or u16. Returns its end.
+std::byte* store_row(std::span<const float> row, DType dtype, std::byte* out);
+
 }  // namespace lockstep::data

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 namespace lockstep::data {
 namespace {
@@ -78,6 +79,23 @@ void resample(const RowReader& read_row, const AxisFilter& rows, const AxisFilte
     filter(blended.data(), columns, result.data());
     write_row(result);
   }
+}
+
+std::byte* store_row(std::span<const float> row, DType dtype, std::byte* out) {
+  if (dtype == DType::f32) {
+    return std::ranges::copy(std::as_bytes(row), out).out;
+  }
+  const auto rounded = [](float value) { return static_cast<int>(2 * value + 1) / 2; };
+  if (dtype == DType::u8) {
+    return std::transform(row.begin(), row.end(), out,
+                          [&](float value) { return static_cast<std::byte>(rounded(value)); });
+  }
+  for (const float value : row) {
+    const auto level = static_cast<uint16_t>(std::min(rounded(value), 65535));
+    std::memcpy(out, &level, sizeof(level));
+    out += sizeof(level);
+  }
+  return out;
 }
 
 }  // namespace lockstep::data

@@ -86,7 +86,7 @@ std::vector<std::string> data_paths(const std::string& text) {
 }
 
 std::string with_absolute_paths(const std::string& text, const std::string& base) {
-  if (text == "synthetic") {
+  if (names_synthetic_data(text)) {
     return text;
   }
   const std::filesystem::path here = std::filesystem::current_path();

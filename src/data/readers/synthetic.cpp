@@ -68,6 +68,11 @@ float signed_fraction(uint8_t byte) {
   return (static_cast<float>(byte) - 127.5F) / 128;
 }
 
+// Noise and pattern in the proportion that the floats have.
+std::byte blended_byte(uint8_t noise, uint8_t pattern) {
+  return static_cast<std::byte>((2 * noise + pattern + 1) / 3);
+}
+
 // An integer input gets the values' signs as 0 and 1, which are valid ids for any embedding table.
 class Inputs final : public Array {
  public:
@@ -84,6 +89,10 @@ class Inputs final : public Array {
     for (int64_t row = first; row < first + count; ++row) {
       const uint8_t* pattern = patterns_.row(generator_.label(row), pattern_buffer);
       const uint8_t* noise = noise_.row(row, noise_buffer);
+      if (header.dtype == DType::u8) {
+        out = std::transform(noise, noise + width_, pattern, out, blended_byte);
+        continue;
+      }
       const bool is_integer = header.dtype == DType::i32;
       for (int64_t i = 0, width = width_; i < width; ++i, out += sizeof(float)) {
         const float value = signed_fraction(noise[i]) + 0.5F * signed_fraction(pattern[i]);
@@ -143,14 +152,18 @@ FileContents synthetic_contents(const DataRequest& request) {
   const Shape& fixed = request.input_shape;
   const bool follows_model = !fixed.empty() && request.recipe.crop_size.empty();
   const Shape shape = batched(samples, follows_model ? fixed : request.recipe.synthetic_shape);
+  const bool has_bytes = request.recipe.path == synthetic_bytes && is_float(request.input_dtype);
+  const DType dtype = has_bytes                       ? DType::u8
+                      : is_float(request.input_dtype) ? DType::f32
+                                                      : DType::i32;
   return {.format = "synthetic",
-          .inputs = std::make_shared<Inputs>(
-              shape, is_integer(request.input_dtype) ? DType::i32 : DType::f32, generator),
+          .inputs = std::make_shared<Inputs>(shape, dtype, generator),
           .targets = std::make_shared<Targets>(samples, generator, request),
           .axes = Axes::model_order,
           .is_offset_applied = true,
-          .synthetic_key = fmt::format("{} {} {} {} {}", split, request.seed, shape_text(shape),
-                                       generator.classes, static_cast<int>(request.targets))};
+          .synthetic_key = fmt::format("{} {} {} {} {}{}", split, request.seed, shape_text(shape),
+                                       generator.classes, static_cast<int>(request.targets),
+                                       has_bytes ? " u8" : "")};
 }
 
 }  // namespace lockstep::data

@@ -97,7 +97,7 @@ void read_each_line(const std::string& path, const std::string& encoding, const 
 }  // namespace data
 
 std::vector<TextLine> read_input_lines(const std::string& data, const std::string& encoding) {
-  if (data == "synthetic") {
+  if (names_synthetic_data(data)) {
     refuse("there is no synthetic text to start from; give --prompt, or a text file as --data");
   }
   std::vector<TextLine> lines;

@@ -34,6 +34,14 @@ ValueId ScatterAdd::vjp(BackwardBuilder& b, int i) const {
   return i == 0 ? b.dy : b.apply(Gather{}, {b.dy, b.in(1)});
 }
 
+OpFacts Lookup::facts(Inputs& in) const {
+  in.require(in.any_dtype(0) == DType::u8 && in[0].size() >= 2, "samples of bytes");
+  const bool fits = in[1] == Shape{1, entries} || in[1] == Shape{in[0][1], entries};
+  in.require(fits && in.types[1].dtype == DType::f32,
+             "256 fp32 values for all channels or for each");
+  return {{{in[0]}}, {Autocast::fp32_before_product}, Needs::row_major, Samples::separate, 0};
+}
+
 OpFacts NearestCode::facts(Inputs& in) const {
   in.require(in[0].size() == 2 && in[1].size() == 2 && in[0][1] == in[1][1],
              "rows as long as its codes");

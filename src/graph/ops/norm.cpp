@@ -8,7 +8,10 @@ OpFacts BatchNorm::facts(Inputs& in) const {
   in.require(in[0].size() == 2 || in[0].size() == 4, "a matrix or feature maps");
   const Shape channels = {in[0][1]};
   in.require(in[1] == channels && in[2] == channels, "one weight and one bias for each channel");
-  const Autocast like_x = {Autocast::follow, {0}};
+  Autocast like_x = {Autocast::follow, {0}};
+  if (saves_choice) {
+    like_x.outputs.push_back(3);  // the x that won each window
+  }
   return {{{in[0]}, {channels}, {channels}}, like_x, Needs::channels_last, Samples::separate, 0};
 }
 
@@ -17,6 +20,9 @@ ValueId BatchNorm::vjp(BackwardBuilder& b, int i) const {
 }
 
 OpFacts BatchNormGrad::facts(Inputs& in) const {
+  if (norm.saves_mask || norm.saves_choice) {
+    in.require(in.any_dtype(norm.saves_mask ? 6 : 7) == DType::u8, "a mask or choices in bytes");
+  }
   const Autocast like_x = {Autocast::follow, {1}, {0, 3}};  // 3 is a fused residual's gradient
   return {{{in[1]}, {in[2]}, {in[3]}}, like_x, Needs::channels_last, Samples::separate, 0};
 }

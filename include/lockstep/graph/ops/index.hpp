@@ -30,6 +30,15 @@ struct ScatterAdd {
   ValueId vjp(BackwardBuilder& b, int i) const;
 };
 
+// (x u8 {N, C, ...}, table {C, 256}) -> each byte's entry in its channel's row. A table {1, 256}
+// serves all channels.
+struct Lookup {
+  static constexpr const char* name = "lookup";
+  static constexpr int64_t entries = 256;
+  OpFacts facts(Inputs& in) const;
+  static constexpr auto vjp = no_gradient;
+};
+
 enum class Distance { one, two, infinity };
 
 // (x {M, D}, codes {K, D}) -> distances {M, 2}, nearest i32 {M}, usage {K}. A row's distances are
@@ -52,6 +61,6 @@ struct NearestCodeGrad {
   static constexpr auto vjp = no_gradient;
 };
 
-using IndexOps = std::variant<Gather, GatherGrad, ScatterAdd, NearestCode, NearestCodeGrad>;
+using IndexOps = std::variant<Gather, GatherGrad, ScatterAdd, Lookup, NearestCode, NearestCodeGrad>;
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "lockstep/graph/op_facts.hpp"
+#include "lockstep/graph/ops/conv.hpp"
 
 namespace lockstep {
 
@@ -16,8 +17,13 @@ struct BatchNorm {
   bool relu = false;
   float ceiling = INFINITY;  // of the ReLU: 6 for ReLU6
   bool adds_residual = false;
-  bool pools = false;
   bool saves_mask = false;
+  bool pools = false;
+  bool saves_choice = false;
+  WindowDim pool = {};  // along both axes
+
+  // How many channels share a byte of the mask.
+  static constexpr int mask_bits(int64_t channels) { return channels % 8 == 0 ? 8 : 1; }
 
   OpFacts facts(Inputs& in) const;
   ValueId vjp(BackwardBuilder& b, int i) const;

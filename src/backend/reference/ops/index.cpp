@@ -65,6 +65,15 @@ void ReferenceNode::compute(const ScatterAdd& /*op*/) const {
 }
 
 template <>
+void ReferenceNode::compute(const Lookup& /*op*/) const {
+  const int64_t pixels = out_size() / out_shape()[0] / out_shape()[1];
+  for (int64_t at = 0; at < out_size(); ++at) {
+    const int64_t row = at / pixels % in_shape(1)[0];
+    out(0)[at] = in(1)[row * Lookup::entries + static_cast<int64_t>(in(0)[at])];
+  }
+}
+
+template <>
 void ReferenceNode::compute(const NearestCode& op) const {
   const int64_t depth = in_shape(0)[1];
   Numbers slopes(depth);
