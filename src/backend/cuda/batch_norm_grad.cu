@@ -122,26 +122,26 @@ KERNEL unpool_input_gradient(Tiling tiling, NormOperands norm, SummedGradients s
     const PoolMaps::Place place = input.place_of(at);
     const int row = place.row + padding;
     const int column = place.column + padding;
-    typename Access::Stored stored_dy[4] = {};  // 0 for a window that does not span this x
-    Pack<width, uint8_t> choices[4] = {};
-    int taps[4];
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      const PoolMaps::Place window = {place.sample, row / 2 - 1 + k / 2, column / 2 - 1 + k % 2};
-      const int r = row - 2 * window.row;
-      const int s = column - 2 * window.column;
-      taps[k] = r * size + s;
-      if (r < size && s < size && output.contains(window)) {
-        stored_dy[k] = Access::fetch(dy, output.index_of(window, slice.column));
-        choices[k] = load<width>(choice, output.index_of(window, slice.column));
-      }
-    }
     Pack<width> sum = {};
+#pragma unroll 1  // all four windows at once would spill registers in fp32
+    for (int r = row % 2 + 2; r >= 0; r -= 2) {
+      typename Access::Stored stored_dy[2] = {};  // 0 for a window that does not span this x
+      Pack<width, uint8_t> choices[2] = {};
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      const Pack<width> values = Access::widen(stored_dy[k]);
-      for (int i = 0; i < width; ++i) {
-        sum[i] += choices[k][i] == taps[k] ? values[i] : 0.0F;
+      for (int k = 0; k < 2; ++k) {
+        const PoolMaps::Place window = {place.sample, (row - r) / 2, column / 2 - 1 + k};
+        if (r < size && column - 2 * window.column < size && output.contains(window)) {
+          stored_dy[k] = Access::fetch(dy, output.index_of(window, slice.column));
+          choices[k] = load<width>(choice, output.index_of(window, slice.column));
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        const int tap = r * size + column % 2 + 2 - 2 * k;
+        const Pack<width> values = Access::widen(stored_dy[k]);
+        for (int i = 0; i < width; ++i) {
+          sum[i] += choices[k][i] == tap ? values[i] : 0.0F;
+        }
       }
     }
     Access::put(dx, at, gradient(norm, sum, Access::widen(stored_x)));

@@ -17,11 +17,12 @@ template <int Width, DType Half = DType::f32>
 struct MapAccess {
   static constexpr int width = Width;
   static constexpr bool is_typed = Half != DType::f32;
-  using Stored = Pack<Width, std::conditional_t<is_typed, uint16_t, float>>;
+  // Halves stay in pairs, as they are loaded: splitting them would wait for the load too.
+  using Stored = std::conditional_t<is_typed, Pack<(Width + 1) / 2, uint32_t>, Pack<Width>>;
 
   __device__ static Stored fetch(const AnyArray& from, int64_t at) {
     if constexpr (is_typed) {
-      return load<Width>(from.as<uint16_t>(), at);
+      return *reinterpret_cast<const Stored*>(from.as<uint16_t>().at(at, Width));
     } else {
       return load<Width>(from, at);
     }
@@ -31,7 +32,7 @@ struct MapAccess {
     if constexpr (is_typed) {
       Pack<Width> values;
       for (int i = 0; i < Width; ++i) {
-        values[i] = from_bits(Half, stored[i]);
+        values[i] = from_bits(Half, static_cast<uint16_t>(stored[i / 2] >> (i % 2 * 16)));
       }
       return values;
     } else {
