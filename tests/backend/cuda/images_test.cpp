@@ -57,7 +57,7 @@ OpCase stem_case(const Shape& shape, const WindowDim& pool, bool relu, DType dty
   return finish_with_conv(builder, y);
 }
 
-OpCase residual_case(const Shape& shape, const ElementwiseFunction& relu, DType dtype) {
+OpCase masked_block_case(const Shape& shape, const ElementwiseFunction& relu, DType dtype) {
   OpCaseBuilder builder(fmt::format("a residual on {} {}", shape_text(shape), dtype_name(dtype)));
   const ValueId residual = maps_in(builder, shape, dtype);
   const ValueId sum =
@@ -101,7 +101,7 @@ BOOST_AUTO_TEST_CASE(the_stems_pool_is_inside_its_norm_unless_that_is_switched_o
 }
 
 BOOST_AUTO_TEST_CASE(a_residuals_relu_leaves_one_bit_for_each_element) {
-  const OpCase op_case = residual_case({2, 16, 3, 5}, Relu{}, DType::bf16);
+  const OpCase op_case = masked_block_case({2, 16, 3, 5}, Relu{}, DType::bf16);
   const Schedule schedule = schedule_on(*fused, op_case);
   BOOST_REQUIRE_EQUAL(count_ops(schedule, "batch_norm_grad"), 1);
   for (const Instruction& instruction : schedule.instructions) {
@@ -139,7 +139,7 @@ BOOST_AUTO_TEST_CASE(random_masked_residuals_match_the_cpu) {
   for (int trial = 0; trial < 18; ++trial) {
     const ElementwiseFunction relu =
         trial % 2 == 0 ? ElementwiseFunction(Relu{}) : ElementwiseFunction(Clip{0, 0.75F});
-    const OpCase op_case = residual_case(random_maps(random), relu, map_types[trial % 3]);
+    const OpCase op_case = masked_block_case(random_maps(random), relu, map_types[trial % 3]);
     BOOST_CHECK_EQUAL(check_against_peer(*fused, *cpu, op_case), "");
   }
 }
@@ -147,7 +147,7 @@ BOOST_AUTO_TEST_CASE(random_masked_residuals_match_the_cpu) {
 BOOST_AUTO_TEST_CASE(a_nan_reaches_its_channels_results_and_gradient_and_no_others) {
   const Shape shape = {1, 8, 4, 4};
   for (OpCase op_case : {stem_case(shape, {3, 2, 1}, true, DType::bf16),
-                         residual_case(shape, Relu{}, DType::bf16)}) {
+                         masked_block_case(shape, Relu{}, DType::bf16)}) {
     // The norm's input comes just before the seed, and the NaN goes into its first channel.
     op_case.grain.inputs.end()[-2].as<float>()[5] = NAN;
     fused->load(op_case.spec, op_case.state);
