@@ -1,6 +1,7 @@
 # make          build build/lockstep          make install PREFIX=... [DESTDIR=...]
 # make demo     install, build, train         make dist     source archive
 # make test     install, build, test          make lint     formatter check and linters
+# make check-gpu  build, then check and benchmark this machine's GPUs
 # docs/install.md lists the variables.
 
 VERSION := 0.1.0
@@ -72,7 +73,7 @@ need = CXX='$(CXX)' PYTHON='$(PYTHON)' PROTOC='$(PROTOC)' ONNX_PROTO='$(abspath 
 	scripts/build/deps.sh $(1) -- $(LIBRARY_CPPFLAGS) $(CPPFLAGS) $(filter -L%,$(LIBRARY_LIBS)) $(LDFLAGS)
 fetch_frontend = $(if $(FRONTEND_TO_FETCH),$(MAKE) cudnn-frontend,true)
 
-.PHONY: all deps demo test run-tests sanitize bench install dist clean
+.PHONY: all deps demo test run-tests sanitize bench check-gpu install dist clean
 all: $(BUILD)/lockstep
 
 deps:
@@ -108,6 +109,10 @@ sanitize:
 TORCH_PYTHON ?= python3
 bench: all
 	$(TORCH_PYTHON) scripts/bench/benchmark.py --lockstep $(BUILD)/lockstep $(BENCH_OPTIONS)
+
+# docs/gpu.md describes it. STAGES chooses some, and $OUT names the folder for the results.
+check-gpu: all
+	PYTHON=$(TORCH_PYTHON) $(TORCH_PYTHON) scripts/offline/check.py --lockstep $(BUILD)/lockstep cuda $(STAGES)
 
 install: all
 	install -D -m 755 $(BUILD)/lockstep '$(DESTDIR)$(PREFIX)/bin/lockstep'

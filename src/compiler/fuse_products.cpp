@@ -78,6 +78,10 @@ bool takes_epilogue(const Op& producer, const Epilogue& epilogue) {
   if (is_one_of<AddMoments>(epilogue.op)) {
     return is_one_of<BatchNorm>(producer) && epilogue.outputs == std::vector{1, 2};
   }
+  if (const auto* norm = std::get_if<LayerNormGrad>(&producer);
+      norm != nullptr && norm->sums_columns && epilogue.outputs == std::vector{3}) {
+    return true;
+  }
   if (is_one_of<BatchNormGrad, LayerNormGrad>(producer)) {
     return epilogue.outputs == std::vector{1} || epilogue.outputs == std::vector{2};
   }

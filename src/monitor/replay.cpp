@@ -109,8 +109,9 @@ struct TracedOp : Instruction {
     if (!is_one_of<Gather, ScatterAdd, CrossEntropy>(op)) {
       return "";
     }
-    const bool is_token = !is_one_of<CrossEntropy>(op);  // a negative label is padding
-    const int64_t rows = inputs[0].shape[is_token ? 0 : 1];
+    const auto* loss = std::get_if<CrossEntropy>(&op);
+    const bool is_token = loss == nullptr;  // a negative label is padding
+    const int64_t rows = is_token ? inputs[0].shape[0] : inputs[0].shape[1] - loss->padding;
     const auto is_bad = [&](double index) {
       return index >= double(rows) || (is_token && index < 0);
     };
@@ -190,8 +191,8 @@ class FaultTracer {
   void follow_outputs(const TracedOp& traced) {
     const bool keeps_rows = keeps_batch_axis(traced);
     for (const Operand& output : traced.outputs) {
-      if (keeps_rows &&
-          (output.shape == traced.outputs[0].shape || is_one_of<AttentionGrad>(traced.op))) {
+      if (keeps_rows && (output.shape == traced.outputs[0].shape ||
+                         is_one_of<AttentionGrad, CrossEntropy>(traced.op))) {
         batched_[output.base] = output.size();
       }
       if (const std::vector<float> values = traced.read(output); !all_finite(values)) {
@@ -351,7 +352,7 @@ std::string rows_text(const Grain& grain, const std::vector<std::string>& places
 
 Fault replay_grain(const RankContext& context, const TrainingPlan& plan, GrainRunner& runner,
                    const GrainSpan& span) {
-  const Grain grain = plan.data->read(span);
+  const Grain grain = runner.read(span);
   Program& program = runner.program(grain.shape());
   FaultTracer tracer(program.schedule(), grain);
   OriginPointer fault;

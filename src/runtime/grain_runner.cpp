@@ -63,17 +63,21 @@ bool GrainRunner::sends_bytes() const {
   return data_.info().byte_values && context_.device.info().kind != "cpu";
 }
 
+Graph GrainRunner::graph(const GrainShape& shape) const {
+  Graph graph = model_.graph(shape, mode_);
+  if (const std::optional<Tensor>& table = data_.info().byte_values; table && sends_bytes()) {
+    take_samples_as_bytes(graph, *table);
+  }
+  return graph;
+}
+
 Program& GrainRunner::program(const GrainShape& shape) {
   for (const auto& [compiled_shape, program] : programs_) {
     if (compiled_shape == shape) {
       return *program;
     }
   }
-  Graph graph = model_.graph(shape, mode_);
-  if (const std::optional<Tensor>& table = data_.info().byte_values; table && sends_bytes()) {
-    take_samples_as_bytes(graph, *table);
-  }
-  return *programs_.emplace_back(shape, context_.device.compile(std::move(graph))).second;
+  return *programs_.emplace_back(shape, context_.device.compile(graph(shape))).second;
 }
 
 Grain GrainRunner::read(const GrainSpan& span) const {

@@ -74,7 +74,7 @@ BenchResult benchmark(Session& session, const BenchOptions& options) {
   World& world = session.context().world;
   Device& device = *session.hardware().device;
   const bool is_cpu = !session.hardware().is_gpu;
-  const Grain grain = session.plan().data->read(session.plan().batches.span(0, 0));
+  const Grain grain = session.runner().read(session.plan().batches.span(0, 0));
 
   // A run's first steps also measure its gradients, so they are never timed.
   time_steps(session, warmup_steps, 0);

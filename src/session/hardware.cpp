@@ -117,6 +117,7 @@ Hardware open_hardware(World& world, const HardwareOptions& options, Precision p
   if (hardware.is_gpu) {
     CudaOptions cuda = options.cuda;
     cuda.tf32 = precision == Precision::tf32;
+    cuda.bf16 = precision == Precision::bf16;
     hardware.device = make_cuda_device(world, cuda);
   } else {
     world.together(

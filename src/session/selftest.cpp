@@ -149,11 +149,11 @@ GrainReport check_first_grain(Session& session, const SelftestOptions& selection
   const TrainingPlan& plan = session.plan();
   const Hardware& hardware = session.hardware();
   GrainCheck check = {.spec = plan.model.spec(),
-                      .grain = plan.data->read(plan.batches.span(0, 0)),
+                      .grain = session.runner().read(plan.batches.span(0, 0)),
                       .rounding = rounding_of(plan.recipe.precision),
                       .peer_threads = static_cast<int>(hardware.threads),
                       .announce = selection.announce};
-  check.graph = plan.model.graph(check.grain.shape(), Mode::train);
+  check.graph = session.runner().graph(check.grain.shape());
   ModelState state;
   hardware.device->store(state);
   fill_zero_tensors(check.spec, state);

@@ -40,9 +40,8 @@ $(DOUBLE_LIBRARY): $(DOUBLE_OBJECTS) $(BUILD)/link-flags
 	@echo "link $@"
 	@$(LINK) -shared -Wl,-soname,$(@F) -o $@ $(DOUBLE_OBJECTS) $(LIBRARY_LIBS) -lboost_context \
 		-lopenblas
-	@printf '\043include <%s>\n%s\n' cublas_v2.h 'name libcublas.so. CUBLAS_VER_MAJOR' \
-		cublasLt.h 'name libcublasLt.so. CUBLAS_VER_MAJOR' \
-		cuda_runtime_api.h 'name libnvrtc.so. CUBLAS_VER_MAJOR' \
+	@printf '\043include <%s>\n%s\n' cublasLt.h 'name libcublasLt.so. CUBLAS_VER_MAJOR' \
+		library_types.h 'name libnvrtc.so. CUBLAS_VER_MAJOR' \
 		cudnn.h 'name libcudnn.so. CUDNN_MAJOR' nccl.h 'name libnccl.so. NCCL_MAJOR' | \
 		$(CXX) $(CUDA_CPPFLAGS) $(PREPROCESS) -E -P -x c++ - | \
 		awk '$$1 == "name" { print $$2 $$3 }' | xargs -I NAME ln -sf $(@F) $(@D)/NAME
@@ -50,7 +49,9 @@ $(DOUBLE_LIBRARY): $(DOUBLE_OBJECTS) $(BUILD)/link-flags
 $(BUILD)/lockstep-double: $(MAIN_OBJECT) $(COMMON_OBJECTS) $(DOUBLE_BACK_END)
 $(BUILD)/cuda-tests: $(CUDA_TEST_OBJECTS) $(COMMON_OBJECTS) $(DOUBLE_BACK_END)
 $(BUILD)/cuda-tests: DOUBLE_LIBS = -lboost_unit_test_framework
-$(BUILD)/planted-faults: $(BUILD)/obj/double/tests/cuda_double/planted_faults.o
+$(BUILD)/planted-faults: $(BUILD)/obj/double/tests/cuda_double/planted_faults.o \
+	$(call objects,tests/cuda_double/convolution.cpp src/backend/cuda/cudnn_plan.cpp \
+		src/core/tensor.cpp)
 
 # The older kind of run path comes before LD_LIBRARY_PATH, where the real libraries may be.
 $(addprefix $(BUILD)/,lockstep-double cuda-tests planted-faults cudnn-problems): $(DOUBLE_LIBRARY)

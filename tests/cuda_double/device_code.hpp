@@ -79,6 +79,12 @@ inline unsigned long long atomicAdd(unsigned long long* address, unsigned long l
   return old;
 }
 
+inline unsigned atomicAdd(unsigned* address, unsigned value) {
+  const unsigned old = *address;
+  *address = old + value;
+  return old;
+}
+
 template <class T>
 requires std::is_integral_v<T> T atomicMax(T* address, T value) {
   const T old = *address;

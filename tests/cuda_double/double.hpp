@@ -11,6 +11,9 @@
 //                      "wrong:TEXT": work with TEXT in its name, in any case, writes no result
 //                      "hang:TEXT": such work never ends, nor does the call that waits for it
 // CUDA_DOUBLE_REPORT   a file that receives the counters at exit, as JSON
+// CUDA_DOUBLE_CUBLAS_VERSION  as cublasLtGetVersion() gives it: 130100
+// CUDA_DOUBLE_HEURISTIC       cuBLASLt's has "no-epilogues", lists only "bad-splits" where split-K
+//                             can go wrong, or returns an "error"
 
 #include <cuda_runtime_api.h>
 

@@ -1,7 +1,7 @@
 // Small CUDA programs with one mistake each: `planted-faults NAME planted` makes it, and
 // `planted-faults NAME mended` does not. A wrong result gives exit code 1.
 
-#include <cublas_v2.h>
+#include <cublasLt.h>
 #include <cudnn.h>
 #include <mpi.h>
 #include <nccl.h>
@@ -162,20 +162,29 @@ struct Program {
   }
 
   // The first 8 x 4 values, column-major, times their transpose.
-  bool multiply(int leading, bool reset_workspace) const {
-    cublasHandle_t handle = nullptr;
-    cublasCreate(&handle);
-    cublasSetStream(handle, stream);
-    cublasSetWorkspace(handle, new_floats(1024), 4096);
-    if (reset_workspace) {
-      cublasSetStream(handle, stream);
-    }
+  bool multiply(int leading, bool loses_workspace) const {
+    cublasLtHandle_t handle = nullptr;
+    cublasLtCreate(&handle);
+    cublasLtMatmulDesc_t operation = nullptr;
+    cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    const int32_t transpose = CUBLAS_OP_T;
+    cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, &transpose, 4);
+    cublasLtMatrixLayout_t a = nullptr;
+    cublasLtMatrixLayout_t b = nullptr;
+    cublasLtMatrixLayout_t d = nullptr;
+    cublasLtMatrixLayoutCreate(&a, CUDA_R_32F, 8, 4, leading);
+    cublasLtMatrixLayoutCreate(&b, CUDA_R_32F, 8, 4, 8);
+    cublasLtMatrixLayoutCreate(&d, CUDA_R_32F, 8, 8, 8);
+    cublasLtMatmulPreference_t preference = nullptr;
+    cublasLtMatmulPreferenceCreate(&preference);
+    cublasLtMatmulHeuristicResult_t best = {};
+    int found = 0;
+    cublasLtMatmulAlgoGetHeuristic(handle, operation, a, b, d, d, preference, 1, &best, &found);
     const float one = 1;
     const float zero = 0;
     float* product = new_floats(length);
-    cublasGemmEx_64(handle, CUBLAS_OP_N, CUBLAS_OP_T, 8, 8, 4, &one, values, CUDA_R_32F, leading,
-                    values, CUDA_R_32F, 8, &zero, product, CUDA_R_32F, 8, CUBLAS_COMPUTE_32F,
-                    CUBLAS_GEMM_DEFAULT);
+    cublasLtMatmul(handle, operation, &one, values, a, values, b, &zero, product, d, product, d,
+                   &best.algo, loses_workspace ? nullptr : new_floats(1024), 4096, stream);
     return fetch(product)[0] == 8 * 8 + 16 * 16 + 24 * 24;
   }
 

@@ -27,8 +27,8 @@ BOOST_AUTO_TEST_SUITE(graph)
 // Along random directions, so that every element of a gradient counts in every probe.
 BOOST_AUTO_TEST_CASE(every_derivative_matches_finite_differences) {
   constexpr double step = 1e-7;
-  RandomSequence random(1);
   for (OpCase& op_case : op_cases()) {
+    RandomSequence random(random_key(1, op_case.name));
     // A straight-through gradient is by design not its value's, but that of a sum.
     for (Node& node : op_case.graph.nodes) {
       if (op_name(node.op) == StraightThrough::info.name) {

@@ -31,6 +31,7 @@ class GrainRunner {
               const Batches& batches);
 
   int64_t grains_in_flight() const { return grains_in_flight_; }
+  Graph graph(const GrainShape& shape) const;
   Program& program(const GrainShape& shape);
   // The grain in the form that program() takes. Safe from several threads at once.
   Grain read(const GrainSpan& span) const;

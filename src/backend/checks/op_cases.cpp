@@ -161,6 +161,7 @@ std::vector<OpCase> op_cases() {
   Cases cases;
   add_matmuls(cases);
   add_conv_cases(cases);
+  add_image_cases(cases);
   add_row_cases(cases);
   add_losses(cases);
   add_elementwise_cases(cases);
@@ -171,6 +172,7 @@ std::vector<OpCase> op_cases() {
   add_sums(cases);
   add_mixed_formats(cases);
   add_wide_and_long(cases);
+  add_epilogue_cases(cases);
   return cases;
 }
 

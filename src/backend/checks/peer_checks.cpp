@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/checks/attention_cases.hpp"
 #include "backend/checks/residual_cases.hpp"
 #include "lockstep/backend/reference/reference.hpp"
 #include "lockstep/core/format.hpp"
@@ -91,10 +92,13 @@ double allowed_distance(DType dtype) {
 
 std::vector<OpCase> large_op_cases() {
   std::vector<OpCase> cases;
+  add_classifier_cases(cases);
   add_long_peer_rows(cases);
   cases.push_back(residual_case({.shape = {2, 19, 768}, .dropout = 0.1F}));
   add_large_attentions(cases);
+  add_fused_attention_cases(cases);
   add_large_searches(cases);
+  add_sums_of_ones(cases);
   return cases;
 }
 

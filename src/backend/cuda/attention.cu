@@ -157,34 +157,42 @@ class AttentionPlan {
   Rows rows(const Round& round) const { return last_axis_rows({round.count * queries_, keys_}); }
 
   // {queries, depth} x {keys, depth}' -> a square
-  void dot_products(const Context& ctx, const Round& round, const Matrices& of_queries,
-                    const Matrices& of_keys, const Operand& square) const {
+  Kernel dot_products(Setup& setup, const Round& round, const Matrices& of_queries,
+                      const Matrices& of_keys, const Operand& square) const {
+    std::vector<Kernel> strips;
     for (int64_t first = 0; first < queries_; first += strip_length_) {
       const Product product = {
           {false, true}, round.count, strip(first, queries_), depth_, first + strip(first, keys_)};
-      multiply(ctx, product, of_queries.from(first), of_keys, matrices(ctx, square).from(first));
+      strips.push_back(block_product_kernel(product, of_queries.from(first), of_keys,
+                                            matrices(square).from(first), setup));
     }
+    return in_sequence(strips);
   }
 
   // a square x {keys, depth} -> {queries, depth}
-  void sum_over_keys(const Context& ctx, const Round& round, const Operand& square,
-                     const Matrices& of_keys, const Matrices& result) const {
+  Kernel sum_over_keys(Setup& setup, const Round& round, const Operand& square,
+                       const Matrices& of_keys, const Matrices& result) const {
+    std::vector<Kernel> strips;
     for (int64_t first = 0; first < queries_; first += strip_length_) {
       const Product product = {
           {}, round.count, strip(first, queries_), first + strip(first, keys_), depth_};
-      multiply(ctx, product, matrices(ctx, square).from(first), of_keys, result.from(first));
+      strips.push_back(block_product_kernel(product, matrices(square).from(first), of_keys,
+                                            result.from(first), setup));
     }
+    return in_sequence(strips);
   }
 
   // a square' x {queries, depth} -> {keys, depth}
-  void sum_over_queries(const Context& ctx, const Round& round, const Operand& square,
-                        const Matrices& of_queries, const Matrices& result) const {
+  Kernel sum_over_queries(Setup& setup, const Round& round, const Operand& square,
+                          const Matrices& of_queries, const Matrices& result) const {
+    std::vector<Kernel> strips;
     for (int64_t first = 0; first < keys_; first += strip_length_) {
       const Product product = {
           {true, false}, round.count, strip(first, keys_), queries_ - first, depth_};
-      multiply(ctx, product, matrices(ctx, square).from(first, first), of_queries.from(first),
-               result.from(first));
+      strips.push_back(block_product_kernel(product, matrices(square).from(first, first),
+                                            of_queries.from(first), result.from(first), setup));
     }
+    return in_sequence(strips);
   }
 
   // The part of a square that a round uses.
@@ -192,7 +200,13 @@ class AttentionPlan {
     return ctx.array(square).part(0, round.count * queries_ * keys_);
   }
 
-  Scores score(const Context& ctx, const Round& round) const {
+  // Computes the products that scores() then refers to.
+  Kernel queries_times_keys(Setup& setup, const Round& round) const {
+    return dot_products(setup, round, sources.of(round, query_part), sources.of(round, key_part),
+                        products_);
+  }
+
+  Scores scores(const Context& ctx, const Round& round) const {
     Scores scores = {.op = op_,
                      .queries = queries_,
                      .strip_length = strip_length_,
@@ -206,8 +220,6 @@ class AttentionPlan {
       scores.bias_stride[axis] = extent == 1 ? 0 : stride;
       stride *= extent;
     }
-    dot_products(ctx, round, sources.of(ctx, round, query_part), sources.of(ctx, round, key_part),
-                 products_);
     return scores;
   }
 
@@ -217,9 +229,7 @@ class AttentionPlan {
  private:
   int64_t strip(int64_t first, int64_t all) const { return std::min(strip_length_, all - first); }
 
-  Matrices matrices(const Context& ctx, const Operand& square) const {
-    return {ctx.array(square), keys_, queries_ * keys_};
-  }
+  Matrices matrices(const Operand& square) const { return {square, keys_, queries_ * keys_}; }
 
   Attention op_;
   size_t bias_input_;
@@ -238,17 +248,22 @@ Kernel plain_attention(const Attention& op, Setup& setup) {
   const AttentionPlan plan(op, 0, setup);
   const Heads y(setup.out(0), plan.result_columns(), plan.dtype, setup);
   const Operand weights = plan.square(plan.dtype, setup);
-  const auto enqueue = [=](const Context& ctx) {
+  std::vector<Kernel> steps;
+  for (const Round& round : plan.rounds()) {
+    const auto softmax = [=, rows = plan.rows(round)](const Context& ctx) {
+      LAUNCH_ON(attention_softmax, ctx.stream, rows, plan.scores(ctx, round),
+                plan.used(ctx, round, weights), ctx.out(1));
+    };
+    steps.push_back(plan.queries_times_keys(setup, round));
+    steps.push_back({softmax});
+    steps.push_back(
+        plan.sum_over_keys(setup, round, weights, plan.sources.of(round, value_part), y.of(round)));
+  }
+  const auto enqueue = [=, rounds = in_sequence(steps)](const Context& ctx) {
     for (const Heads& source : plan.sources.arrays()) {
       source.split(ctx);
     }
-    for (const Round& round : plan.rounds()) {
-      const Rows rows = plan.rows(round);
-      LAUNCH_ON(attention_softmax, ctx.stream, rows, plan.score(ctx, round),
-                plan.used(ctx, round, weights), ctx.out(1));
-      plan.sum_over_keys(ctx, round, weights, plan.sources.of(ctx, round, value_part),
-                         y.of(ctx, round));
-    }
+    rounds.enqueue(ctx);
     y.merge(ctx);
   };
   return {enqueue, true};
@@ -263,23 +278,31 @@ Kernel plain_attention_grad(const AttentionGrad& op, Setup& setup) {
   const Operand dweights = plan.square(DType::f32, setup);
   const Operand weights = plan.square(plan.dtype, setup);
   const Operand dscores = plan.square(plan.dtype, setup);
-  const auto enqueue = [=](const Context& ctx) {
+  std::vector<Kernel> steps;
+  for (const Round& round : plan.rounds()) {
+    const auto source = [&](Part part) { return plan.sources.of(round, part); };
+    const auto gradient = [&](Part part) { return gradients.of(round, part); };
+    const auto softmax_grad = [=, rows = plan.rows(round)](const Context& ctx) {
+      LAUNCH_ON(attention_softmax_grad, ctx.stream, rows, plan.scores(ctx, round), ctx.in(2),
+                plan.used(ctx, round, dweights), plan.used(ctx, round, weights),
+                plan.used(ctx, round, dscores));
+    };
+    steps.push_back(plan.dot_products(setup, round, dy.of(round), source(value_part), dweights));
+    steps.push_back(plan.queries_times_keys(setup, round));
+    steps.push_back({softmax_grad});
+    steps.push_back(
+        plan.sum_over_keys(setup, round, dscores, source(key_part), gradient(query_part)));
+    steps.push_back(
+        plan.sum_over_queries(setup, round, dscores, source(query_part), gradient(key_part)));
+    steps.push_back(
+        plan.sum_over_queries(setup, round, weights, dy.of(round), gradient(value_part)));
+  }
+  const auto enqueue = [=, rounds = in_sequence(steps)](const Context& ctx) {
     for (const Heads& source : plan.sources.arrays()) {
       source.split(ctx);
     }
     dy.split(ctx);
-    for (const Round& round : plan.rounds()) {
-      const auto source = [&](Part part) { return plan.sources.of(ctx, round, part); };
-      const auto gradient = [&](Part part) { return gradients.of(ctx, round, part); };
-      const Rows rows = plan.rows(round);
-      plan.dot_products(ctx, round, dy.of(ctx, round), source(value_part), dweights);
-      LAUNCH_ON(attention_softmax_grad, ctx.stream, rows, plan.score(ctx, round), ctx.in(2),
-                plan.used(ctx, round, dweights), plan.used(ctx, round, weights),
-                plan.used(ctx, round, dscores));
-      plan.sum_over_keys(ctx, round, dscores, source(key_part), gradient(query_part));
-      plan.sum_over_queries(ctx, round, dscores, source(query_part), gradient(key_part));
-      plan.sum_over_queries(ctx, round, weights, dy.of(ctx, round), gradient(value_part));
-    }
+    rounds.enqueue(ctx);
     for (const Heads& array : gradients.arrays()) {
       array.merge(ctx);
     }

@@ -33,10 +33,9 @@ class Heads {
   // Sums each group's matrices, in order.
   void merge(const Context& ctx) const;
 
-  Matrices of(const Context& ctx, const Round& round) const {
+  Matrices of(const Round& round) const {
     const int64_t matrix = original_.shape[1] * columns_.depth;
-    return {ctx.array(split_).part(round.first * matrix, round.count * matrix), columns_.depth,
-            matrix};
+    return {split_, columns_.depth, matrix, round.first * matrix};
   }
 
  private:
@@ -57,9 +56,7 @@ class Triple {
 
   const std::vector<Heads>& arrays() const { return arrays_; }
 
-  Matrices of(const Context& ctx, const Round& round, Part part) const {
-    return arrays_[part].of(ctx, round);
-  }
+  Matrices of(const Round& round, Part part) const { return arrays_[part].of(round); }
 
  private:
   std::vector<Heads> arrays_;

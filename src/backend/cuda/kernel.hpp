@@ -12,11 +12,11 @@
 #include "backend/cuda/runtime.hpp"
 #include "lockstep/backend/cuda/cuda.hpp"
 
-struct cublasContext;
 struct cudnnContext;
 
 namespace lockstep::cuda {
 
+class CublasPlanner;
 class CudnnPlanner;
 class ResidentState;
 
@@ -44,11 +44,15 @@ struct Context {
   SharedArrays shared;
   const GrainConstants* grain;
   StatsScope stats;
-  bool tf32;
   std::byte* arena;
   const Stream& stream;
-  cublasContext* cublas;
+  void* cublas_workspace;
   cudnnContext* cudnn;
+
+  // For a kernel that runs another op's kernel as one of its steps.
+  Context for_instruction(const Instruction& step) const {
+    return {step, shared, grain, stats, arena, stream, cublas_workspace, cudnn};
+  }
 
   AnyArray array(const Operand& operand) const { return locate(operand, arena, shared); }
 
@@ -72,11 +76,16 @@ struct Setup {
   ResidentState& state;
   CudnnPlanner& planner;
   cudnnContext* cudnn;
-  cublasContext* cublas;
+  CublasPlanner& cublas;
   bool tf32;
   FastPaths paths;
   int64_t end_of_scratch;              // starts at the end of the arena
   std::vector<KernelPlan> plans = {};  // a kernel adds one for each library problem and fallback
+
+  // As in Context. The caller takes over the step's plans and its end of the scratch.
+  Setup for_instruction(const Instruction& step) const {
+    return {step, state, planner, cudnn, cublas, tf32, paths, end_of_scratch};
+  }
 
   const Operand& in(size_t i) const { return instruction.inputs[i]; }
   const Operand& out(size_t i) const { return instruction.outputs[i]; }

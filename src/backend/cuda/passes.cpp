@@ -3,6 +3,10 @@
 
 #include "backend/cuda/program.hpp"
 
+#include "backend/cuda/fuse_classifier.hpp"
+#include "backend/cuda/fuse_products.hpp"
+#include "backend/cuda/fused_layer_norm.hpp"
+#include "backend/cuda/padding.hpp"
 #include "lockstep/compiler/passes.hpp"
 #include "lockstep/compiler/rewrite.hpp"
 
@@ -88,13 +92,26 @@ void accumulate_filter_gradients_directly(Graph& graph) {
 std::vector<Pass> passes_for(const FastPaths& paths) {
   const std::pair<Pass, bool> all[] = {
       {fuse_norm_residual, paths.norms},
+      {save_relu_masks, paths.norms},
       {fuse_norm_relu, paths.norms},
+      {fuse_norm_pool_with_choice, paths.norms},
       {autocast, true},
       {fuse_embedding_gradient, true},
+      {fuse_tied_embedding_gradient, paths.classifier},
+      {pad_products, paths.padding},
+      {fuse_classifier, paths.classifier},
+      {fuse_matmul_bias, paths.epilogues},
+      {cast_matmul_biases, paths.epilogues},
+      {fuse_matmul_gelu, paths.epilogues},
+      {fuse_matmul_gelu_gradient, paths.epilogues},
+      {fuse_matmul_bias_gradient, paths.epilogues},
       {assign_strides, true},
+      {read_padded_rows_in_place, paths.padding},
+      {fuse_lookup_copy, true},
       {share_weight_casts, true},
       {share_channels_last_filters, true},
       {accumulate_filter_gradients_directly, true},
+      {fuse_layer_norms, paths.norms},
       {fuse_epilogues, true},
   };
   std::vector<Pass> passes;

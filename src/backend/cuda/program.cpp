@@ -27,6 +27,7 @@ CudaProgram::CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays
       segment_edges_(reducer.bucket_ends(schedule_)) {
   segment_edges_.back() = schedule_.instructions.size();
   segment_edges_.insert(segment_edges_.begin(), 0);
+  shared.state->require_room_for_copies(schedule_);
   int64_t bytes = schedule_.arena_bytes;
   for (const Instruction& instruction : schedule_.instructions) {
     for (const Operand& input : instruction.inputs) {
@@ -36,7 +37,7 @@ CudaProgram::CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays
                    .state = *shared.state,
                    .planner = planner,
                    .cudnn = workers.all().front().cudnn,
-                   .cublas = workers.all().front().cublas,
+                   .cublas = workers.cublas(),
                    .tf32 = options.tf32,
                    .paths = options.paths,
                    .end_of_scratch = schedule_.arena_bytes};
@@ -71,10 +72,9 @@ void CudaProgram::enqueue(size_t instruction, const Worker& worker, StatsScope s
                        .shared = shared_,
                        .grain = worker.memory.as<GrainConstants>(),
                        .stats = stats,
-                       .tf32 = options_.tf32,
                        .arena = arena_of(worker),
                        .stream = worker.stream,
-                       .cublas = worker.cublas,
+                       .cublas_workspace = worker.cublas_workspace.as(),
                        .cudnn = worker.cudnn};
   try {
     kernels_[instruction].enqueue(ctx);

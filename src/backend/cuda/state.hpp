@@ -26,6 +26,8 @@ class ResidentState {
   void keep_copy_for(const Operand& operand);
   AnyArray locate(const Operand& operand) const;
 
+  float* parameters() const { return parameters_.as<float>(); }
+
   void store(ModelState& state) const;
   void replace(const ModelState& state);
   // Only puts work on the stream.

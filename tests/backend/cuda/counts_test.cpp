@@ -31,7 +31,7 @@ struct CountingGpu {
 
   // Of the second step: the first also captures the graphs.
   Counters count_step(Recipe recipe, Precision precision) {
-    recipe.data.path = "synthetic";
+    recipe.data.path = synthetic_bytes;
     recipe.data.synthetic_samples = 2 * recipe.batch;
     recipe.precision = precision;
     recipe.steps = 2;
@@ -92,7 +92,8 @@ BOOST_AUTO_TEST_CASE(resnet50) {
   const Counters fp32 = count_step(recipe, Precision::fp32);
   const Counters bf16 = count_step(recipe, Precision::bf16);
   BOOST_CHECK_LT(bf16.bytes_on_device, fp32.bytes_on_device * 6 / 10);
-  BOOST_CHECK_LT(bf16.bytes_on_device, 48 * gibibyte);
+  BOOST_CHECK_LT(bf16.bytes_on_device, 44 * gibibyte);
+  BOOST_CHECK_LT(bf16.bytes_to_device, 20 << 20);
   BOOST_CHECK_LT(bf16.kernels, 1650);
 }
 

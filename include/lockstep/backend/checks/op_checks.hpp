@@ -75,13 +75,28 @@ std::string check_against_peer(Device& device, Device& peer, OpCase op_case);
 // The parts of op_cases().
 using Cases = std::vector<OpCase>;
 
+// The patterns that a GPU fuses into a matrix product's epilogue.
+void add_epilogue_cases(Cases& cases);
+
+// Two linear layers on `terms` rows of ones. Their gradients count the rows, and are compared
+// exactly in every precision, so a product that loses one term of its sum fails.
+OpCase sums_of_ones(int64_t terms);
+// A part of large_op_cases(): sums_of_ones() at the lengths that cuBLAS's split-K fault needs.
+void add_sums_of_ones(Cases& cases);
+
 // Convolutions, pools and batch norms.
 void add_conv_cases(Cases& cases);
+
+// Samples of bytes, and the fused norms on maps whose channels come in packs of 8.
+void add_image_cases(Cases& cases);
 
 // Every element-wise function, and the ops that take integers and Booleans.
 void add_elementwise_cases(Cases& cases);
 
 // Linear layers, embeddings, long broadcasts, layer norm, softmax, attention and NearestCode.
 void add_row_cases(Cases& cases);
+
+// A part of large_op_cases(): odd sizes, losses with their gradients, and a tied embedding.
+void add_classifier_cases(Cases& cases);
 
 }  // namespace lockstep
