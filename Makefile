@@ -46,7 +46,7 @@ HOT_SOURCES := $(wildcard src/backend/cpu/*.cpp) src/formats/decode.cpp \
 	$(wildcard src/data/image/*.cpp)
 # Code that runs at start-up, or for microseconds a step. Optimising it less shortens the build.
 COLD_MODULES := backend/checks backend/reference backend/reference/ops cli compiler config graph \
-	graph/ops import/onnx models optim report session
+	graph/ops import import/aten import/onnx models optim report session
 
 # Most of a compiler's time goes into headers, so a folder's other files are compiled as one unit.
 # UNITY=0 compiles each alone: slower from the start, and quicker after a small change.

@@ -40,6 +40,7 @@ $(BUILD)/loader-bench: $(call objects,tests/bench/loader_bench.cpp $(DATA_SOURCE
 include tests/fuzz/build.mk
 include tests/faults/build.mk
 include tests/import/onnx/build.mk
+include tests/import/aten/build.mk
 
 $(BUILD)/ring-bench: $(call objects,tests/comm/ring_bench.cpp $(wildcard src/core/*.cpp src/comm/*.cpp))
 	@echo "link $@"

@@ -10,7 +10,7 @@ namespace lockstep {
 namespace {
 
 bool is_same_architecture(const ModelRecipe& trained, const ModelRecipe& recipe) {
-  return !recipe.is_onnx() && lower_case(trained.name) == lower_case(recipe.name);
+  return !recipe.is_file() && lower_case(trained.name) == lower_case(recipe.name);
 }
 
 void take_unstated(const std::vector<std::string>& options, Recipe trained, Recipe& recipe) {
@@ -55,7 +55,7 @@ Schema inherited_schema(const WeightDescription& weights, const Recipe& recipe) 
   const ModelRecipe& model = recipe.model;
   const bool has_other_loss = weights.recipe.model.loss != model.loss;
   if (has_other_loss && model.loss == Loss::cross_entropy && !model.replace_head &&
-      model.classes == 0 && !model.is_onnx() && !weights.recipe.model.is_onnx()) {
+      model.classes == 0 && !model.is_file() && !weights.recipe.model.is_file()) {
     Recipe trained = weights.recipe;
     refuse(
         "the weights of {0} were trained with --loss {1}; give --loss {1}, or for classes "

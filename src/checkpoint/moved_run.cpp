@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 std::vector<std::string*> input_paths(Recipe& recipe) {
   std::vector<std::string*> paths = {&recipe.data.path, &recipe.model.init_from,
                                      &recipe.model.text.tokenizer};
-  if (recipe.model.is_onnx()) {
+  if (recipe.model.is_file()) {
     paths.push_back(&recipe.model.name);
   }
   return paths;

@@ -25,8 +25,8 @@ bool changes_shapes(std::string_view option) {
 
 std::vector<RecipeChange> changes_between(const RunRecord& stored, const RunRecord& next) {
   std::vector<RecipeChange> changes = recipe_changes(stored.recipe, next.recipe);
-  // An ONNX file may move. Its content is compared instead.
-  if (stored.recipe.model.is_onnx() && next.recipe.model.is_onnx()) {
+  // A model's file may move. Its content is compared instead.
+  if (stored.recipe.model.is_file() && next.recipe.model.is_file()) {
     std::erase_if(changes, [](const RecipeChange& change) { return change.name == "model"; });
     if (stored.assets != next.assets) {
       changes.push_back({"model", "the graph and weights that the run began with",

@@ -70,7 +70,7 @@ WeightDescription describe_safetensors(const std::string& path, const ModelRecip
   if (auto noted = parse_weight_notes(read_safetensors_metadata(path), path)) {
     return std::move(*noted);
   }
-  return recipe.is_onnx() ? WeightDescription() : read_pretrained_config(path, recipe);
+  return recipe.is_file() ? WeightDescription() : read_pretrained_config(path, recipe);
 }
 
 }  // namespace

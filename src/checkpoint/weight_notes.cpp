@@ -61,8 +61,9 @@ Setting recipe_setting(Recipe& recipe, const std::string& name) {
 
 WeightNotes weight_notes(const RunRecord& record) {
   Recipe recipe = record.recipe;
-  if (recipe.model.is_onnx()) {
-    recipe.model.name = "FILE.onnx";  // an export is shared, so it holds no path
+  if (recipe.model.is_file()) {
+    // An export is shared, so it holds no path.
+    recipe.model.name = recipe.model.is_onnx() ? "FILE.onnx" : "FILE.lockstep";
   }
   WeightNotes notes = {{note_key("schema"), schema_json(record.schema)}};
   for (const Setting& setting : noted_settings(recipe)) {

@@ -158,7 +158,7 @@ std::vector<CommandLine::Assignment> CommandLine::read_recipe(const std::string&
       refuse("{}{}", origin, unknown_option(line.name));
     }
     const bool is_input = setting->value_name == "PATH" || setting->value_name == "FILE" ||
-                          (line.name == "model" && ModelRecipe{.name = line.value}.is_onnx());
+                          (line.name == "model" && ModelRecipe{.name = line.value}.is_file());
     assignments.push_back(
         {line.name,
          is_input ? with_absolute_paths(line.value, fs::path(path).parent_path()) : line.value,

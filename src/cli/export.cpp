@@ -5,6 +5,7 @@
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/safetensors.hpp"
+#include "lockstep/import/aten/captured.hpp"
 #include "lockstep/import/onnx/onnx.hpp"
 #include "lockstep/models/registry.hpp"
 #include "lockstep/report/json.hpp"
@@ -45,11 +46,11 @@ ExitCode run_export(const Invocation& invocation) {
          overwrite_setting(overwrite), json_setting(json)}}});
   const Checkpoint checkpoint = open_run_and_warn(line.operands()[0]);
   const RunRecord& record = checkpoint.record;
-  const bool is_imported = record.recipe.model.is_onnx();
+  const ModelRecipe& model = record.recipe.model;
   const bool writes_onnx = lower_case(out).ends_with(".onnx");
   check_output(out, OutputKind::weights, overwrite, inputs_of_run(record, line.operands()[0]));
   for (const std::string ending : {".onnx", ".h5", ".pt", ".pth"}) {
-    if (lower_case(out).ends_with(ending) && !(writes_onnx && is_imported)) {
+    if (lower_case(out).ends_with(ending) && !(writes_onnx && model.is_onnx())) {
       refuse("export writes safetensors, not {}{}; give --out a name that ends in .safetensors",
              ending, writes_onnx ? ", unless the model came from an ONNX file" : "");
     }
@@ -61,7 +62,10 @@ ExitCode run_export(const Invocation& invocation) {
   if (writes_onnx) {
     signature = write_onnx(out, record.recipe, record.schema, record.assets, tensors);
   } else {
-    const auto buffers = is_imported ? onnx_buffers(record.assets) : std::vector<NamedTensor>();
+    std::vector<NamedTensor> buffers;
+    if (model.is_file()) {
+      buffers = (model.is_onnx() ? onnx_buffers : captured_buffers)(record.assets);
+    }
     complete_state_dict(record, buffers, tensors);
     WeightNotes metadata = weight_notes(record);
     metadata["format"] = "pt";

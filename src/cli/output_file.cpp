@@ -75,7 +75,7 @@ bool is_earlier_output(const std::string& path, OutputKind kind) {
 void add_inputs(const Recipe& recipe, const std::string& validation_data,
                 std::vector<std::string>& inputs) {
   const ModelRecipe& model = recipe.model;
-  inputs.insert(inputs.end(), {model.text.tokenizer, model.is_onnx() ? model.name : ""});
+  inputs.insert(inputs.end(), {model.text.tokenizer, model.is_file() ? model.name : ""});
   if (!model.init_from.empty()) {
     inputs.insert(inputs.end(), {model.init_from, model.init_from + "/model.safetensors"});
   }

@@ -102,6 +102,10 @@ std::vector<Setting> architecture_settings(ModelRecipe& recipe) {
   return all;
 }
 
+bool ModelRecipe::is_captured() const {
+  return lower_case(name).ends_with(".lockstep");
+}
+
 bool ModelRecipe::is_onnx() const {
   return lower_case(name).ends_with(".onnx");
 }

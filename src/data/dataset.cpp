@@ -235,6 +235,7 @@ std::unique_ptr<Dataset> open_dataset(const DataRequest& request) {
   }
   switch (request.samples) {
     case SampleKind::arrays:
+    case SampleKind::fields:
       break;
     case SampleKind::class_sequences:
       return data::open_class_sequences(request);

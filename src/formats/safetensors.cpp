@@ -1,5 +1,7 @@
 #include "lockstep/formats/safetensors.hpp"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
@@ -10,7 +12,6 @@
 #include "lockstep/formats/atomic_file.hpp"
 #include "lockstep/formats/decode.hpp"
 #include "lockstep/formats/encoding.hpp"
-#include "lockstep/formats/input_file.hpp"
 
 // The file is a 64-bit header length, a JSON header, and the tensors' bytes, all little-endian.
 
@@ -27,13 +28,7 @@ constexpr const char* metadata_key = "__metadata__";
 constexpr std::string_view type_names[] = {"BOOL", "U8",  "U16", "U32",  "U64", "I8", "I16",
                                            "I32",  "I64", "F16", "BF16", "F32", "F64"};
 
-struct Entry {
-  std::string name;
-  DType dtype = DType::f32;
-  Shape shape;
-  int64_t begin = 0;  // within the bytes that follow the header
-  int64_t end = 0;
-};
+using Entry = SafetensorsFile::Entry;
 
 // The header's length, or 0 for another kind of file.
 int64_t header_length(const InputFile& file) {
@@ -79,7 +74,7 @@ Entry parse_entry(const std::string& name, const json& fields, const std::string
   if (overflows || offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
     refuse("{} has offsets that do not fit its shape", place);
   }
-  return {name, type, shape, offsets[0], offsets[1]};
+  return {type, shape, offsets[0], offsets[1]};
 }
 
 json read_json_header(const InputFile& file, const std::string& path) {
@@ -104,19 +99,34 @@ json read_json_header(const InputFile& file, const std::string& path) {
 }
 
 // Refusing overlaps keeps the memory that is allocated in proportion to the file's size.
-void check_offsets(std::vector<Entry> entries, int64_t data_bytes, const std::string& path) {
-  std::ranges::sort(entries, {},
-                    [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
-  int64_t used = 0;
-  for (const Entry& entry : entries) {
-    if (entry.end > data_bytes) {
-      refuse("{} is truncated: tensor {} ends after the file does", path, excerpt(entry.name));
-    }
-    if (entry.begin < used) {
-      refuse("{} is damaged: tensor {} overlaps another", path, excerpt(entry.name));
-    }
-    used = entry.end;
+void check_offsets(const std::map<std::string, Entry>& entries, int64_t data_bytes,
+                   const std::string& path) {
+  std::vector<std::tuple<int64_t, int64_t, std::string>> ranges;
+  ranges.reserve(entries.size());
+  for (const auto& [name, entry] : entries) {
+    ranges.emplace_back(entry.begin, entry.end, name);
   }
+  std::ranges::sort(ranges);
+  int64_t used = 0;
+  for (const auto& [begin, end, name] : ranges) {
+    if (end > data_bytes) {
+      refuse("{} is truncated: tensor {} ends after the file does", path, excerpt(name));
+    }
+    if (begin < used) {
+      refuse("{} is damaged: tensor {} overlaps another", path, excerpt(name));
+    }
+    used = end;
+  }
+}
+
+std::map<std::string, std::string> text_entries(const json& stored) {
+  std::map<std::string, std::string> metadata;
+  for (auto item = stored.begin(); stored.is_object() && item != stored.end(); ++item) {
+    if (item->is_string()) {
+      metadata[item.key()] = item->get<std::string>();
+    }
+  }
+  return metadata;
 }
 
 }  // namespace
@@ -126,43 +136,52 @@ bool is_safetensors(const std::string& path) {
   return std::filesystem::is_regular_file(path, ignored) && header_length(InputFile(path)) > 0;
 }
 
-std::vector<NamedTensor> read_safetensors(const std::string& path) {
-  const InputFile file(path);
-  json header = read_json_header(file, path);
+SafetensorsFile::SafetensorsFile(const std::string& path)
+    : path_(path), file_(path), data_start_(length_bytes + header_length(file_)) {
+  json header = read_json_header(file_, path);
+  metadata_ = text_entries(header[metadata_key]);
   header.erase(metadata_key);
-  std::vector<Entry> entries;
   for (const auto& [name, fields] : header.get_ref<json::object_t&>()) {
-    entries.push_back(parse_entry(name, fields, path));
+    entries_[name] = parse_entry(name, fields, path);
   }
-  const int64_t data_start = length_bytes + header_length(file);
-  check_offsets(entries, file.size() - data_start, path);
+  check_offsets(entries_, file_.size() - data_start_, path);
+}
 
+const Entry& SafetensorsFile::entry(const std::string& name) const {
+  if (!entries_.contains(name)) {
+    refuse("{} lacks the tensor {}", path_, excerpt(name));
+  }
+  return entries_.at(name);
+}
+
+Tensor SafetensorsFile::read(const std::string& name, uint32_t* crc) const {
+  const auto& [dtype, shape, begin, end] = entry(name);
+  std::vector<std::byte> stored(end - begin);
+  file_.read(data_start_ + begin, stored);
+  if (crc != nullptr) {
+    *crc = crc32_z(0, reinterpret_cast<const Bytef*>(stored.data()), stored.size());
+  }
+  Tensor tensor = Tensor::zeros(is_float(dtype) ? DType::f32 : DType::i64, shape);
+  if (is_float(dtype)) {
+    decode(dtype, stored.data(), tensor.as<float>());
+  } else {
+    decode(dtype, stored.data(), tensor.as<int64_t>());
+  }
+  return tensor;
+}
+
+std::vector<NamedTensor> read_safetensors(const std::string& path) {
+  const SafetensorsFile file(path);
   std::vector<NamedTensor> tensors;
-  std::vector<std::byte> stored;
-  for (const Entry& entry : entries) {
-    stored.resize(entry.end - entry.begin);
-    file.read(data_start + entry.begin, stored);
-    Tensor tensor = Tensor::zeros(is_float(entry.dtype) ? DType::f32 : DType::i64, entry.shape);
-    if (is_float(entry.dtype)) {
-      decode(entry.dtype, stored.data(), tensor.as<float>());
-    } else {
-      decode(entry.dtype, stored.data(), tensor.as<int64_t>());
-    }
-    tensors.push_back({entry.name, std::move(tensor)});
+  for (const auto& [name, entry] : file.entries()) {
+    Tensor tensor = file.read(name);
+    tensors.push_back({name, std::move(tensor)});
   }
   return tensors;
 }
 
 std::map<std::string, std::string> read_safetensors_metadata(const std::string& path) {
-  json header = read_json_header(InputFile(path), path);
-  const json& stored = header[metadata_key];
-  std::map<std::string, std::string> metadata;
-  for (auto item = stored.begin(); stored.is_object() && item != stored.end(); ++item) {
-    if (item->is_string()) {
-      metadata[item.key()] = item->get<std::string>();
-    }
-  }
-  return metadata;
+  return text_entries(read_json_header(InputFile(path), path)[metadata_key]);
 }
 
 void write_safetensors(const std::string& path, const std::vector<TensorView>& tensors,

@@ -73,6 +73,25 @@ OpFacts Graph::facts(const Node& node) const {
   return facts_of(node.op, std::move(types), node.layer);
 }
 
+void remove_dead_nodes(Graph& graph, const std::vector<ValueId>& results) {
+  std::vector<bool> is_used(graph.values.size());
+  for (const ValueId id : results) {
+    is_used[id] = true;
+  }
+  std::vector<Node> kept;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (node->outputs.empty() ||
+        std::ranges::any_of(node->outputs, [&](ValueId id) { return bool(is_used[id]); })) {
+      for (const ValueId id : node->inputs) {
+        is_used[id] = true;
+      }
+      kept.push_back(std::move(*node));
+    }
+  }
+  std::ranges::reverse(kept);
+  graph.nodes = std::move(kept);
+}
+
 double count_flops(const Graph& graph) {
   double flops = 0;
   for (const Node& node : graph.nodes) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lockstep/core/error.hpp"
+#include "lockstep/import/aten/captured.hpp"
 #include "lockstep/import/onnx/onnx.hpp"
 #include "models/architectures.hpp"
 
@@ -10,20 +11,20 @@ namespace lockstep {
 namespace {
 
 const Architecture& architecture_of(const ModelRecipe& recipe) {
-  static const Architecture imported = onnx_architecture();
+  static const Architecture onnx = onnx_architecture();
+  static const Architecture captured = captured_architecture();
   static const std::vector<Architecture> built_in = {
       mlp_architecture(),      cnn_architecture(),         mobilenet_architecture(),
       resnet_architecture(20), resnet_architecture(18),    resnet_architecture(50),
       gpt_architecture(),      transformer_architecture(), bruno_architecture(),
   };
-  if (recipe.is_onnx()) {
-    return imported;
+  if (recipe.is_file()) {
+    return recipe.is_onnx() ? onnx : captured;
   }
   std::vector<std::string> names(built_in.size());
   std::ranges::transform(built_in, names.begin(), &Architecture::name);
-  names.emplace_back("FILE.onnx");
-  const size_t index = parse_choice("model", recipe.name, names);
-  return index < built_in.size() ? built_in[index] : imported;
+  names.insert(names.end(), {"FILE.lockstep", "FILE.onnx"});
+  return built_in.at(parse_choice("model", recipe.name, names));
 }
 
 }  // namespace
@@ -34,7 +35,7 @@ Model make_model(const Recipe& recipe, SampleShapes shapes, Assets assets) {
 
 void resolve_model(ModelRecipe& recipe) {
   const Architecture& architecture = architecture_of(recipe);
-  if (!recipe.is_onnx()) {
+  if (!recipe.is_file()) {
     recipe.name = architecture.name;
     if (recipe.loss == Loss::output) {
       refuse("--loss output is for an ONNX graph that computes its own loss, not for {}",

@@ -1,5 +1,7 @@
 // The loss, and the backward pass that starts from it.
 
+#include <algorithm>
+
 #include "lockstep/core/error.hpp"
 #include "lockstep/nn/net.hpp"
 
@@ -70,6 +72,13 @@ void Net::add_recipe_loss(ValueId output) {
   graph.keeps_fp32 = false;
 }
 
+void Net::add_gradient(const std::string& parameter, ValueId gradient) {
+  const auto found = std::ranges::find(spec.parameters, parameter, &TensorSpec::name);
+  layer = parameter;
+  add_node(AddGradient{static_cast<int>(found - spec.parameters.begin()), found->offset},
+           {with_gradient_factor(*this, parameter, gradient)});
+}
+
 void Net::add_backward() {
   layer = "loss";
   ValueId loss = loss_terms_.at(0);
@@ -86,9 +95,7 @@ void Net::add_backward() {
     leaves.push_back(tensors_.at(leaf.name));
   }
   differentiate(graph, loss, seed, leaves, [&](int index, ValueId gradient) {
-    const TensorSpec& leaf = spec.parameters[index];
-    layer = leaf.name;
-    add_node(AddGradient{index, leaf.offset}, {with_gradient_factor(*this, leaf.name, gradient)});
+    add_gradient(spec.parameters[index].name, gradient);
   });
 }
 

@@ -11,9 +11,6 @@
 namespace lockstep {
 namespace {
 
-// The spec does not depend on the grain, so builds that need only the spec use a small one.
-const GrainShape small_grain = {2};
-
 void require_match(const ModelSpec& spec, const std::string& option, const std::string& pattern) {
   std::vector<std::string> names;
   for (const TensorSpec& parameter : spec.parameters) {
@@ -59,7 +56,7 @@ Model::Model(const Architecture& architecture, Recipe recipe, SampleShapes shape
       recipe_(std::move(recipe)),
       shapes_(std::move(shapes)),
       assets_(std::move(assets)) {
-  Net net(*this, small_grain, Mode::train);
+  Net net(*this, {architecture_->small_grain}, Mode::train);
   net.add_forward(*architecture_);
   spec_ = std::move(net.spec);
   traits_ = std::move(net.traits);
@@ -82,7 +79,7 @@ Graph Model::graph(const GrainShape& grain, Mode mode) const {
   } else if (mode != Mode::evaluate) {
     outputs.insert(outputs.end(), net.extra_outputs.begin(), net.extra_outputs.end());
   }
-  if (mode == Mode::train) {
+  if (mode == Mode::train && !net.has_own_gradients) {
     net.add_backward();
   }
   net.graph.outputs = outputs;
@@ -90,7 +87,7 @@ Graph Model::graph(const GrainShape& grain, Mode mode) const {
 }
 
 Shape Model::prediction_shape() const {
-  const Graph prediction = graph(small_grain, Mode::predict);
+  const Graph prediction = graph({architecture_->small_grain}, Mode::predict);
   const Shape shape = prediction.shape(prediction.outputs[0]);
   return {shape.begin() + 1, shape.end()};
 }
@@ -105,7 +102,7 @@ std::vector<Metric> Model::metrics(std::span<const double> totals) const {
 }
 
 ModelState Model::initial_state() const {
-  Net net(*this, small_grain, Mode::train);
+  Net net(*this, {architecture_->small_grain}, Mode::train);
   net.add_forward(*architecture_);
   const auto fill = [&](const std::vector<TensorSpec>& tensors, int64_t floats) {
     std::vector<float> values(floats);

@@ -18,6 +18,7 @@ DataRequest request_for(const Recipe& recipe, const Assets& assets, DataUse use)
           .input_shape = needs.input_shape,
           .extra_inputs = needs.extra_inputs,
           .input_name = needs.input_name,
+          .fields = needs.fields,
           .assets = assets,
           .samples = needs.samples,
           .text = recipe.model.text,

@@ -8,6 +8,7 @@
 #include "lockstep/checkpoint/moved_run.hpp"
 #include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/checkpoint/state.hpp"
+#include "lockstep/import/aten/captured.hpp"
 #include "lockstep/models/registry.hpp"
 #include "lockstep/report/logs.hpp"
 #include "lockstep/session/session.hpp"
@@ -77,7 +78,7 @@ void check_ranks_agree(World& world, const TrainingPlan& plan, const std::string
   for (const OptionValue& option : recipe_values(plan.recipe)) {
     const bool is_path = only_locates_data(option.name) || option.name == "init-from" ||
                          option.name == "tokenizer" ||
-                         (option.name == "model" && plan.recipe.model.is_onnx());
+                         (option.name == "model" && plan.recipe.model.is_file());
     inputs += is_path ? "" : option.value + "\n";
   }
   for (const auto& [name, bytes] : plan.model.assets()) {
@@ -130,6 +131,9 @@ void calibrate(const RankContext& context, const TrainingPlan& plan,
 }  // namespace
 
 int64_t complete_recipe(Recipe& recipe, const Layout& layout) {
+  if (recipe.grain == 0 && recipe.model.is_captured()) {
+    recipe.grain = captured_grain(recipe.model.name);
+  }
   resolve_batch(recipe, layout);
   resolve(recipe);
   resolve_model(recipe.model);
@@ -142,7 +146,7 @@ int64_t complete_recipe(Recipe& recipe, const Layout& layout) {
   recipe.data.path = with_absolute_paths(recipe.data.path);
   make_absolute(recipe.model.init_from);
   make_absolute(recipe.model.text.tokenizer);
-  if (recipe.model.is_onnx()) {
+  if (recipe.model.is_file()) {
     make_absolute(recipe.model.name);
   }
   return grains_in_flight(layout, recipe);

@@ -48,7 +48,7 @@ $(BUILD)/cuda-tests: DOUBLE_LIBS = -lboost_unit_test_framework
 $(BUILD)/planted-faults: $(BUILD)/obj/double/tests/cuda_double/planted_faults.o
 
 # The older kind of run path comes before LD_LIBRARY_PATH, where the real libraries may be.
-$(BUILD)/lockstep-double $(BUILD)/cuda-tests $(BUILD)/planted-faults: $(DOUBLE_LIBRARY)
+$(addprefix $(BUILD)/,lockstep-double cuda-tests planted-faults aten-cases-double): $(DOUBLE_LIBRARY)
 	@echo "link $@"
 	@$(LINK) -o $@ $(filter %.o,$^) $(DOUBLE_LIBRARY) -Wl,--disable-new-dtags \
 		'-Wl,-rpath,$$ORIGIN/double' $(LIBRARY_LIBS) $(DOUBLE_LIBS) -ldl $(LDLIBS)

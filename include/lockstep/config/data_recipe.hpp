@@ -67,6 +67,7 @@ struct DataRecipe {
   ReadingOptions reading;
   int64_t synthetic_samples = 4096;
   Shape synthetic_shape = {1, 28, 28};
+  std::vector<std::string> augment_fields;  // of a captured model: those that --augment moves
 
   bool is_synthetic() const { return path == "synthetic"; }
   bool normalizes() const { return !mean.empty() || !deviation.empty(); }
@@ -78,6 +79,7 @@ enum class SampleKind {
   class_sequences,  // several images of one class
   text,
   parallel_text,
+  fields,  // named arrays, as they are stored
 };
 
 enum class TargetKind { classes, values };
@@ -92,6 +94,7 @@ struct DataNeeds {
   DType input_dtype = DType::f32;
   Schema extra_inputs;
   std::string input_name;
+  Schema fields;
 };
 
 std::vector<Setting> data_settings(DataRecipe& recipe);

@@ -65,7 +65,9 @@ struct ModelRecipe {
   TextRecipe text;
   FlowRecipe flow;
 
-  bool is_onnx() const;  // `name` is then the file
+  bool is_onnx() const;
+  bool is_captured() const;                                    // by lockstep.export()
+  bool is_file() const { return is_onnx() || is_captured(); }  // `name` is then its path
 };
 
 // The options that only some models take, and among them those of VisionRecipe.

@@ -48,6 +48,9 @@ struct DataRequest {
   Shape input_shape;
   Schema extra_inputs;     // further inputs, each read from the array of its name
   std::string input_name;  // the model's name for the samples, if it has further inputs
+  // For SampleKind::fields: the model's arguments, the inputs first. `stored_dtype` is the type of
+  // the example that it was exported with.
+  Schema fields;
   // What the model was trained on, by this run or by that of --init-from; empty for a new model.
   // Its columns, categories, classes and scaling then hold for this data too.
   Schema schema;

@@ -80,6 +80,9 @@ using GradientSink = std::function<void(int leaf, ValueId gradient)>;
 void differentiate(Graph& graph, ValueId result, ValueId seed, const std::vector<ValueId>& leaves,
                    const GradientSink& sink);
 
+// Keeps the nodes that `results` or the totals depend on.
+void remove_dead_nodes(Graph& graph, const std::vector<ValueId>& results);
+
 // The sum of the nodes' OpFacts::flops.
 double count_flops(const Graph& graph);
 

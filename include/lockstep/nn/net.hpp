@@ -91,6 +91,9 @@ class Net : public Builder {
   // Calls both of the above, and returns the outputs of the CrossEntropy op.
   std::vector<ValueId> cross_entropy(ValueId logits, ValueId labels, double smoothing);
 
+  // For a model that brings its own backward pass, and then sets `has_own_gradients`.
+  void add_gradient(const std::string& parameter, ValueId gradient);
+
   // ---- Monitoring and metrics (net.cpp)
 
   // Adds an ActivationStats op with these operands, which the monitor reports as layer `name`.
@@ -106,6 +109,7 @@ class Net : public Builder {
   ModelTraits traits;
   std::vector<ValueId> stats;          // the outputs of record_stats()
   std::vector<ValueId> extra_outputs;  // for traits.post_update_hook, or for traits.calibrated
+  bool has_own_gradients = false;
 
  private:
   friend class Model;
@@ -132,6 +136,7 @@ struct Architecture {
   std::string name;                  // the value of --model
   std::vector<std::string> options;  // the options of architecture_settings() that it accepts
   SampleKind samples = SampleKind::arrays;
+  int64_t small_grain = 2;  // rows of the builds that need only the spec, which no grain affects
 
   // Adds the inputs and the forward pass, and returns the output.
   ValueId (*build)(Net&) = nullptr;

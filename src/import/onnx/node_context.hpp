@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "import/onnx/proxy.hpp"
+#include "import/proxy.hpp"
 #include "lockstep/nn/net.hpp"
 
 namespace lockstep::importing {
@@ -122,9 +122,6 @@ std::vector<Proxy> convert(NodeContext& ctx, const OnnxGraph& graph, const std::
                            const std::function<Proxy(const std::string&)>& initializer);
 
 Proxy constant_of(const OnnxFile& file, const std::string& name);
-
-// Keeps the nodes that `results` or the totals depend on. Fused formulas leave others behind.
-void remove_dead_nodes(Graph& graph, const std::vector<ValueId>& results);
 
 // "block.fc1" for "block.fc1.weight".
 std::string module_of(const std::string& tensor);

@@ -11,7 +11,7 @@
 #include "lockstep/formats/onnx.hpp"
 #include "lockstep/graph/builder.hpp"
 
-// Tensors and operations for tracing an ONNX graph into the IR, as torch.fx traces a module. An
+// Tensors and operations for tracing an imported graph into the IR, as torch.fx traces a module. An
 // operation on constants is folded at once, which resolves all shape arithmetic; any other adds
 // nodes to the graph.
 

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <utility>
 
-#include "import/onnx/proxy.hpp"
+#include "import/proxy.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 

@@ -1,4 +1,4 @@
-#include "import/onnx/proxy.hpp"
+#include "import/proxy.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -1,0 +1,48 @@
+"""Convolutions, pools, norms and losses: the ops that stay whole, and rules for the others."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import get_decompositions
+
+aten = torch.ops.aten
+
+WHOLE = {
+    aten._log_softmax_backward_data,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    aten._softmax_backward_data,
+    aten.native_batch_norm_backward,
+    aten.native_group_norm_backward,
+    aten.native_layer_norm_backward,
+    aten.nll_loss2d_backward,
+    aten.nll_loss2d_forward,
+    aten.nll_loss_backward,
+    aten.nll_loss_forward,
+}
+
+RULES: dict[Any, Callable[..., Any]] = get_decompositions([aten._weight_norm_interface])
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    *numbers: float,
+) -> Any:
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, *numbers)
+    if training:
+        return aten._native_batch_norm_legit(x, weight, bias, mean, variance, True, *numbers)
+    return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, *numbers)
+
+
+DECLARED_WRITES: dict[Any, Callable[..., Any]] = {aten.native_batch_norm.default: _batch_norm}
