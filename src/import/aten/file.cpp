@@ -84,7 +84,7 @@ Size parse_size(const json& value) {
 class DescriptionParser {
  public:
   Description parse(const json& root) {
-    all_.torch_version = valid_utf8(root.at("torch"));
+    all_.torch_version = valid_utf8(root.at("torch").get<std::string>());
     all_.grain = integer_in(root.at("grain"), 1, max_grain);
     all_.sums_losses = root.value("reduction", "mean") == "sum";
     all_.couples_samples = root.value("couples_samples", "");
