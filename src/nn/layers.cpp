@@ -39,7 +39,7 @@ ValueId add_bias_and_stats(Net& net, const std::string& name, ValueId y, ValueId
 }
 
 // Where a batch norm's moments are summed. The first call for a running mean reserves the totals.
-int64_t first_moment_total(Net& net, const NormTensors& tensors, const NormOptions& options) {
+int64_t first_moment_total(Net& net, const NormTensors& tensors, double momentum) {
   std::vector<RunningMoments>& all = net.spec.moments;
   const int64_t mean = net.graph.first_float(tensors.mean);
   const int64_t channels = net.shape(tensors.mean)[0];
@@ -48,7 +48,7 @@ int64_t first_moment_total(Net& net, const NormTensors& tensors, const NormOptio
     return found->first_total;
   }
   all.push_back(
-      {mean, net.graph.first_float(tensors.variance), channels, net.spec.totals, options.momentum});
+      {mean, net.graph.first_float(tensors.variance), channels, net.spec.totals, momentum});
   net.spec.totals += moment_totals(channels);
   return all.back().first_total;
 }
@@ -134,9 +134,7 @@ ValueId Net::batch_norm(const std::string& name, ValueId x, const NormTensors& o
   if (uses_grain_moments && graph.values[own.weight].region != Region::buffers) {
     const std::vector<ValueId> out =
         add_node(BatchNorm{options.epsilon}, {x, own.weight, own.bias});
-    add_node(
-        AddMoments{first_moment_total(*this, own, options), element_count(shape(x)) / shape(x)[1]},
-        {out[1], out[2]});
+    track_moments(own, options.momentum, out[1], out[2], element_count(shape(x)) / shape(x)[1]);
     record_stats(name, {x, own.weight, own.bias, out[1], out[2]}, options.epsilon);
     return out[0];
   }
@@ -148,6 +146,11 @@ ValueId Net::batch_norm(const std::string& name, ValueId x, const NormTensors& o
     record_stats(name, {y});
   }
   return y;
+}
+
+void Net::track_moments(const NormTensors& own, double momentum, ValueId mean, ValueId variance,
+                        int64_t count) {
+  add_node(AddMoments{first_moment_total(*this, own, momentum), count}, {mean, variance});
 }
 
 ValueId Net::layer_norm(const std::string& name, ValueId x, bool has_bias) {

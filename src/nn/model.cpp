@@ -101,6 +101,18 @@ std::vector<Metric> Model::metrics(std::span<const double> totals) const {
   return all;
 }
 
+void Model::check_assertions(std::span<const double> totals, const std::string& where) const {
+  for (const auto& [total, claim] : traits_.assertions) {
+    if (totals[total] > 0) {
+      throw SharedError(
+          ExitCode::failure,
+          fmt::format("{}, a check in the model failed that held for its example batch: {}. The "
+                      "captured graph is valid only while it holds; mend the data or the model",
+                      where, claim));
+    }
+  }
+}
+
 ModelState Model::initial_state() const {
   Net net(*this, {architecture_->small_grain}, Mode::train);
   net.add_forward(*architecture_);

@@ -94,7 +94,7 @@ void Net::record_stats(const std::string& name, const std::vector<ValueId>& oper
 
 int64_t Net::add_totals(ValueId x, int64_t count) {
   add_node(AddTotal{reported_totals_, count}, {x});
-  return std::exchange(reported_totals_, reported_totals_ + count);
+  return reserve_totals(count);
 }
 
 }  // namespace lockstep

@@ -91,7 +91,7 @@ void Session::predict(const Dataset& data, const std::function<void(const Tensor
       }
     }
   }
-  hardware_.device->finish();
+  model().check_assertions(hardware_.device->finish().totals, "in a prediction");
 }
 
 RankContext Session::context() const {

@@ -10,11 +10,14 @@ Evaluator::Evaluator(const RankContext& context, const Model& model, const Datas
     : context_(context),
       model_(model),
       pass_(Batches::one_pass(data.info().samples, grain)),
-      runner_(context, model, Mode::evaluate, data, pass_) {}
+      runner_(context, model, Mode::evaluate, data, pass_),
+      counter_(context, model, Mode::count_for_evaluation, data, pass_) {}
 
 std::optional<Evaluation> Evaluator::run(const std::function<bool()>& interrupted) {
+  StepConstants constants = {.sums_gradients = false};
+  counter_.count(0, constants);
   runner_.read_ahead(own_spans(context_.world, pass_, 0, 1));
-  context_.device.begin({.sums_gradients = false});
+  context_.device.begin(constants);
   int64_t left = own_grains(context_.world, pass_, 0).count;
   while (left > 0 && !(interrupted && interrupted())) {
     const int64_t micro_batch = std::min(left, runner_.grains_in_flight());
@@ -28,6 +31,7 @@ std::optional<Evaluation> Evaluator::run(const std::function<bool()>& interrupte
   if (incomplete != 0) {
     return std::nullopt;
   }
+  model_.check_assertions(sums.totals, "in an evaluation");
   const double targets = sums.totals[targets_total];
   Evaluation evaluation = {.samples = static_cast<int64_t>(targets)};
   evaluation.loss = sums.totals[not_finite_total] > 0 ? NAN : sums.totals[loss_total] / targets;

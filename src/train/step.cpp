@@ -42,6 +42,8 @@ Stepper::Stepper(const RankContext& context, const TrainingPlan& plan, Observer&
       plan_(plan),
       observer_(observer),
       runner_(context, plan.model, Mode::train, *plan.data, plan.batches),
+      counter_(context, plan.model, Mode::count_for_training, *plan.data, plan.batches),
+      writer_(context.device, plan),
       quantum_rule_(plan.recipe.quantum_bits, plan.batches.grains_in(0)),
       loss_scale_(loss_scale) {
   if (plan.recipe.precision == Precision::fp16 && loss_scale.scale == 0) {
@@ -64,6 +66,7 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
 
   // 1. Sum the batch's gradients, and again in the rare case that one does not fit its quantum.
   Pass pass = plan_pass(step, stats);
+  counter_.count(step, pass.constants);
   choose_quanta(pass, report.seconds);
   sum_gradients(pass, report.seconds);
   if (refit_quanta(pass)) {
@@ -77,6 +80,7 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
     report.skipped = true;
     report.gradient_norm = NAN;
   }
+  plan_.model.check_assertions(pass.sums.totals, fmt::format("in step {}", report.step));
   report_loss(pass, report);
 
   // 3. Update. Until here, no weight has changed.
@@ -144,6 +148,7 @@ void Stepper::update(const Pass& pass, StepReport& report) {
                               ? std::min(1.0, optimizer.clip_norm / (report.gradient_norm + 1e-6))
                               : 1;
   check_square_fits(optimizer, report.gradient_norm * clipping, report.step);
+  writer_.write(step);
   context_.device.update({update_rules(step, report.lr),
                           static_cast<float>(report.gradient_unit * clipping),
                           static_cast<float>(optimizer.weight_decay)});

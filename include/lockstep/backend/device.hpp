@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <span>
@@ -38,6 +39,8 @@ struct StepConstants {
   std::vector<double> quantum_by_parameter;  // or empty, where gradients are of the order of 1
   bool sums_gradients = true;                // false for a pass that only has totals and outputs
   StatsScope stats = StatsScope::off;
+  // The batch's samples, and then the sums over it that the model asks for; see BatchCounter.
+  std::array<float, BatchValue::count> batch_values = {};
 
   double quantum(size_t parameter) const {
     return quantum_by_parameter.empty() ? 0x1p-40 : quantum_by_parameter[parameter];
@@ -104,6 +107,9 @@ class Device {
   virtual void run(std::span<const GrainJob> jobs) = 0;
   // Sums over all ranks. Collective, and the one place where a step waits for the device.
   virtual StepSums finish() = 0;
+  // Runs a grain whose outputs then replace these parameters or buffers. It comes between finish()
+  // and update(), and its program adds to no sum. Not collective.
+  virtual void assign(const GrainJob& job, std::span<const Value> tensors) = 0;
   // Updates the parameters, the optimizer's slots and the running statistics from the finished
   // sums.
   virtual void update(const Update& update) = 0;

@@ -5,6 +5,7 @@
 #include "lockstep/graph/ops/index.hpp"
 #include "lockstep/graph/ops/matmul.hpp"
 #include "lockstep/graph/ops/norm.hpp"
+#include "lockstep/graph/ops/order.hpp"
 #include "lockstep/graph/ops/reduce.hpp"
 #include "lockstep/graph/ops/softmax.hpp"
 #include "lockstep/graph/ops/source.hpp"
@@ -17,7 +18,7 @@
 namespace lockstep {
 
 using Op = boost::mp11::mp_append<MatMulOps, ConvOps, NormOps, SoftmaxOps, ElementwiseOps, ViewOps,
-                                  IndexOps, ReduceOps, SourceOps>;
+                                  IndexOps, OrderOps, ReduceOps, SourceOps>;
 
 template <class... Ops>
 bool is_one_of(const Op& op) {

@@ -20,10 +20,13 @@ struct Architecture;
 
 // What a graph computes.
 enum class Mode {
-  train,      // loss and gradients; it outputs Net::stats, then Net::extra_outputs
-  evaluate,   // loss and metrics, with the running statistics
-  predict,    // one output, with the running statistics; it takes no targets
-  calibrate,  // the initial values of ModelTraits::calibrated, from the run's first grain
+  train,               // loss and gradients; it outputs Net::stats, then Net::extra_outputs
+  evaluate,            // loss and metrics, with the running statistics
+  predict,             // one output, with the running statistics; it takes no targets
+  calibrate,           // the initial values of ModelTraits::calibrated, from the run's first grain
+  count_for_training,  // only the ModelTraits::batch_sums that training divides by
+  count_for_evaluation,  // and those of evaluation
+  write,                 // the new values of ModelTraits::written, from the step's first grain
 };
 
 // The shapes of one sample.
@@ -57,6 +60,12 @@ struct ModelTraits {
   std::vector<ParameterView> views;
   std::vector<std::string> calibrated;  // tensors whose initial values depend on the data
   PostUpdateHook post_update_hook;
+  // Totals that a pass needs beforehand, summed over its whole batch, such as the valid targets.
+  std::vector<int64_t> batch_sums;
+  std::vector<std::string> written;  // tensors that the forward pass of training changes
+  bool writes_read_data = false;     // if not, the graph of Mode::write has no inputs
+  // By a total that counts its failures, what the graphs take for granted.
+  std::map<int64_t, std::string> assertions;
   std::map<std::string, std::string> aliases;  // tied tensors: from an alias to the spec's name
   std::string head;         // the name prefix of the last layer's tensors; empty if there is none
   bool classifies = false;  // whether the graph counts correct predictions
@@ -82,6 +91,9 @@ class Model {
 
   // The model's own metrics, from the totals of a step or a validation.
   std::vector<Metric> metrics(std::span<const double> totals) const;
+
+  // Throws on every rank if these totals show that an assertion failed. `where` names the pass.
+  void check_assertions(std::span<const double> totals, const std::string& where) const;
 
   // From the seed, or from an imported model's file. The state has no optimizer slots.
   ModelState initial_state() const;

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "lockstep/graph/builder.hpp"
@@ -77,6 +78,9 @@ class Net : public Builder {
   // A batch norm whose weight is frozen uses its running statistics in training too.
   ValueId batch_norm(const std::string& name, ValueId x, const NormOptions& = {});
   ValueId batch_norm(const std::string& name, ValueId x, const NormTensors&, const NormOptions&);
+  // Moves the running statistics in `own` by a BatchNorm's mean and variance, of `count` values.
+  void track_moments(const NormTensors& own, double momentum, ValueId mean, ValueId variance,
+                     int64_t count);
   ValueId layer_norm(const std::string& name, ValueId x, bool has_bias = true);
   ValueId max_pool(const std::string& name, ValueId x, const WindowDim& window);
   // `name` keys the random mask, so renaming a dropout changes the result.
@@ -102,13 +106,17 @@ class Net : public Builder {
   // Sums element i of x over the global batch into total first + i % count, and returns `first`,
   // for use in traits.reporters. Training and evaluation must make the same calls.
   int64_t add_totals(ValueId x, int64_t count = 1);
+  // The same in two parts, for totals that not every graph adds to.
+  int64_t reserve_totals(int64_t count) {
+    return std::exchange(reported_totals_, reported_totals_ + count);
+  }
 
   // ---- Results of the build. The layers fill these in, and a model may add to them.
 
   ModelSpec spec = model.spec();
   ModelTraits traits;
   std::vector<ValueId> stats;          // the outputs of record_stats()
-  std::vector<ValueId> extra_outputs;  // for traits.post_update_hook, or for traits.calibrated
+  std::vector<ValueId> extra_outputs;  // for traits.post_update_hook, calibrated or written
   bool has_own_gradients = false;
 
  private:

@@ -5,6 +5,7 @@
 
 #include "lockstep/report/events.hpp"
 #include "lockstep/runtime/grain_runner.hpp"
+#include "lockstep/train/batch_counter.hpp"
 
 namespace lockstep {
 
@@ -21,6 +22,7 @@ class Evaluator {
   const Model& model_;
   Batches pass_;
   GrainRunner runner_;
+  BatchCounter counter_;
 };
 
 }  // namespace lockstep

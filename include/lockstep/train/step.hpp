@@ -6,6 +6,8 @@
 #include "lockstep/report/events.hpp"
 #include "lockstep/runtime/grain_runner.hpp"
 #include "lockstep/runtime/training_plan.hpp"
+#include "lockstep/train/batch_counter.hpp"
+#include "lockstep/train/state_writer.hpp"
 
 namespace lockstep {
 
@@ -60,6 +62,8 @@ class Stepper {
   const TrainingPlan& plan_;
   Observer& observer_;
   GrainRunner runner_;
+  BatchCounter counter_;
+  StateWriter writer_;
   QuantumRule quantum_rule_;
   LossScale loss_scale_;
   std::vector<ParameterState> parameters_;            // in the order of the spec

@@ -167,6 +167,7 @@ std::vector<OpCase> op_cases() {
   add_copies(cases);
   add_gathers(cases);
   add_scatters(cases);
+  add_order_cases(cases);
   add_statistics(cases);
   add_sums(cases);
   add_mixed_formats(cases);

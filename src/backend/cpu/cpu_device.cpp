@@ -169,6 +169,23 @@ class CpuDevice : public Device {
     return sums;
   }
 
+  void assign(const GrainJob& job, std::span<const Value> tensors) override {
+    pack_weights();
+    workers_.for_each(1, [&](int64_t /*index*/, int worker) {
+      const auto& program = static_cast<const CpuProgram&>(*job.program);
+      const Context ctx = load_grain(program, *job.grain, worker);
+      for (const Kernel& kernel : program.kernels()) {
+        kernel.run(ctx);
+      }
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        std::copy_n(ctx.at(program.schedule().outputs.at(i)), tensors[i].size(),
+                    ctx.at(tensors[i]));
+      }
+    });
+    packed_.invalidate(Region::parameters);
+    packed_.invalidate(Region::buffers);
+  }
+
   void update(const Update& update) override {
     workers_.for_each(std::ssize(update_chunks_), [&](int64_t index, int /*worker*/) {
       const UpdateChunk& chunk = update_chunks_[index];

@@ -141,6 +141,16 @@ class CudaDevice : public Device {
     return sums;
   }
 
+  // The update that follows refreshes the copies of the weights.
+  void assign(const GrainJob& job, std::span<const Value> tensors) override {
+    auto& program = static_cast<CudaProgram&>(*job.program);
+    const Worker& worker = start(program, *job.grain, 0);
+    program.replay(worker, constants_.stats);
+    program.assign_outputs(worker, tensors);
+    worker.stream.record(worker.finished.back());
+    main_.wait_event(worker.finished.back());
+  }
+
   void update(const Update& update) override {
     const ProfiledRange range("update");
     state_->update(update, accumulator_->gradient(), accumulator_->totals());

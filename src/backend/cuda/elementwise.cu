@@ -1,5 +1,6 @@
 // The ops that compute each element by itself, those without inputs among them.
 
+#include <boost/mp11/algorithm.hpp>
 #include <cstring>
 
 #include "backend/cuda/copies.hpp"
@@ -22,7 +23,8 @@ struct AnyFunction {
 // These would take the registers of the kernel for packs, and so slow all the others down.
 template <class Function>
 constexpr bool is_heavy =
-    std::is_same_v<Function, Power> || std::is_same_v<Function, LogStudentPeak>;
+    boost::mp11::mp_contains<std::variant<Power, Raise, Fmod, Atan2, LogStudentPeak>,
+                             Function>::value;
 
 template <int Width, class T, class Function>
 __device__ void apply_to_pack(const Function& function, Pack<Width, T>& a,

@@ -25,6 +25,7 @@ struct GrainConstants {
   int64_t step = 0;
   float loss_seed = 1;
   int64_t position = 0;
+  float batch_values[BatchValue::count] = {};
 };
 
 // What all workers share, in device memory.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backend/cuda/copies.hpp"
 #include "backend/cuda/halves.hpp"
 #include "backend/cuda/state.hpp"
 #include "lockstep/core/error.hpp"
@@ -136,7 +137,8 @@ void CudaProgram::send_inputs(const Worker& worker, const StepConstants& step, c
   const auto send = [&](void* device, const void* host, int64_t bytes) {
     worker.stream.upload(device, std::memcpy(staging.take(bytes), host, bytes), bytes);
   };
-  const GrainConstants constants = {step.step, step.loss_seed, grain.span.position};
+  GrainConstants constants = {step.step, step.loss_seed, grain.span.position};
+  std::ranges::copy(step.batch_values, constants.batch_values);
   send(worker.memory.as(), &constants, sizeof constants);
   for (size_t i = 0; i < schedule_.inputs.size(); ++i) {
     const Operand& input = schedule_.inputs[i];
@@ -156,6 +158,14 @@ void CudaProgram::replay(const Worker& worker, StatsScope stats) const {
       worker.stream.replay(graph);
     }
     worker.stream.record(worker.finished[bucket]);
+  }
+}
+
+void CudaProgram::assign_outputs(const Worker& worker, std::span<const Value> tensors) const {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    reformat(worker.stream, {tensors[i].size()}, MemoryFormat::row_major,
+             locate(schedule_.outputs.at(i), arena_of(worker), shared_), MemoryFormat::row_major,
+             shared_.state->locate(tensors[i]));
   }
 }
 

@@ -38,6 +38,9 @@ class CudaProgram : public Program {
   void fetch_outputs(const Worker& worker, Staging& staging, std::vector<Tensor>& outputs,
                      std::vector<StagedOutput>& staged) const;
 
+  // Copies the outputs over these parameters or buffers.
+  void assign_outputs(const Worker& worker, std::span<const Value> tensors) const;
+
   // Runs one instruction, outside any graph.
   void enqueue(size_t instruction, const Worker& worker, StatsScope stats) const;
   // Waits for the worker. The elements come in memory order.

@@ -101,6 +101,11 @@ std::string Call::text(size_t i) const {
   return held<std::string>(argument(i), "text");
 }
 
+uint64_t Call::random_key(size_t i) const {
+  const auto seed = static_cast<uint64_t>(net == nullptr ? 0 : net->model.recipe().seed);
+  return static_cast<uint64_t>(wide_integer(i)) + seed * 0x9e3779b97f4a7c15U;
+}
+
 const ResultType& Call::result(size_t k) const {
   if (k >= node->results.size() || !node->results[k]) {
     refuse("it lacks result {}", k);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "import/aten/file.hpp"
+#include "import/aten/step_totals.hpp"
 #include "import/proxy.hpp"
 #include "lockstep/nn/net.hpp"
 
@@ -42,6 +43,7 @@ class Call : public importing::Tracer {
   Ints ints(size_t i) const;  // clamped too; a single integer gives one, and None gives none
   std::vector<double> numbers(size_t i) const;
   std::string text(size_t i) const;
+  uint64_t random_key(size_t i) const;  // from a stream's number and the recipe's seed
 
   // What the file declares of result k.
   Shape shape(size_t k = 0) const;
@@ -50,6 +52,8 @@ class Call : public importing::Tracer {
 
   Net* net = nullptr;  // null in the tests of single ops
   int64_t rows = 1;
+  StepTotals totals;
+  bool asserts = false;  // whether the nodes without results are lowered
   const AtenGraph* graph = nullptr;
   const AtenNode* node = nullptr;
   std::vector<bool> wanted;                        // by result: whether anything reads it

@@ -87,6 +87,7 @@ class DescriptionParser {
     all_.torch_version = valid_utf8(root.at("torch").get<std::string>());
     all_.grain = integer_in(root.at("grain"), 1, max_grain);
     all_.sums_losses = root.value("reduction", "mean") == "sum";
+    all_.summed_metrics = optional_list(root, "summed_metrics").get<std::set<std::string>>();
     all_.couples_samples = root.value("couples_samples", "");
     for (const json& field : list_of(root.at("fields"))) {
       const std::string name = new_name(field, fields_);
@@ -133,7 +134,7 @@ class DescriptionParser {
     entry.dtype = computed_as(named_dtype(tensor.at("dtype")));
     entry.shape = parse_shape(tensor.at("shape"));
     entry.checksum = static_cast<uint32_t>(integer_in(tensor.at("crc32"), 0, UINT32_MAX));
-    entry.aliases = optional_list(tensor, "aliases");
+    entry.aliases = optional_list(tensor, "aliases").get<std::vector<std::string>>();
     return entry;
   }
 

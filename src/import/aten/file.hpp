@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -81,6 +82,7 @@ struct Description {
   std::string torch_version;
   int64_t grain = 0;
   bool sums_losses = false;
+  std::set<std::string> summed_metrics;
   std::string couples_samples;
   std::vector<FieldEntry> fields;
   std::vector<TensorEntry> tensors;

@@ -13,7 +13,7 @@ namespace {
 
 // By node, which of its results are read; empty for a node that is not needed.
 std::vector<std::vector<bool>> wanted_results(const AtenGraph& graph,
-                                              const std::vector<Reference>& results) {
+                                              const std::vector<Reference>& results, bool asserts) {
   std::vector<std::vector<bool>> wanted(graph.nodes.size());
   const auto want = [&](const Reference& value) {
     if (value.kind == Reference::Kind::node) {
@@ -23,7 +23,7 @@ std::vector<std::vector<bool>> wanted_results(const AtenGraph& graph,
   };
   std::ranges::for_each(results, want);
   for (size_t at = graph.nodes.size(); at-- > 0;) {
-    if (graph.nodes[at].results.empty()) {
+    if (asserts && graph.nodes[at].results.empty()) {
       wanted[at] = {false};
     }
     if (!wanted[at].empty()) {
@@ -106,7 +106,7 @@ void lower_graph(Call& call, const AtenGraph& graph, const std::vector<Reference
       ready(i, leaf(results[i]));
     }
   }
-  const std::vector<std::vector<bool>> wanted = wanted_results(graph, results);
+  const std::vector<std::vector<bool>> wanted = wanted_results(graph, results, call.asserts);
   for (size_t at = 0; at < graph.nodes.size(); ++at) {
     if (wanted[at].empty()) {
       continue;

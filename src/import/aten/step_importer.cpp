@@ -16,7 +16,20 @@ std::string mode_name(Mode mode) {
   if (mode == Mode::predict) {
     return "predict";
   }
-  return mode == Mode::evaluate ? "evaluate" : "train";
+  return mode == Mode::evaluate || mode == Mode::count_for_evaluation ? "evaluate" : "train";
+}
+
+bool writes_read_data(const AtenGraph& graph) {
+  std::vector<bool> reads(graph.nodes.size());
+  const auto reads_data = [&](const Reference& value) {
+    return value.kind == Reference::Kind::node ? bool(reads[value.index])
+                                               : value.kind == Reference::Kind::field;
+  };
+  for (size_t at = 0; at < reads.size() && !graph.writes.empty(); ++at) {
+    for_each_reference(graph.nodes[at].arguments,
+                       [&](const Reference& value) { reads[at] = reads[at] || reads_data(value); });
+  }
+  return std::ranges::any_of(graph.writes, reads_data, &NamedValues::value_type::second);
 }
 
 class StepImporter {
@@ -28,21 +41,31 @@ class StepImporter {
 
   ValueId build() {
     const AtenGraph& graph = find_graph();
-    add_fields();
     add_tensors();
+    call_.totals = reserve_step_totals(net_, all_);
+    note_writes();
+    if (net_.mode != Mode::write || net_.traits.writes_read_data) {
+      add_fields();
+    }
     ValueId prediction = no_value;
     if (net_.mode == Mode::predict) {
       want(graph.outputs[0].second, [&](const Proxy& x) { prediction = predicted(x); });
-    } else {
+    } else if (net_.mode == Mode::write) {
+      want_writes(graph);
+    } else if (net_.has_loss()) {
       want_loss_and_metrics(graph);
+    } else {
+      want_counts(graph);
     }
     if (net_.training()) {
       want_gradients(graph);
     }
+    call_.asserts = net_.has_loss() || net_.mode == Mode::predict;
     lower_graph(
         call_, graph, results_, [&](const Reference& value) { return leaf(value); },
         [&](size_t i, const Proxy& x) { sinks_[i](x); });
     std::vector<ValueId> kept = net_.stats;
+    kept.insert(kept.end(), net_.extra_outputs.begin(), net_.extra_outputs.end());
     if (prediction != no_value) {
       kept.push_back(prediction);
     }
@@ -72,7 +95,6 @@ class StepImporter {
   // A grain has the inputs and then the targets, each in the file's order.
   void add_fields() {
     const std::vector<bool> is_input = fields_of_prediction(all_);
-    fields_.resize(all_.fields.size());
     for (const bool inputs : {true, false}) {
       for (size_t i = 0; i < fields_.size(); ++i) {
         if (is_input[i] == inputs && (inputs || net_.mode != Mode::predict)) {
@@ -110,13 +132,14 @@ class StepImporter {
   Proxy leaf(const Reference& value) {
     if (value.kind == Reference::Kind::field) {
       if (!fields_[value.index].defined()) {
-        refuse("a prediction reads the target {}", all_.fields[value.index].name);
+        refuse("it reads the field {}, which its graph is not given",
+               all_.fields[value.index].name);
       }
       return fields_[value.index];
     }
-    // LossSeed is the gradient of one sample's loss, and a grain's loss is the mean of its rows'.
+    // LossSeed is the gradient of one sample's loss.
     if (value.kind == Reference::Kind::seed) {
-      return call_.scale(call_.apply(LossSeed{}, {}), static_cast<double>(call_.rows));
+      return times_samples(call_.apply(LossSeed{}, {}), all_.sums_losses);
     }
     const TensorEntry& entry = all_.tensors[value.index];
     if (const ValueId id = tensors_.at(entry.name); id != no_value) {
@@ -140,19 +163,76 @@ class StepImporter {
     return call_.value(call_.cast(x, DType::f32));
   }
 
-  // Totals are divided by the count of targets, which here is that of samples.
-  ValueId times_rows(const Proxy& mean) {
-    net_.layer = "loss";
+  // The step divides gradients and totals by the batch's samples. So a mean over the grain is
+  // multiplied by its rows first, and a sum by the whole batch's.
+  Proxy times_samples(const Proxy& x, bool is_sum) {
     net_.graph.keeps_fp32 = true;
-    const Proxy wide = call_.map(Copy{}, call_.cast(call_.reshape(mean, {1}), DType::f32));
-    const ValueId sum = call_.value(call_.scale(wide, static_cast<double>(call_.rows)));
+    const Proxy samples = is_sum ? call_.apply(BatchValue{0}, {})
+                                 : importing::scalar(static_cast<double>(call_.rows));
+    Proxy product = call_.map(Multiply{}, call_.cast(call_.reshape(x, {}), DType::f32), samples);
     net_.graph.keeps_fp32 = false;
-    return sum;
+    return product;
+  }
+
+  void add_total(int64_t total, const Proxy& x) {
+    net_.layer = "loss";
+    net_.add_node(AddTotal{total}, {call_.value(call_.reshape(x, {1}))});
   }
 
   void want_loss_and_metrics(const AtenGraph& graph) {
     net_.count_targets(net_.constant(static_cast<float>(call_.rows), {1}));
-    want(graph.loss[0].second, [&](const Proxy& loss) { net_.add_loss(times_rows(loss)); });
+    want(graph.loss[0].second,
+         [&](const Proxy& x) { add_total(loss_total, times_samples(x, all_.sums_losses)); });
+    for (const auto& [name, value] : graph.metrics) {
+      want(value, [&, &metric = name](const Proxy& x) {
+        const int64_t total = call_.totals.metrics.at(metric);
+        add_total(total, times_samples(x, all_.summed_metrics.contains(metric)));
+        add_total(total + 1, importing::scalar(static_cast<double>(call_.rows)));
+      });
+    }
+  }
+
+  void want_counts(const AtenGraph& graph) {
+    for (const auto& [index, value] : shares_in(graph)) {
+      want(value, [&, total = net_.traits.batch_sums.at(index)](const Proxy& x) {
+        add_total(total, call_.cast(x, DType::f32));
+      });
+    }
+  }
+
+  void note_writes() {
+    for (const AtenGraph& graph : all_.graphs) {
+      for (const auto& [name, value] : graph.mode == "train" ? graph.writes : NamedValues()) {
+        if (tensors_.at(name) == no_value) {
+          refuse("the captured graph writes to the constant {}", name);
+        }
+        if (std::ranges::count(net_.traits.written, name) == 0) {
+          net_.traits.written.push_back(name);
+        }
+      }
+      net_.traits.writes_read_data |= writes_read_data(graph);
+    }
+  }
+
+  // Each is a copy, because one tensor's new value may be another's old one.
+  void want_writes(const AtenGraph& graph) {
+    const std::vector<std::string>& names = net_.traits.written;
+    net_.extra_outputs.resize(names.size());
+    for (size_t i = 0; i < names.size(); ++i) {
+      const ValueId old = tensors_.at(names[i]);
+      const auto take = [this, i, old](const Proxy& x) {
+        const Proxy shaped = call_.reshape(call_.cast(x, DType::f32), net_.shape(old));
+        net_.graph.keeps_fp32 = true;
+        net_.extra_outputs[i] = net_.map(Copy{}, call_.value(shaped));
+        net_.graph.keeps_fp32 = false;
+      };
+      const auto found = std::ranges::find(graph.writes, names[i], &NamedValues::value_type::first);
+      if (found == graph.writes.end()) {
+        take(call_.proxy(old));
+      } else {
+        want(found->second, take);
+      }
+    }
   }
 
   void want_gradients(const AtenGraph& graph) {
@@ -179,7 +259,7 @@ class StepImporter {
   std::shared_ptr<const CapturedModel> captured_ = captured_from(net_.model.assets());
   const Description& all_ = captured_->description;
   Call call_;
-  std::vector<Proxy> fields_;
+  std::vector<Proxy> fields_ = std::vector<Proxy>(all_.fields.size());
   std::map<std::string, ValueId> tensors_;  // no_value for a constant
   std::map<std::string, Proxy> constants_;
   std::vector<Reference> results_;

@@ -81,6 +81,9 @@ void add_conv_cases(Cases& cases);
 // Every element-wise function, and the ops that take integers and Booleans.
 void add_elementwise_cases(Cases& cases);
 
+// Reductions, scans, sorts and scatters of any dtype, and the sources of captured graphs.
+void add_order_cases(Cases& cases);
+
 // Linear layers, embeddings, long broadcasts, layer norm, softmax, attention and NearestCode.
 void add_row_cases(Cases& cases);
 

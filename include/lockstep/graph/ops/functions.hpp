@@ -26,6 +26,42 @@ struct Floor {
   ValueId vjp(auto& /*b*/, int /*i*/) const { return no_value; }
 };
 
+// To the nearest integer, and a half to the even one.
+struct Round {
+  static constexpr FunctionInfo info = {"round", 1, Signature::floats, Autocast::promote};
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::rint(a); }
+  ValueId vjp(auto& /*b*/, int /*i*/) const { return no_value; }
+};
+
+// What is left of a after a division that is cut towards zero. An integer divisor of 0 leaves a.
+struct Fmod {
+  static constexpr FunctionInfo info = {"fmod", 2, Signature::numbers, Autocast::promote};
+  static constexpr float checked_near = 2;
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return std::fmod(a, b); }
+  LOCKSTEP_PORTABLE int64_t operator()(int64_t a, int64_t b) const {
+    return b == 0 ? a : (b == -1 ? 0 : a % b);
+  }
+
+  ValueId vjp(auto& b, int i) const {
+    return i == 0 ? b.dy : b.multiply(b.dy, b.divide(b.subtract(b.out(0), b.in(0)), b.in(1)));
+  }
+};
+
+// Of integers. Sums give the others: a | b = a + b - (a & b), and a ^ b = a + b - 2 (a & b).
+struct BitwiseAnd {
+  static constexpr FunctionInfo info = {"bitwise_and", 2, Signature::numbers, Autocast::promote};
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a, T b) const {
+    if constexpr (std::is_integral_v<T>) {
+      return a & b;
+    } else {
+      return 0;
+    }
+  }
+
+  ValueId vjp(auto& /*b*/, int /*i*/) const { return no_value; }
+};
+
 struct Sqrt {
   static constexpr FunctionInfo info = {"sqrt", 1, Signature::floats, Autocast::promote};
   static constexpr float checked_near = 2;
@@ -66,6 +102,23 @@ struct Power {
 struct Exp {
   static constexpr FunctionInfo info = {"exp", 1, Signature::floats, Autocast::fp32_before_product};
   LOCKSTEP_PORTABLE auto operator()(auto a) const { return exponential(a); }
+  LOCKSTEP_PORTABLE auto derivative(auto a) const { return exponential(a); }
+};
+
+struct Expm1 {
+  static constexpr FunctionInfo info = {"expm1", 1, Signature::floats,
+                                        Autocast::fp32_before_product};
+  template <class T>
+  LOCKSTEP_PORTABLE T operator()(T a) const {
+    if constexpr (std::is_same_v<T, double>) {
+      return std::expm1(a);
+    } else {
+      const T tail = 1 / 24.0F + a * (1 / 120.0F + a * (1 / 720.0F + a * (1 / 5040.0F)));
+      const T near_zero = a + a * a * (0.5F + a * (1 / 6.0F + a * tail));
+      const T further = exponential(a) - 1;
+      return std::fabs(a) < 0.35F ? near_zero : further;
+    }
+  }
   LOCKSTEP_PORTABLE auto derivative(auto a) const { return exponential(a); }
 };
 
@@ -122,6 +175,38 @@ struct Cos {
   LOCKSTEP_PORTABLE auto derivative(auto a) const { return -shifted_sine(a, 0); }
 };
 
+// a to the power of b. For integers a negative b gives 0, unless a is 1 or -1.
+struct Raise {
+  static constexpr FunctionInfo info = {"raise", 2, Signature::numbers,
+                                        Autocast::fp32_before_product};
+  static constexpr float checked_near = 2;
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return std::pow(a, b); }
+  LOCKSTEP_PORTABLE int64_t operator()(int64_t a, int64_t b) const {
+    uint64_t result = b >= 0 || a == 1 || a == -1 ? 1 : 0;
+    uint64_t square = a;
+    for (uint64_t bits = b < 0 ? b & 1 : b; bits != 0; bits /= 2, square *= square) {
+      result *= bits % 2 == 1 ? square : 1;
+    }
+    return static_cast<int64_t>(result);
+  }
+
+  ValueId vjp(auto& b, int i) const {
+    const ValueId ratio = i == 0 ? b.divide(b.in(1), b.in(0)) : b.map(Log{}, b.in(0));
+    return b.multiply(b.dy, b.multiply(b.out(0), ratio));
+  }
+};
+
+// The angle of the point (b, a).
+struct Atan2 {
+  static constexpr FunctionInfo info = {"atan2", 2, Signature::floats, Autocast::promote};
+  static constexpr float checked_near = 2;
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return std::atan2(a, b); }
+  ValueId vjp(auto& b, int i) const {
+    const ValueId square = b.add(b.multiply(b.in(0), b.in(0)), b.multiply(b.in(1), b.in(1)));
+    return b.divide(b.multiply(b.dy, i == 0 ? b.in(1) : b.scale(b.in(0), -1)), square);
+  }
+};
+
 // The log density at 0 of Student's t with variance 1 and a > 2 degrees of freedom:
 // lgamma((a + 1) / 2) - lgamma(a / 2) - ln((a - 2) pi) / 2. Its terms cancel to a thousandth of
 // their size, so it is one function, in double, from the series of the two lgammas' difference.
@@ -154,7 +239,8 @@ struct LogStudentPeak {
   }
 };
 
-using MathFunctions = std::variant<Abs, Floor, Sqrt, InverseSqrt, Power, Exp, Log, Log1p, Erf, Sin,
-                                   Cos, LogStudentPeak>;
+using MathFunctions =
+    std::variant<Abs, Floor, Round, Fmod, BitwiseAnd, Sqrt, InverseSqrt, Power, Exp, Expm1, Log,
+                 Log1p, Erf, Sin, Cos, Raise, Atan2, LogStudentPeak>;
 
 }  // namespace lockstep

@@ -26,6 +26,28 @@ struct DropoutMask {
   static constexpr auto vjp = no_gradient;
 };
 
+// () -> random numbers in [0, 1), from the words that dropout_factor() describes.
+struct Uniform {
+  static constexpr const char* name = "uniform";
+  Shape shape;
+  uint64_t key = 0;
+  bool per_sample = true;  // the shape is {N, ...}; or else every grain draws as position 0
+
+  int64_t samples() const { return per_sample ? shape.at(0) : 1; }
+
+  OpFacts facts(Inputs& in) const;
+  static constexpr auto vjp = no_gradient;
+};
+
+// () -> the scalar StepConstants::batch_values[index].
+struct BatchValue {
+  static constexpr const char* name = "batch_value";
+  static constexpr int count = 17;
+  int index = 0;
+  OpFacts facts(Inputs& in) const;
+  static constexpr auto vjp = no_gradient;
+};
+
 // () -> StepConstants::loss_seed in every element: where the backward pass starts.
 struct LossSeed {
   static constexpr const char* name = "loss_seed";
@@ -55,6 +77,6 @@ struct Scheduled {
 };
 
 // The ops without inputs.
-using SourceOps = std::variant<Literal, DropoutMask, LossSeed, Scheduled>;
+using SourceOps = std::variant<Literal, DropoutMask, Uniform, BatchValue, LossSeed, Scheduled>;
 
 }  // namespace lockstep

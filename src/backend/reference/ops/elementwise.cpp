@@ -43,6 +43,22 @@ void ReferenceNode::compute(const DropoutMask& op) const {
 }
 
 template <>
+void ReferenceNode::compute(const Uniform& op) const {
+  const int64_t elements = out_size() / op.samples();
+  for (int64_t at = 0; at < out_size(); ++at) {
+    const int64_t element = at % elements;
+    const int64_t position = op.per_sample ? span.position + at / elements : 0;
+    out(0)[at] =
+        unit_float(random_words(op.key, constants.step, position, element / 4).word[element % 4]);
+  }
+}
+
+template <>
+void ReferenceNode::compute(const BatchValue& op) const {
+  out(0)[0] = constants.batch_values[op.index];
+}
+
+template <>
 void ReferenceNode::compute(const LossSeed& /*op*/) const {
   out(0).assign(out_size(), constants.loss_seed);
 }

@@ -37,20 +37,22 @@ LOCKSTEP_INLINE void draw_blocks(uint64_t key, uint64_t step, uint32_t position,
   }
 }
 
-void draw_dropout(const DropoutMask& op, uint64_t step, uint32_t position, int64_t count,
-                  float* factors) {
+// `value` turns a word into an element.
+template <class ToValue>
+void draw_sample(uint64_t key, uint64_t step, uint32_t position, int64_t count, float* values,
+                 ToValue value) {
   constexpr int64_t run = 4 * philox_blocks;
-  vectorised([=, key = op.key, probability = op.probability] {
+  vectorised([=] {
     for (int64_t first = 0; first < count; first += run) {
       uint32_t words[4][philox_blocks];
       draw_blocks(key, step, position, static_cast<uint32_t>(first / 4), words);
       float drawn[run];
       for (int64_t block = 0; block < philox_blocks; ++block) {
         for (int64_t i = 0; i < 4; ++i) {
-          drawn[4 * block + i] = dropout_factor(words[i][block], probability);
+          drawn[4 * block + i] = value(words[i][block]);
         }
       }
-      std::copy_n(drawn, std::min(run, count - first), factors + first);
+      std::copy_n(drawn, std::min(run, count - first), values + first);
     }
   });
 }
@@ -62,9 +64,29 @@ Kernel make_kernel(const DropoutMask& op, const Instruction& instruction) {
   return {[&op, &mask = instruction.outputs[0]](const Context& ctx) {
     const int64_t elements = mask.size() / mask.shape[0];
     for (int64_t sample = 0; sample < mask.shape[0]; ++sample) {
-      draw_dropout(op, ctx.constants->step, ctx.span.position + sample, elements,
-                   ctx.at(mask) + sample * elements);
+      draw_sample(op.key, ctx.constants->step, ctx.span.position + sample, elements,
+                  ctx.at(mask) + sample * elements,
+                  [p = op.probability](uint32_t word) { return dropout_factor(word, p); });
     }
+  }};
+}
+
+template <>
+Kernel make_kernel(const Uniform& op, const Instruction& instruction) {
+  return {[&op, &y = instruction.outputs[0]](const Context& ctx) {
+    const int64_t elements = y.size() / op.samples();
+    for (int64_t sample = 0; sample < op.samples(); ++sample) {
+      draw_sample(op.key, ctx.constants->step, op.per_sample ? ctx.span.position + sample : 0,
+                  elements, ctx.at(y) + sample * elements,
+                  [](uint32_t word) { return unit_float(word); });
+    }
+  }};
+}
+
+template <>
+Kernel make_kernel(const BatchValue& op, const Instruction& instruction) {
+  return {[&op, &y = instruction.outputs[0]](const Context& ctx) {
+    *ctx.at(y) = ctx.constants->batch_values[op.index];
   }};
 }
 
