@@ -54,7 +54,8 @@ $(BUILD)/planted-faults: $(BUILD)/obj/double/tests/cuda_double/planted_faults.o 
 		src/core/tensor.cpp)
 
 # The older kind of run path comes before LD_LIBRARY_PATH, where the real libraries may be.
-$(addprefix $(BUILD)/,lockstep-double cuda-tests planted-faults cudnn-problems): $(DOUBLE_LIBRARY)
+$(addprefix $(BUILD)/,lockstep-double cuda-tests planted-faults cudnn-problems \
+		aten-cases-double): $(DOUBLE_LIBRARY)
 	@echo "link $@"
 	@$(LINK) -o $@ $(filter %.o,$^) $(DOUBLE_LIBRARY) -Wl,--disable-new-dtags \
 		'-Wl,-rpath,$$ORIGIN/double' $(LIBRARY_LIBS) $(DOUBLE_LIBS) -lopenblas -ldl $(LDLIBS)

@@ -17,8 +17,9 @@
 
 namespace lockstep {
 
-using Op = boost::mp11::mp_append<MatMulOps, AttentionOps, ConvOps, NormOps, SoftmaxOps,
-                                  ElementwiseOps, ViewOps, IndexOps, ReduceOps, SourceOps>;
+using Op =
+    boost::mp11::mp_append<MatMulOps, AttentionOps, ConvOps, NormOps, SoftmaxOps, ElementwiseOps,
+                           ViewOps, IndexOps, OrderOps, ReduceOps, SourceOps>;
 
 template <class... Ops>
 bool is_one_of(const Op& op) {

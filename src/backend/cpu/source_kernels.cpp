@@ -38,24 +38,31 @@ LOCKSTEP_INLINE void draw_blocks(uint64_t key, uint64_t step, uint32_t position,
   }
 }
 
-}  // namespace
-
-void SampleDropout::draw(int64_t first, int64_t count, float* factors) const {
+// Elements of one sample, from `first` on. `value` turns a word into an element.
+template <class ToValue>
+void draw_sample(uint64_t key, uint64_t step, uint32_t position, int64_t first, int64_t count,
+                 float* values, ToValue value) {
   constexpr int64_t run = 4 * philox_blocks;
-  vectorised([=, sample = *this] {
+  vectorised([=] {
     for (int64_t done = 0; done < count; done += run) {
       uint32_t words[4][philox_blocks];
-      draw_blocks(sample.key, sample.step, sample.position,
-                  static_cast<uint32_t>((first + done) / 4), words);
+      draw_blocks(key, step, position, static_cast<uint32_t>((first + done) / 4), words);
       float drawn[run];
       for (int64_t block = 0; block < philox_blocks; ++block) {
         for (int64_t i = 0; i < 4; ++i) {
-          drawn[4 * block + i] = dropout_factor(words[i][block], sample.probability);
+          drawn[4 * block + i] = value(words[i][block]);
         }
       }
-      std::copy_n(drawn, std::min(run, count - done), factors + done);
+      std::copy_n(drawn, std::min(run, count - done), values + done);
     }
   });
+}
+
+}  // namespace
+
+void SampleDropout::draw(int64_t first, int64_t count, float* factors) const {
+  draw_sample(key, step, position, first, count, factors,
+              [p = probability](uint32_t word) { return dropout_factor(word, p); });
 }
 
 template <>
@@ -68,6 +75,25 @@ Kernel make_kernel(const DropoutMask& op, const Instruction& instruction) {
                                      static_cast<uint32_t>(ctx.span.position + sample)};
       dropout.draw(0, elements, ctx.at(mask) + sample * elements);
     }
+  }};
+}
+
+template <>
+Kernel make_kernel(const Uniform& op, const Instruction& instruction) {
+  return {[&op, &y = instruction.outputs[0]](const Context& ctx) {
+    const int64_t elements = y.size() / op.samples();
+    for (int64_t sample = 0; sample < op.samples(); ++sample) {
+      draw_sample(op.key, ctx.constants->step, op.per_sample ? ctx.span.position + sample : 0, 0,
+                  elements, ctx.at(y) + sample * elements,
+                  [](uint32_t word) { return unit_float(word); });
+    }
+  }};
+}
+
+template <>
+Kernel make_kernel(const BatchValue& op, const Instruction& instruction) {
+  return {[&op, &y = instruction.outputs[0]](const Context& ctx) {
+    *ctx.at(y) = ctx.constants->batch_values[op.index];
   }};
 }
 
