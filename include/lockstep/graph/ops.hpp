@@ -6,6 +6,7 @@
 #include "lockstep/graph/ops/index.hpp"
 #include "lockstep/graph/ops/matmul.hpp"
 #include "lockstep/graph/ops/norm.hpp"
+#include "lockstep/graph/ops/order.hpp"
 #include "lockstep/graph/ops/reduce.hpp"
 #include "lockstep/graph/ops/softmax.hpp"
 #include "lockstep/graph/ops/source.hpp"
