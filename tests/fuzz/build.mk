@@ -22,7 +22,7 @@ fuzz: fuzzer
 			$(FUZZ_BUILD)/corpus/$$target; \
 	done
 
-# The onnx target builds a model's graphs, but runs none.
+# The onnx and captured targets build a model's graphs, but run none.
 FUZZED_SOURCES := $(DATA_SOURCES) $(call find,src/graph src/optim src/nn src/import src/models,*.cpp)
 
 $(BUILD)/fuzzer: $(call objects,$(wildcard tests/fuzz/*.cpp)) $(call units,$(FUZZED_SOURCES))

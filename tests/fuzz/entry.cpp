@@ -11,9 +11,9 @@ using Target = void (*)(std::string_view);
 
 Target chosen_target() {
   const std::map<std::string, Target> targets = {
-      {"arrays", fuzz_arrays},  {"csv", fuzz_csv},       {"image", fuzz_image},
-      {"onnx", fuzz_onnx},      {"recipe", fuzz_recipe}, {"tokenizer", fuzz_tokenizer},
-      {"weights", fuzz_weights}};
+      {"arrays", fuzz_arrays},       {"captured", fuzz_captured}, {"csv", fuzz_csv},
+      {"image", fuzz_image},         {"onnx", fuzz_onnx},         {"recipe", fuzz_recipe},
+      {"tokenizer", fuzz_tokenizer}, {"weights", fuzz_weights}};
   const char* name = std::getenv("FUZZ_TARGET");
   const auto found = targets.find(name != nullptr ? name : "");
   require(found != targets.end(), "FUZZ_TARGET names a target");

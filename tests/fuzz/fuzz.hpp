@@ -16,6 +16,7 @@ namespace lockstep::test {
 
 // The targets. Each may refuse its input; any other exception is a finding.
 void fuzz_arrays(std::string_view input);
+void fuzz_captured(std::string_view input);
 void fuzz_csv(std::string_view input);
 void fuzz_image(std::string_view input);
 void fuzz_onnx(std::string_view input);

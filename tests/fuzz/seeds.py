@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import struct
 import sys
 import tarfile
@@ -99,6 +100,62 @@ def recipe():
     yield b"time-limit = 10m\nsynthetic-samples = 1e5\nhidden = 3,4\n"
 
 
+def description_in(path):
+    content = path.read_bytes()
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return json.loads(header["__metadata__"]["lockstep"])
+
+
+def node_alone(whole, graph, node):
+    """A description with only this node. Its inputs are parameters, and its results metrics."""
+    rows, tensors = graph["rows"][0], []
+
+    def rewritten(value):
+        if isinstance(value, list):
+            return [rewritten(item) for item in value]
+        if not isinstance(value, dict) or "float" in value:
+            return value
+        if "rows" in value:
+            return value["rows"][0] * rows + value["rows"][1]
+        if "dtype" in value:
+            return value | {"shape": rewritten(value["shape"])}
+        kind = {"dtype": "float32", "shape": []}
+        if "node" in value:
+            kind = graph["nodes"][value["node"][0]]["out"][value["node"][1]]
+        for key, first_axes in (("field", [rows]), ("tensor", [])):
+            for entry in whole[key + "s"]:
+                if entry["name"] == value.get(key):
+                    kind = {"dtype": entry["dtype"], "shape": first_axes + entry["shape"]}
+        name = str(len(tensors))
+        tensors.append({"name": name, "role": "parameter", "crc32": 0} | rewritten(kind))
+        return {"tensor": name}
+
+    alone = {"op": node["op"], "args": rewritten(node["args"]), "out": rewritten(node["out"])}
+    results = [[str(k), {"node": [0, k]}] for k, kind in enumerate(node["out"]) if kind]
+    step = {"mode": "train", "rows": [1, 2], "nodes": [alone], "metrics": results}
+    return {
+        "format": 1,
+        "torch": "",
+        "grain": 2,
+        "fields": [{"name": "x", "dtype": "float32", "shape": []}],
+        "tensors": tensors,
+        "graphs": [step | {"loss": [["loss", {"seed": "seed"}]]}],
+    }
+
+
+def captured(paths=None):
+    seen = set()
+    for path in paths or sorted(Path(__file__).parents[1].glob("fixtures/captured/*.lockstep")):
+        whole = description_in(path)
+        yield b"\1" + path.read_bytes()
+        yield b"\0" + json.dumps(whole).encode()
+        for graph in whole["graphs"]:
+            for node in graph["nodes"]:
+                if node["op"] not in seen:
+                    seen.add(node["op"])
+                    yield b"\0" + json.dumps(node_alone(whole, graph, node)).encode()
+
+
 def protobuf_field(number, content):
     """Of the length-delimited kind, and shorter than 128 bytes."""
     return bytes([number << 3 | 2, len(content)]) + content
@@ -139,7 +196,7 @@ def weights():
 
 
 if __name__ == "__main__":
-    for target in (arrays, csv, image, onnx, recipe, tokenizer, weights):
+    for target in (arrays, captured, csv, image, onnx, recipe, tokenizer, weights):
         folder = Path(sys.argv[1]) / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):
