@@ -63,9 +63,10 @@ Schema inherited_schema(const WeightDescription& weights, const Recipe& recipe) 
         model.init_from, recipe_setting(trained, "loss").print());
   }
   Schema schema = weights.schema;
-  std::erase_if(schema, [&](const Field& field) {
-    return field.role == Role::target && (model.replace_head || has_other_loss);
-  });
+  // A captured model has no --replace-head, so its classes are always those of the new data.
+  const bool has_new_targets = model.replace_head || has_other_loss || model.is_captured();
+  std::erase_if(schema,
+                [&](const Field& field) { return field.role == Role::target && has_new_targets; });
   for (Field& field : schema) {
     // These describe the old files, and not what the weights mean.
     field.array.clear();

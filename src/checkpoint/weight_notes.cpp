@@ -100,7 +100,9 @@ std::optional<WeightDescription> parse_weight_notes(const WeightNotes& notes,
   }
   if (const auto note = notes.find(note_key("schema")); note != notes.end()) {
     description.schema = parse_schema(note->second, origin);
-    if (description.schema.empty() || description.schema[0].name != samples_field) {
+    const bool has_own_names = description.recipe.model.is_captured();
+    if (description.schema.empty() ||
+        (!has_own_names && description.schema[0].name != samples_field)) {
       refuse("the schema in {} is damaged: it has no samples; export the run again", origin);
     }
   }

@@ -57,8 +57,13 @@ std::vector<RecipeChange> run_changes(const RunRecord& first, const RunRecord& s
       {"data fingerprint", first.data_fingerprint, second.data_fingerprint},
       {"machine", first.machine_fingerprint, second.machine_fingerprint}};
   for (const Field& field : first.schema) {
-    if (const Field* other = find_field(second.schema, field.name)) {
-      others.push_back({"field " + field.name, field_text(field), field_text(*other)});
+    const Field* other = find_field(second.schema, field.name);
+    others.push_back(
+        {"field " + field.name, field_text(field), other != nullptr ? field_text(*other) : ""});
+  }
+  for (const Field& field : second.schema) {
+    if (find_field(first.schema, field.name) == nullptr) {
+      others.push_back({"field " + field.name, "", field_text(field)});
     }
   }
   std::ranges::copy_if(others, std::back_inserter(changes),

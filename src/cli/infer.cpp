@@ -56,6 +56,20 @@ void print_inputs(std::FILE* stream, const Session& session, const std::string& 
   }
 }
 
+// A captured model hides its loss. It counts as a classifier if it takes x and a label y, and gives
+// one number for each class of its training data.
+bool scores_trained_classes(const RunRecord& record, const Shape& output) {
+  const Schema& schema = record.schema;
+  if (!record.recipe.model.is_captured() || schema.size() != 2 || schema[0].name != samples_field ||
+      schema[1].name != targets_field) {
+    return false;
+  }
+  const Field& y = schema[1];
+  const double classes = y.classes.empty() ? y.high + 1 : static_cast<double>(y.classes.size());
+  return is_integer(y.dtype) && element_count(y.shape) == 1 && classes > 1 &&
+         classes == static_cast<double>(element_count(output));
+}
+
 // Returns rank 0's writer, which has yet to commit its file.
 std::unique_ptr<PredictionWriter> predict_arrays(Session& session, const Dataset& data,
                                                  const std::string& out) {
@@ -64,7 +78,8 @@ std::unique_ptr<PredictionWriter> predict_arrays(Session& session, const Dataset
     const Model& model = session.model();
     const Shape shape = model.prediction_shape();
     // A sequence of scores, one row for each position, has no single class.
-    const bool has_class = model.classifies() && shape.size() == 1;
+    const bool has_class = shape.size() == 1 &&
+                           (model.classifies() || scores_trained_classes(session.record(), shape));
     PredictionLayout layout = {data.info().samples, shape, has_class};
     if (const Field* labels = find_field(session.record().schema, targets_field)) {
       layout.class_names = labels->classes;
@@ -134,6 +149,7 @@ ExitCode run_predict(const Invocation& invocation) {
     const bool writes_text = wants_text(line, session.model(), out);
     const bool prints_text = writes_text && out.empty() && !options.json;
     if (!writes_text) {
+      session.model().prediction_shape();  // refuses a model that has none, before it needs labels
       data = session.open_data(options.data, DataUse::prediction);
     } else if (const std::string warning = text.read(line, session.model(), options.data);
                !warning.empty() && world.is_root()) {

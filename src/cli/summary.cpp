@@ -94,6 +94,19 @@ std::string precision_text(const Recipe& recipe) {
   return "fp32";
 }
 
+// "1x28x28 -> 10", or for a captured model "input image, target mask".
+std::string signature_text(const Model& model) {
+  const Schema fields = data_needs(model.recipe().model, model.assets()).fields;
+  if (fields.empty()) {
+    return shape_text(model.shapes().input) + " -> " + shape_text(model.shapes().output);
+  }
+  std::vector<std::string> parts;
+  for (const Field& field : fields) {
+    parts.push_back((field.role == Role::input ? "input " : "target ") + field.name);
+  }
+  return join(parts, ", ");
+}
+
 }  // namespace
 
 void print_field(std::FILE* stream, const std::string& label, const std::string& text) {
@@ -116,10 +129,10 @@ Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_f
 
 std::string model_text(const Recipe& recipe, const Model& model) {
   const int64_t frozen = model.spec().frozen_count();
-  return fmt::format(
-      "{}, {} -> {}, {}{}, {}", recipe.model.name, shape_text(model.shapes().input),
-      shape_text(model.shapes().output), counted(model.spec().parameter_count(), "parameter"),
-      frozen > 0 ? fmt::format(" ({} frozen)", count_text(frozen)) : "", precision_text(recipe));
+  return fmt::format("{}, {}, {}{}, {}", recipe.model.name, signature_text(model),
+                     counted(model.spec().parameter_count(), "parameter"),
+                     frozen > 0 ? fmt::format(" ({} frozen)", count_text(frozen)) : "",
+                     precision_text(recipe));
 }
 
 std::string target_unit(const RunRecord& record) {

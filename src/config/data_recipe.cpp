@@ -176,6 +176,8 @@ std::vector<Setting> data_settings(DataRecipe& recipe) {
                               "divides every value after --mean"),
           flag_setting("shuffle", recipe.shuffle, "draw a new sample order for each epoch"),
           augment_setting(recipe.augmentation),
+          text_list_setting("augment-fields", "NAME,...", recipe.augment_fields,
+                            "FILE.lockstep: the image to augment and normalise, then its masks"),
           size_setting("crop-size", recipe.crop_size,
                        "the size that the model sees; evaluation takes the centre"),
           flag_setting("fixed-targets", recipe.fixed_targets,

@@ -6,7 +6,8 @@
 
 #include "data/axes.hpp"
 #include "data/dataset_kinds.hpp"
-#include "data/order.hpp"
+#include "data/fields/fields.hpp"
+#include "data/grain_rows.hpp"
 #include "data/scan.hpp"
 #include "data/transform.hpp"
 #include "lockstep/core/error.hpp"
@@ -32,30 +33,8 @@ Shape input_shape(const Shape& found, const DataRequest& request) {
 
 // --mean and --std apply to the samples alone.
 Scaler scaler_for(const Field& field, const DataRecipe& recipe) {
-  if (field.name != samples_field) {
-    return {field.stored_dtype.value(), field.divisor};
-  }
-  const auto check = [&](const char* option, const std::vector<double>& list) {
-    if (list.size() > 1 && std::ssize(list) != field.shape[0]) {
-      refuse(
-          "--{} has {} numbers, but samples of shape {} take one, or one for each of {}; a decimal "
-          "needs a point, not a comma",
-          option, list.size(), shape_text(field.shape), counted(field.shape[0], "channel"));
-    }
-  };
-  check("mean", recipe.mean);
-  check("std", recipe.deviation);
-  return {field.stored_dtype.value(), field.divisor, recipe.mean, recipe.deviation};
-}
-
-std::optional<Tensor> byte_values(const Field& samples, const Scaler& scaler) {
-  // A table for each feature of a flat sample would be larger than the floats that it replaces.
-  const bool has_planes = samples.shape.size() > 1 && samples.shape[0] == scaler.channels();
-  if (samples.stored_dtype != DType::u8 || samples.dtype != DType::f32 || samples.shape.empty() ||
-      (scaler.is_per_channel() && !has_planes)) {
-    return std::nullopt;
-  }
-  return scaler.byte_values();
+  return field.name == samples_field ? normalizing_scaler(field, recipe)
+                                     : Scaler(field.stored_dtype.value(), field.divisor);
 }
 
 // Samples from arrays, tables and image folders.
@@ -152,16 +131,7 @@ class ArrayDataset final : public DatasetBase {
   }
 
   std::vector<int64_t> rows_of(const GrainSpan& span) const {
-    if (span.first < 0 || span.samples < 0 || span.first + span.samples > info_.samples) {
-      fail("{} samples from place {} were asked of an epoch of {}", span.samples, span.first,
-           info_.samples);
-    }
-    const EpochOrder order(info_.samples, source_.info().values(0), seed_, span.epoch);
-    std::vector<int64_t> rows(span.samples);
-    for (int64_t i = 0; i < span.samples; ++i) {
-      rows[i] = shuffles_ ? order.row(span.first + i) : span.first + i;
-    }
-    return rows;
+    return grain_rows(span, shuffles_, info_.samples, source_.info().values(0), seed_);
   }
 
   Tensor read_unscaled_samples(const std::vector<int64_t>& rows,
@@ -263,10 +233,14 @@ std::unique_ptr<Dataset> open_dataset(const DataRequest& request) {
   if (is_text && request.recipe.transforms()) {
     refuse("--mean, --std, --augment and --crop-size have no meaning for text; leave them out");
   }
+  if (request.samples != SampleKind::fields && !request.recipe.augment_fields.empty()) {
+    refuse("--augment-fields is for a model from lockstep.export(); leave it out");
+  }
   switch (request.samples) {
     case SampleKind::arrays:
-    case SampleKind::fields:
       break;
+    case SampleKind::fields:
+      return data::open_fields(request);
     case SampleKind::class_sequences:
       return data::open_class_sequences(request);
     case SampleKind::text:

@@ -144,15 +144,10 @@ std::string range_text(const Field& field, const StoredRange& range) {
 std::string scan_input(const Source& source, size_t index, const DataRequest& request,
                        Hasher& hasher, Scan& result) {
   const int64_t samples = source.info().samples;
-  const int64_t covered_rows =
-      std::min(samples, ceil_div(covered_values, source.info().values(index)));
-  const int64_t runs = covered_rows == samples ? 1 : std::min(covered_runs, covered_rows);
-  const int64_t run_rows = covered_rows / runs;
   FieldScanner scanner(source, index, request, hasher);
-  for (int64_t run = 0; run < runs; ++run) {
-    const int64_t start = (samples - run_rows) * run / std::max<int64_t>(runs - 1, 1);
-    scanner.scan(start, start + run_rows);
-  }
+  const int64_t covered_rows =
+      visit_covered_rows(samples, source.info().values(index),
+                         [&](int64_t first, int64_t count) { scanner.scan(first, first + count); });
   Field& field = result.schema[index];
   choose_divisor(field, scanner.range(), result.schema[0], request, request.recipe.path);
   std::string text =
@@ -161,7 +156,7 @@ std::string scan_input(const Source& source, size_t index, const DataRequest& re
   text += range_text(field, scanner.range());
   if (covered_rows < samples) {
     result.covers_all = false;
-    text += fmt::format(" in the {} checked", count_text(runs * run_rows));
+    text += fmt::format(" in the {} checked", count_text(covered_rows));
   }
   return text;
 }
@@ -229,6 +224,18 @@ std::string scan_labels(const Source& source, Hasher& hasher, Scan& result) {
 }
 
 }  // namespace
+
+int64_t visit_covered_rows(int64_t samples, int64_t row_values,
+                           const std::function<void(int64_t, int64_t)>& visit) {
+  const int64_t covered_rows = std::min(samples, ceil_div(covered_values, row_values));
+  const int64_t runs = covered_rows == samples ? 1 : std::min(covered_runs, covered_rows);
+  const int64_t run_rows = covered_rows / runs;
+  for (int64_t run = 0; run < runs; ++run) {
+    const int64_t start = (samples - run_rows) * run / std::max<int64_t>(runs - 1, 1);
+    for_each_chunk(start, start + run_rows, row_values, visit);
+  }
+  return runs * run_rows;
+}
 
 Scan scan(const Source& source, const DataRequest& request) {
   const SourceInfo& info = source.info();

@@ -20,6 +20,10 @@ struct Scan {
 // where the model takes integers. Dataset::read() checks uint8's range.
 Scan scan(const Source& source, const DataRequest& request);
 
+// Calls visit(first, count) for chunks of the rows that the pass covers, and returns their number.
+int64_t visit_covered_rows(int64_t samples, int64_t row_values,
+                           const std::function<void(int64_t, int64_t)>& visit);
+
 // The stored values of a field, as scan() found them.
 struct StoredRange {
   double low = 0;

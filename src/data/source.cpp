@@ -352,14 +352,18 @@ std::string Source::file_name(int64_t row) const {
   return shard.contents.file_name ? name_as_text(shard.contents.file_name(row - shard.first)) : "";
 }
 
+void write_cache_markers(const FileContents& contents, const std::string& folder) {
+  for (const std::string& marker : contents.cache_markers) {
+    // Without the marker, the next job only repeats a check.
+    std::error_code ignored;
+    std::filesystem::create_directories(folder, ignored);
+    const std::ofstream file(std::filesystem::path(folder) / marker);
+  }
+}
+
 void Source::write_cache(const std::string& folder) const {
   for (const Shard& shard : shards_) {
-    for (const std::string& marker : shard.contents.cache_markers) {
-      // Without the marker, the next job only repeats a check.
-      std::error_code ignored;
-      std::filesystem::create_directories(folder, ignored);
-      const std::ofstream file(std::filesystem::path(folder) / marker);
-    }
+    write_cache_markers(shard.contents, folder);
   }
 }
 

@@ -35,6 +35,9 @@ inline bool is_label(const Field& field) {
   return field.role == Role::target && field.shape.empty();
 }
 
+// Creates FileContents::cache_markers in the run's cache folder.
+void write_cache_markers(const FileContents& contents, const std::string& folder);
+
 // The samples of one or more files as one sequence, before any order, scaling or augmentation.
 // `field` is an index into SourceInfo::fields. Reading is safe from several threads at once.
 class Source {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
 #include "lockstep/formats/decode.hpp"
 
 namespace lockstep::data {
@@ -97,6 +98,31 @@ Tensor Scaler::byte_values() const {
             table.as<float>().subspan(channel * bytes.size(), bytes.size()));
   }
   return table;
+}
+
+Scaler normalizing_scaler(const Field& field, const DataRecipe& recipe) {
+  const int64_t channels = field.shape.empty() ? 1 : field.shape[0];
+  const auto check = [&](const char* option, const std::vector<double>& list) {
+    if (list.size() > 1 && std::ssize(list) != channels) {
+      refuse(
+          "--{} has {} numbers, but samples of shape {} take one, or one for each of {}; a decimal "
+          "needs a point, not a comma",
+          option, list.size(), shape_text(field.shape), counted(channels, "channel"));
+    }
+  };
+  check("mean", recipe.mean);
+  check("std", recipe.deviation);
+  return {field.stored_dtype.value(), field.divisor, recipe.mean, recipe.deviation};
+}
+
+std::optional<Tensor> byte_values(const Field& samples, const Scaler& scaler) {
+  // A table for each feature of a flat sample would be larger than the floats that it replaces.
+  const bool has_planes = samples.shape.size() > 1 && samples.shape[0] == scaler.channels();
+  if (samples.stored_dtype != DType::u8 || samples.dtype != DType::f32 || samples.shape.empty() ||
+      (scaler.is_per_channel() && !has_planes)) {
+    return std::nullopt;
+  }
+  return scaler.byte_values();
 }
 
 Transform::Transform(const Field& field, Scaler scaler, const Geometry& geometry,

@@ -37,6 +37,12 @@ class Scaler {
   std::vector<Channel> channels_;
 };
 
+// With the field's divisor, --mean and --std. Refuses lists that do not fit its channels.
+Scaler normalizing_scaler(const Field& field, const DataRecipe& recipe);
+
+// DataInfo::byte_values for a grain's first field.
+std::optional<Tensor> byte_values(const Field& samples, const Scaler& scaler);
+
 // Turns one stored field of a sample into what the model gets: crop, flip, resize and scaling.
 class Transform {
  public:

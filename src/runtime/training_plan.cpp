@@ -104,7 +104,9 @@ std::unique_ptr<Dataset> open_matching_data(const Recipe& recipe, const Model& m
   request.cache_folder = cache_folder;
   request.input_shape = shapes.input;
   std::unique_ptr<Dataset> data = open_dataset(request);
-  const bool has_values = request.targets == TargetKind::values && use != DataUse::prediction;
+  // Named fields were each compared with the model's when they were opened.
+  const bool has_values = request.targets == TargetKind::values && use != DataUse::prediction &&
+                          request.samples != SampleKind::fields;
   if (has_values && data->info().schema.back().shape != shapes.output) {
     refuse("the targets of {} are {}, but the model's output is {}", recipe.data.path,
            shape_text(data->info().schema.back().shape), shape_text(shapes.output));

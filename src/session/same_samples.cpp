@@ -12,6 +12,15 @@ namespace {
 // The inputs in the file's order, whole: a crop would hide some values.
 std::unique_ptr<Dataset> open_whole_inputs(const DataRecipe& data, const TrainingPlan& plan) {
   const DataNeeds needs = data_needs(plan.recipe.model, plan.model.assets());
+  if (needs.samples == SampleKind::fields) {
+    if (!data.crop_size.empty()) {
+      refuse("a captured model's fields can only be read at its own shapes");
+    }
+    Recipe recipe = plan.recipe;
+    recipe.data = data;
+    // Of named fields, the fingerprint covers the targets only in part too.
+    return open_matching_data(recipe, plan.model, plan.data->info().schema, DataUse::evaluation);
+  }
   return open_dataset({.recipe = {.path = data.path, .reading = data.reading},
                        .use = DataUse::prediction,
                        .targets = needs.targets,
@@ -24,7 +33,11 @@ std::unique_ptr<Dataset> open_whole_inputs(const DataRecipe& data, const Trainin
 // Compares this rank's share of the samples.
 bool has_equal_inputs(World& world, const Dataset& a, const Dataset& b) {
   constexpr int64_t values_at_once = 1 << 20;
-  const int64_t rows = ceil_div(values_at_once, element_count(a.info().schema[0].shape));
+  int64_t sample_values = 0;
+  for (const Field& field : a.info().schema) {
+    sample_values += element_count(field.shape);
+  }
+  const int64_t rows = ceil_div(values_at_once, sample_values);
   const Range share = even_range(a.info().samples, world.size(), world.rank());
   std::atomic<int64_t> done = 0;
   std::future<bool> is_equal = std::async(std::launch::async, [&] {

@@ -38,6 +38,7 @@ struct CfRules {
   bool range_is_unpacked = false;
   std::optional<double> void_label;  // a gap that the loss ignores
   bool is_target = false;
+  bool gaps_become_nan = false;  // in floats; else a gap is refused
 
   bool scales() const { return scale != 1 || offset != 0; }
 };
@@ -149,9 +150,12 @@ class CfArray final : public Array {
       for (int64_t i = 0; i < std::ssize(values); ++i) {
         const double value = unpack(values[i]);
         if (is_gap(values[i], value)) {
-          refuse_gap(values[i], index_text(axis, first, count, start + i));
-        }
-        if (rules_.scales()) {
+          if (!rules_.gaps_become_nan || !is_float(header.dtype)) {
+            refuse_gap(values[i], index_text(axis, first, count, start + i));
+          }
+          const int64_t size_of_float = byte_size(header.dtype);
+          std::memset(out + (start + i) * size_of_float, 0xFF, size_of_float);  // NaN at any width
+        } else if (rules_.scales()) {
           store(value, out, start + i);
         }
       }
@@ -242,7 +246,9 @@ ArrayPointer apply_cf_conventions(ArrayPointer stored, const CfAttributes& attri
     notes.push_back(fmt::format("{} unpacked with scale_factor {:.6g} and add_offset {:.6g}",
                                 subject, rules.scale, rules.offset));
   }
-  rules.is_target = role == Role::target;
+  // A captured model has its own loss, which may mask any of its fields.
+  rules.gaps_become_nan = request.samples == SampleKind::fields;
+  rules.is_target = rules.gaps_become_nan ? is_integer(rules.stored) : role == Role::target;
   const int64_t void_label = request.recipe.reading.void_label;
   if (rules.is_target && !rules.scales() && void_label != no_void_label) {
     rules.void_label = static_cast<double>(void_label);

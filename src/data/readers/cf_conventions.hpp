@@ -23,8 +23,9 @@ inline constexpr const char* cf_attribute_names[] = {"scale_factor",  "add_offse
                                                      "missing_value", "valid_range", "valid_min",
                                                      "valid_max",     "_Unsigned"};
 
-// The values that `stored` stands for. Reading a gap refuses it. In a netCDF file, values that were
-// never written are gaps even without an attribute. What was done is added to `notes`.
+// The values that `stored` stands for. Reading a gap refuses it, except in the floats of a captured
+// model, which get NaN. In a netCDF file, values that were never written are gaps even without an
+// attribute. What was done is added to `notes`.
 ArrayPointer apply_cf_conventions(ArrayPointer stored, const CfAttributes& attributes,
                                   bool is_netcdf, Role role, const DataRequest& request,
                                   Names& notes);

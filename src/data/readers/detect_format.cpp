@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "data/fields/fields.hpp"
 #include "data/image/image.hpp"
 #include "data/readers/image_files.hpp"
 #include "data/readers/readers.hpp"
@@ -88,6 +89,10 @@ FileContents array_pair(const StoragePointer& storage, const std::string& path,
   return contents;
 }
 
+bool holds_named_arrays(const Storage& storage) {
+  return is_classic_netcdf(storage) || is_hdf5(storage) || is_zip(storage);
+}
+
 FileContents read_named_arrays(const StoragePointer& storage, const Location& location,
                                const DataRequest& request) {
   if (is_classic_netcdf(*storage)) {
@@ -138,8 +143,7 @@ FileContents open_file(const Location& location, const DataRequest& request, Sib
   }
   const StoragePointer storage = open_storage(path);
   const bool has_one_array = is_npy(*storage) || is_idx(*storage);
-  const bool has_named_arrays =
-      is_classic_netcdf(*storage) || is_hdf5(*storage) || is_zip(*storage);
+  const bool has_named_arrays = holds_named_arrays(*storage);
   if (!location.targets_path.empty() && !has_one_array) {
     refuse("{} is neither IDX nor .npy, so it takes no second file of targets", path);
   }
@@ -165,6 +169,19 @@ FileContents open_file(const Location& location, const DataRequest& request, Sib
 }
 
 }  // namespace
+
+std::optional<FileContents> open_named_arrays(const Location& location,
+                                              const DataRequest& request) {
+  std::error_code unreadable;
+  if (!location.targets_path.empty() || fs::is_directory(location.path, unreadable)) {
+    return std::nullopt;
+  }
+  const StoragePointer storage = open_storage(location.path);
+  if (!holds_named_arrays(*storage)) {
+    return std::nullopt;
+  }
+  return read_named_arrays(storage, location, request);
+}
 
 std::vector<FileContents> open_files(const DataRequest& request) {
   if (request.recipe.is_synthetic()) {

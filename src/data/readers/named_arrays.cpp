@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/fields/fields.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
@@ -241,6 +242,9 @@ FileContents choose_arrays(const Location& location, const ArrayEntries& entries
                            const DataRequest& request, const OpenArray& open) {
   if (entries.empty()) {
     refuse("{} holds no arrays", location.path);
+  }
+  if (request.samples == SampleKind::fields) {
+    return bind_fields(location, entries, request, open);
   }
   Names used;
   const auto use = [&](const std::string& name, Role role) {

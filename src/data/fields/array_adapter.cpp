@@ -1,0 +1,142 @@
+// A captured model of x and y on the data of the built-in models: their grains, in its types.
+
+#include <algorithm>
+
+#include "data/axes.hpp"
+#include "data/fields/field_datasets.hpp"
+#include "data/fields/field_matching.hpp"
+#include "data/fields/field_transforms.hpp"
+#include "lockstep/core/error.hpp"
+#include "lockstep/core/text.hpp"
+
+namespace lockstep::data {
+namespace {
+
+bool takes_class_labels(const Field& y) {
+  return !is_float(y.dtype) && element_count(y.shape) == 1;
+}
+
+DataRequest request_for_arrays(const DataRequest& stated) {
+  DataRequest request = stated;
+  const Field& x = stated.fields[0];
+  request.samples = SampleKind::arrays;
+  request.fields.clear();
+  request.input_shape = x.shape.empty() ? Shape{1} : x.shape;
+  request.input_dtype = is_float(x.dtype) || x.dtype == DType::u8 ? x.dtype : DType::i32;
+  request.reads_targets = fields_to_read(stated).size() == 2;
+  if (request.reads_targets) {
+    const Field& y = stated.fields[1];
+    request.targets = takes_class_labels(y) ? TargetKind::classes : TargetKind::values;
+    request.integer_targets = !is_float(y.dtype);
+    // The model's prediction may read y too.
+    request.use = stated.use == DataUse::prediction ? DataUse::evaluation : stated.use;
+  }
+  if (!stated.recipe.augment_fields.empty()) {
+    const Names augmented = augmented_fields(stated);
+    if (augmented[0] != samples_field) {
+      refuse("--augment-fields must begin with x for {}, which is read as for a built-in model",
+             stated.recipe.path);
+    }
+    request.recipe.fixed_targets = augmented.size() == 1;
+    request.recipe.augment_fields.clear();
+  }
+  return request;
+}
+
+// The number of classes is hidden in the graph, so the training data's stands in for it.
+void check_has_all_classes(const Field& y, const DataRequest& request) {
+  const Field* trained = find_field(request.schema, targets_field);
+  if (trained == nullptr || !trained->classes.empty() || y.classes.empty()) {
+    return;
+  }
+  if (const auto classes = static_cast<int64_t>(trained->high) + 1;
+      classes != std::ssize(y.classes)) {
+    refuse(
+        "{} has {} ({}), but the model was trained on {} that have only numbers; give it all of "
+        "them, or labels that are numbers",
+        request.recipe.path, counted(std::ssize(y.classes), "class"), name_list(y.classes),
+        classes);
+  }
+}
+
+class ArrayAdapter final : public Dataset {
+ public:
+  explicit ArrayAdapter(const DataRequest& request)
+      : wanted_(fields_to_read(request)),
+        arrays_(open_dataset(request_for_arrays(request))),
+        info_(arrays_->info()) {
+    if (wanted_.size() == 2) {
+      const Field& y = info_.schema[1];
+      if (!equal_when_squeezed(y.shape, wanted_[1].shape)) {
+        refuse(
+            "{} has targets of shape {}, but the model was exported for {}; call "
+            "lockstep.export() with targets from this data",
+            request.recipe.path, shape_text(y.shape), shape_text(wanted_[1].shape));
+      }
+      check_has_all_classes(y, request);
+    }
+    for (size_t i = 0; i < wanted_.size(); ++i) {
+      info_.schema[i].dtype = wanted_[i].dtype;
+      info_.schema[i].shape = wanted_[i].shape;
+    }
+    info_.assets[array_rules_asset] = "true";
+  }
+
+  const DataInfo& info() const override { return info_; }
+  Grain read(const GrainSpan& span) const override { return adapted(arrays_->read(span)); }
+  Grain read_bytes(const GrainSpan& span) const override {
+    return adapted(arrays_->read_bytes(span));
+  }
+  std::vector<std::string> places(const GrainSpan& span) const override {
+    return arrays_->places(span);
+  }
+  std::string file_name(int64_t sample) const override { return arrays_->file_name(sample); }
+  std::vector<std::string> files() const override { return arrays_->files(); }
+  void write_cache() const override { arrays_->write_cache(); }
+  std::string fingerprint() const override { return arrays_->fingerprint(); }
+
+ private:
+  Grain adapted(Grain grain) const {
+    for (size_t i = 0; i < wanted_.size(); ++i) {
+      Tensor& tensor = grain.inputs[i];
+      tensor.shape = batched(grain.span.samples, wanted_[i].shape);
+      if (!is_float(wanted_[i].dtype)) {
+        tensor.bytes = converted_integers(i, tensor.as<int32_t>(), grain.span);
+        tensor.dtype = wanted_[i].dtype;
+      }
+    }
+    return grain;
+  }
+
+  std::vector<std::byte> converted_integers(size_t field, std::span<const int32_t> given,
+                                            const GrainSpan& span) const {
+    const Field& wanted = wanted_[field];
+    std::vector<int64_t> values(given.begin(), given.end());
+    // A void class label was read as -1, but the model's loss knows it by its stored value.
+    if (const std::optional<int64_t>& label = info_.schema[field].void_label;
+        label && takes_class_labels(wanted)) {
+      std::ranges::replace(values, -1, *label);
+    }
+    const auto [lowest, highest] = integer_limits(wanted.stored_dtype.value());
+    for (size_t at = 0; at < values.size(); ++at) {
+      if (values[at] < lowest || values[at] > highest) {
+        refuse("{}: {} is {}, but the model was exported with {} for it; export it with int64",
+               places(span)[at / element_count(wanted.shape)], wanted.name, values[at],
+               dtype_name(*wanted.stored_dtype));
+      }
+    }
+    return integers_as(wanted.dtype, values);
+  }
+
+  Schema wanted_;
+  std::unique_ptr<Dataset> arrays_;
+  DataInfo info_;
+};
+
+}  // namespace
+
+std::unique_ptr<Dataset> open_array_adapter(const DataRequest& request) {
+  return std::make_unique<ArrayAdapter>(request);
+}
+
+}  // namespace lockstep::data
