@@ -10,8 +10,9 @@ import pytest
 from captured_files import echo_model
 from data_files import npz
 from files import read_hdf5, read_safetensors, write_hdf5
-from runner import checkpoints, metrics
+from runner import BUILD, Lockstep, checkpoints, metrics
 
+DOUBLE = BUILD / "lockstep-double"
 COUNT = 10
 RANDOM = np.random.default_rng(0)
 INPUTS = {
@@ -134,13 +135,23 @@ def test_gaps_in_floats_are_nan(echo, tmp_path):
     assert np.array_equal(model.predict(data), expected, equal_nan=True)
 
 
+def test_a_nan_that_reaches_the_loss_is_traced_to_its_file_and_row(echo, lockstep, tmp_path):
+    time = INPUTS["time"].copy()
+    time[7] = np.nan
+    npz(tmp_path / "a.npz", **rows(FIELDS, slice(3)))
+    npz(tmp_path / "b.npz", **rows(FIELDS | {"time": time}, slice(3, None)))
+    options = echo(INPUTS, TARGETS).options(tmp_path / "?.npz", batch=COUNT)
+    report = lockstep("train", out=tmp_path / "run", expect=None, **options).stderr
+    assert "It is in the data" in report and "b.npz, row 4." in report, report
+
+
 @pytest.mark.parametrize(
     ("change", "options", "words"),
     [
         ({"time": None, "t": INPUTS["time"]}, {}, ["takes 'time'", "'t'", "lockstep.pack()"]),
         ({"label": np.arange(9)}, {}, ["label has 9 rows", "image has 10"]),
         ({"image": INPUTS["image"].transpose(0, 3, 1, 2)}, {}, ["3x8x2", "lockstep.export("]),
-        ({"bytes": np.ones((COUNT, 7), np.uint8)}, {}, ["shape 7", "length=5"]),
+        ({"bytes": np.ones((COUNT, 7), np.uint8)}, {}, ["shape 7", "length={'bytes': 5}"]),
         ({"time": np.ones(COUNT, np.uint8)}, {}, ["uint8", "float64 for 'time'", "--divide-by"]),
         ({"label": np.ones(COUNT)}, {}, ["holds float64", "int64 for 'label'"]),
         ({"small": np.arange(20).reshape(10, 2) * 20}, {}, ["row 3 holds 140", "int8"]),
@@ -171,7 +182,9 @@ def test_refusals(echo, tmp_path, change, options, words):
 
 def test_other_formats_and_models_are_refused(echo, lockstep, tmp_path):
     table = data_files.csv(tmp_path / "a.csv", *data_files.samples())
-    assert "lockstep.pack(dataset, path)" in echo(INPUTS, TARGETS).refusal(table)
+    model = echo(INPUTS, TARGETS)
+    assert "lockstep.pack(dataset, path)" in model.refusal(table)
+    assert "example batch sets the shapes" in model.refusal("synthetic", synthetic_shape="5x5")
     options = {"model": "mlp", "data": "synthetic", "augment": "flip", "augment_fields": "x"}
     assert "lockstep.export()" in lockstep.refusal("plan", **options)
 
@@ -188,7 +201,9 @@ def test_integers_are_divided_as_stated(echo, tmp_path):
     model.train(npz(tmp_path / "a.npz", **stored), epochs=1, **options)
     assert np.array_equal(model.predict(tmp_path / "a.npz"), divided["photo"])
     undivided = npz(tmp_path / "b.npz", **divided | {"photo": stored["photo"].astype(np.float32)})
-    assert "divided by 255" in model.lockstep.refusal("eval", model.run, data=undivided)
+    wider = npz(tmp_path / "c.npz", **stored | {"photo": stored["photo"].astype(np.uint16) * 257})
+    for data in (undivided, wider):
+        assert "divided by 255" in model.lockstep.refusal("eval", model.run, data=data)
     assert model.train(tmp_path / "floats.npz", model.run, epochs=2, **options) == expected
 
 
@@ -206,6 +221,18 @@ def test_a_resume_sees_every_field(echo, tmp_path):
         other = npz(tmp_path / "b.npz", **FIELDS | {name: changed})
         assert "--accept-changes" in model.refusal(other, model.run, epochs=3)
     assert model.train(write_hdf5(tmp_path / "copy.h5", **FIELDS), model.run, epochs=3) == expected
+
+
+def test_a_large_set_is_compared_beyond_its_fingerprint(echo, tmp_path):
+    count = 2**16 + 2**10
+    fields = {"x": np.ones(count, np.float32), "mask": np.zeros((count, 2**10), np.uint8)}
+    model = echo({"x": fields["x"]}, {"mask": fields["mask"]})
+    model.train(write_hdf5(tmp_path / "a.h5", **fields), steps=1)
+    copy = npz(tmp_path / "copy.npz", **fields)
+    fields["mask"][2**10 + 5] = 1  # between the first two runs of rows that are hashed
+    changed = npz(tmp_path / "changed.npz", **fields)
+    assert "--accept-changes" in model.refusal(changed, model.run, steps=2)
+    model.train(copy, model.run, steps=2)
 
 
 def test_validation_inspect_export_init_from_and_diff(echo, lockstep, tmp_path):
@@ -329,6 +356,16 @@ def test_a_classifier_takes_the_data_of_the_built_in_models(echo, lockstep, tmp_
     table = data_files.csv(tmp_path / "a.csv", X, Y)
     assert model.train(table, sample_shape="3x8x6", **options) == expected
     assert model.train(tmp_path / "bytes.npz", divide_by=255, **options) == expected
+
+
+@pytest.mark.skipif(not DOUBLE.exists(), reason="built without the CUDA headers")
+def test_a_gpu_gets_the_same_samples_as_bytes(tmp_path):
+    model = Echo(Lockstep(DOUBLE, {"CUDA_DOUBLE_GPUS": "0"}), tmp_path, {"x": SCALED}, {"y": Y})
+    options = {"augment": "flip,pad-crop:1", "mean": "0.5,0.4,0.3", "device": "cuda", "batch": 4}
+    expected = model.first_batch(npz(tmp_path / "floats.npz", x=SCALED, y=Y), **options)
+    data = npz(tmp_path / "bytes.npz", x=X, y=Y)
+    assert np.array_equal(model.first_batch(data, divide_by=255, **options), expected)
+    assert np.array_equal(model.first_batch(f"{data}:x", **options), expected)
 
 
 def test_a_run_keeps_its_way_of_reading(echo, lockstep, tmp_path):

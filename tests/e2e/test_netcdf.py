@@ -4,6 +4,7 @@ import data_files as files
 import netCDF4
 import numpy as np
 import pytest
+from captured_files import echo_model
 from layouts import check_one_result
 
 X, Y = files.samples((5,))
@@ -116,3 +117,23 @@ def test_unpacked_values_give_one_result(lockstep, tmp_path):
     data = table(tmp_path / "a.nc", X.astype("i2"), {"scale_factor": 0.01}, CLASSIC[0], "time")
     recipe = {"model": "mlp", "hidden": 4, "batch": 6, "grain": 2, "steps": 4, "data": data}
     check_one_result(lockstep, tmp_path, recipe)
+
+
+@pytest.mark.parametrize("kind", [CLASSIC[0], "NETCDF4"])
+def test_named_fields_keep_their_gaps(lockstep, tmp_path, kind):
+    heights = np.array([[1, -999], [3, 4]], np.float32)
+    cover = np.array([7, -1], np.int16)
+    data = netcdf(
+        tmp_path / "a.nc",
+        kind,
+        "time",
+        cover=("time", cover, {"_FillValue": -1}),
+        heights=("time f", heights, {"_FillValue": -999}),
+    )
+    model = echo_model(tmp_path / "net.lockstep", {"cover": cover, "heights": heights})
+    run, out = tmp_path / "run", tmp_path / "out.csv"
+    lockstep.train(run, model=model, data="synthetic", steps=1)
+    assert "--void-label -1" in lockstep.refusal("predict", run, data=data, out=out)
+    lockstep("predict", run, data=data, out=out, void_label=-1)
+    found = np.loadtxt(out, delimiter=",", skiprows=1)[:, 1:]
+    assert np.array_equal(found, [[7, 1, np.nan], [-1, 3, 4]], equal_nan=True)

@@ -68,7 +68,7 @@ class FieldDataset final : public DatasetBase {
   std::vector<std::string> places(const GrainSpan& span) const override {
     std::vector<std::string> found;
     for (const int64_t row : rows_of(span)) {
-      found.push_back(source_.place(0, row));
+      found.push_back(source_.sample_place(row));
     }
     return found;
   }

@@ -35,16 +35,16 @@ Shape shape_before_crop(const Field& wanted, const Shape& stored, bool is_croppe
     std::copy(stored.end() - 2, stored.end(), shape.end() - 2);
   }
   if (!equal_when_squeezed(stored, shape)) {
-    const bool differs_in_length = stored.size() == shape.size() && !shape.empty() &&
-                                   std::equal(shape.begin() + 1, shape.end(), stored.begin() + 1) &&
-                                   shape.size() < 3;
+    const bool may_be_sequence = stored.size() == shape.size() && shape.size() <= 2 &&
+                                 std::equal(shape.begin() + 1, shape.end(), stored.begin() + 1);
+    const std::string fix =
+        may_be_sequence ? fmt::format("pad sequences with lockstep.pack(..., length={{{}: {}}})",
+                                      excerpt(wanted.name), shape[0])
+                        : "store the samples in the example's shape";
     refuse(
         "{} has samples of shape {}, but the model was exported for {}; call "
         "lockstep.export(model, batch, path) with a batch from this data, or {}{}",
-        place, shape_text(stored), shape_text(wanted.shape),
-        differs_in_length
-            ? fmt::format("pad sequences with lockstep.pack(dataset, path, length={})", shape[0])
-            : "store the samples in the example's shape",
+        place, shape_text(stored), shape_text(wanted.shape), fix,
         advice_to_read_as_arrays(request));
   }
   return shape;

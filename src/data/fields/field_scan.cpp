@@ -61,22 +61,23 @@ void scan_rows(const FieldSource& source, size_t index, const Field& field, cons
   }
 }
 
-// Floats are never divided, so a copy of bytes in floats must be on the model's scale already.
-void check_copy_is_divided(const Field& field, const std::string& place,
-                           const DataRequest& request) {
+// The run's divisor was for its own stored type. Floats are never divided, and wider integers may
+// have another full scale.
+void check_scale_of_other_type(const Field& field, const std::string& place,
+                               const DataRequest& request) {
   const Field* trained = find_field(request.schema, field.name);
   if (trained == nullptr || request.is_from_other_run || trained->divisor <= 1 ||
-      !is_float(field.stored_dtype.value())) {
+      field.stored_dtype == trained->stored_dtype) {
     return;
   }
-  // Halfway between the two scales, by ratio.
+  // Halfway between the divided and the undivided values, by ratio.
   const double limit = std::max(-trained->low, trained->high) * std::sqrt(trained->divisor);
   if (limit > 0 && std::max(-field.low, field.high) > limit) {
     refuse(
-        "{} holds floats from {:.4g} to {:.4g}, but the model was trained on {} values that were "
-        "divided by {}; divide these too, or store them as integers",
+        "{} would give the model {:.4g} to {:.4g}, but it was trained on {} values that were "
+        "divided by {}, from {:.4g} to {:.4g}; store these on the same scale",
         place, field.low, field.high, dtype_name(trained->stored_dtype.value_or(DType::u8)),
-        trained->divisor);
+        trained->divisor, trained->low, trained->high);
   }
 }
 
@@ -110,7 +111,7 @@ Scan scan_fields(const FieldSource& source, Schema fields, const DataRequest& re
       field.low = range.low;
       field.high = range.high;
     }
-    check_copy_is_divided(field, source.place(index), request);
+    check_scale_of_other_type(field, source.place(index), request);
     findings.push_back(fmt::format(
         "{} ({} {}{}{})", field.name, shape_text(field.shape), dtype_name(source.dtype(index)),
         field.divisor != 1 ? fmt::format(" divided by {}", field.divisor) : "", range.text()));

@@ -121,6 +121,13 @@ std::string FieldSource::place(size_t field, int64_t row) const {
   return fmt::format("{}, row {}", shard.rows[field].place(), row - shard.first);
 }
 
+std::string FieldSource::sample_place(int64_t row) const {
+  const Shard& shard = shard_of(row);
+  const FileContents& contents = shard.contents;
+  return fmt::format("{}, row {}", contents.files.empty() ? contents.format : contents.files[0],
+                     row - shard.first);
+}
+
 std::vector<std::string> FieldSource::files() const {
   std::vector<std::string> paths;
   for (const Shard& shard : shards_) {

@@ -31,9 +31,10 @@ class FieldSource {
   // `sample_values` is that of the EpochOrder.
   void prepare_for_shuffling(int64_t sample_values);
 
-  // For error messages: "a.h5:/x", and "a.h5:/x, row 3".
+  // For error messages: "a.h5:/x", "a.h5:/x, row 3", and for all fields of a sample "a.h5, row 3".
   const std::string& place(size_t field) const { return shards_[0].rows[field].place(); }
   std::string place(size_t field, int64_t row) const;
+  std::string sample_place(int64_t row) const;
   // See the Dataset methods of these names.
   std::vector<std::string> files() const;
   void write_cache(const std::string& folder) const;

@@ -6,7 +6,7 @@
 
 #include "data/fields/field_datasets.hpp"
 #include "data/fields/field_transforms.hpp"
-#include "lockstep/core/format.hpp"
+#include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 
 namespace lockstep::data {
@@ -76,6 +76,12 @@ Shape synthetic_shape_of(const Field& field, const Names& augmented, const DataR
 
 FileContents synthetic_fields(const DataRequest& request) {
   const DataRecipe& recipe = request.recipe;
+  if (const Shape& stated = recipe.synthetic_shape; stated != DataRecipe().synthetic_shape &&
+                                                    stated != request.fields[0].shape &&
+                                                    recipe.crop_size.empty()) {
+    refuse("--synthetic-shape is {}, but the model's example batch sets the shapes; leave it out",
+           shape_text(stated));
+  }
   const std::string split = synthetic_split(request);
   const Names augmented = augmented_fields(request);
   FileContents contents = {
