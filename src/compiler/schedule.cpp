@@ -77,9 +77,13 @@ Schedule lower(Graph graph, const std::vector<Pass>& passes) {
   Schedule schedule = {.arena_bytes = place_blocks(blocks)};
   for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
     // An alias has its own type, but its base's place.
-    Operand& operand = schedule.values.emplace_back(graph.values[graph.storage(id)]);
+    ValueId base = id;
+    while (graph.storage(base) != base) {
+      base = graph.storage(base);
+    }
+    Operand& operand = schedule.values.emplace_back(graph.values[base]);
     static_cast<TensorType&>(operand) = graph.values[id];
-    operand.base = graph.storage(id);
+    operand.base = base;
     if (operand.region == Region::arena) {
       operand.offset = blocks[operand.base].offset;
     }

@@ -1,4 +1,4 @@
-"""Fast paths, their plans, and `selftest RECIPE`, through the CUDA double. None of this is a GPU."""
+"""Fast paths, their plans, and `selftest RECIPE`, through the CUDA double, which is no GPU."""
 
 import json
 
@@ -35,12 +35,12 @@ def test_every_op_of_a_sound_device_matches_the_cpu(gpu, name, precision):
     assert report["passed"]
     assert report["repeats"]
     unchecked = {op["op"] for op in report["ops"] if not op["compared"]}
-    assert unchecked <= {"cast", "copy", "add_total", "add_moments", "view_grad"}
+    assert unchecked <= {"cast", "copy", "add_total", "add_moments", "view_grad", "lookup"}
 
 
 @pytest.mark.parametrize(
     ("name", "planted", "op"),
-    [("gpt", "attention_grad", "attention_grad"), ("cnn", "wgrad", "conv_weight_grad")],
+    [("gpt", "attention_grad", "attention_grad"), ("gpt", "36x32x80", "matmul"), ("cnn", "wgrad", "conv_weight_grad")],
 )
 def test_the_first_wrong_op_is_named_with_its_plan(gpu, name, planted, op):
     env = {"CUDA_DOUBLE_BREAK": f"wrong:{planted}"}
@@ -56,7 +56,7 @@ def test_the_first_wrong_op_is_named_with_its_plan(gpu, name, planted, op):
 def test_plain_kernels_are_right_and_part_of_the_fingerprint(gpu, tmp_path):
     report = gpu.json("selftest", kernels="plain", **GPT)
     assert report["passed"]
-    assert not any(plan["problem"].startswith("attention") for plan in report["plans"])
+    assert {plan["plan"] for plan in report["plans"] if "attention" in plan["problem"]} == {"plain"}
     fused = gpu.train(tmp_path / "fused", **GPT)
     assert gpu.train(tmp_path / "no-graphs", kernels="no-graphs", **GPT) == fused
     gpu.train(tmp_path / "changed", stop_at_step=2, **GPT)

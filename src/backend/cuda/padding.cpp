@@ -254,6 +254,14 @@ void remove_unused_views(Graph& graph) {
     if ((is_one_of<View, Reshape>(node->op) || function_of<Cast>(node->op) != nullptr) &&
         !is_read[node->outputs[0]]) {
       rewrite.remove(&*node);
+      // The value keeps its place in the padded one, so that `selftest` can still read it.
+      if (const auto* view = std::get_if<View>(&node->op);
+          view != nullptr && graph.shape(node->inputs[0]).size() < 4) {
+        Value& unread = graph.values[node->outputs[0]];
+        unread.base = node->inputs[0];
+        unread.strides = view->strides;
+        unread.first = view->offset;
+      }
       continue;
     }
     for (const ValueId id : node->inputs) {

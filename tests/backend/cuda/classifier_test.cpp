@@ -174,8 +174,8 @@ BOOST_AUTO_TEST_CASE(an_odd_hidden_width_stays_padded_only_through_functions_tha
   for (const bool keeps_zeros : {true, false}) {
     OpCaseBuilder builder("hidden width of 69");
     ValueId y = builder.times_matrix(builder.input({5, 8}), builder.parameter({69, 8}), true);
-    y = builder.map(Relu{}, builder.add(y, builder.parameter({69})));
-    y = keeps_zeros ? y : builder.divide(y, builder.shift(y, 1));
+    y = builder.map(Tanh{}, builder.add(y, builder.parameter({69})));
+    y = keeps_zeros ? y : builder.divide(y, builder.shift(y, 2));
     OpCase op_case =
         builder.finish(builder.checked(MatMul{false, true}, {y, builder.parameter({16, 69})}));
     op_case.graph.autocast_dtype = DType::bf16;
@@ -282,7 +282,10 @@ BOOST_AUTO_TEST_CASE(copies_of_weights_that_do_not_fit_are_refused) {
   // The state and the sums take 64 MiB, cuBLAS 32, and the reserve a sixteenth of the card.
   const OpCase op_case = head_case({.rows = 1, .width = 1024, .classes = 4095});
   setenv("CUDA_DOUBLE_MIB", "108", 1);
-  CHECK_CONTAINS(test::error_of([&] { HeadRun(world, op_case).step(op_case); }),
+  // The device outlives the error, because one that an error destroys does not free its memory.
+  const auto gpu = make_cuda_device(world, {});
+  gpu->load(op_case.spec, op_case.state);
+  CHECK_CONTAINS(test::error_of([&] { gpu->compile(op_case.graph); }),
                  "copies of the model's weights need 8.0 MiB of GPU memory");
   unsetenv("CUDA_DOUBLE_MIB");
 }

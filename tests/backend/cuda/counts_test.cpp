@@ -104,9 +104,9 @@ BOOST_AUTO_TEST_CASE(gpt2_124m) {
                    .grain = 8};
   const Counters fp32 = count_step(recipe, Precision::fp32);
   const Counters bf16 = count_step(recipe, Precision::bf16);
-  BOOST_CHECK_LT(bf16.bytes_on_device, fp32.bytes_on_device * 7 / 10);
-  BOOST_CHECK_LT(bf16.bytes_on_device, 150 * gibibyte);
-  BOOST_CHECK_LT(bf16.kernels, 1100);
+  BOOST_CHECK_LT(bf16.bytes_on_device, fp32.bytes_on_device * 3 / 10);
+  BOOST_CHECK_LT(bf16.bytes_on_device, 52 * gibibyte);
+  BOOST_CHECK_LT(bf16.kernels, 500);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

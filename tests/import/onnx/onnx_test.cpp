@@ -67,7 +67,7 @@ std::string fused_function(const std::string& formula) {
   ctx.tensors["x"] = ctx.proxy(graph.add_input({2, 3}, DType::f32));
   const auto constant = [&](const auto& name) { return importing::constant_of(file, name); };
   const ValueId y = ctx.value(importing::convert(ctx, file.graph(), "", {"y"}, constant)[0]);
-  importing::remove_dead_nodes(graph, {y});
+  remove_dead_nodes(graph, {y});
   return graph.nodes.size() == 1 ? std::get<Elementwise>(graph.nodes[0].op).info().name : "";
 }
 
