@@ -117,14 +117,15 @@ check-gpu: all
 install: all
 	install -D -m 755 $(BUILD)/lockstep '$(DESTDIR)$(PREFIX)/bin/lockstep'
 	find jobs -type f -exec install -D -m 644 {} '$(DESTDIR)$(PREFIX)/share/lockstep/{}' \;
-	install -D -m 644 scripts/lockstep_onnx.py '$(DESTDIR)$(PREFIX)/share/lockstep/python/lockstep_onnx.py'
+	find src/python -type f ! -name '*.pyc' -printf '%P\n' | \
+		xargs -I{} install -D -m 644 src/python/{} '$(DESTDIR)$(PREFIX)/share/lockstep/python/{}'
 	find README.md CHANGELOG.md docs -type f -exec install -D -m 644 {} '$(DESTDIR)$(PREFIX)/share/doc/lockstep/{}' \;
 
 dist:
 	@mkdir -p $(BUILD)
 	tar -czf $(BUILD)/lockstep-$(VERSION).tar.gz --sort=name --owner=0 --group=0 --numeric-owner \
 		--exclude=__pycache__ --transform='s|^|lockstep-$(VERSION)/|S' \
-		Makefile README.md CHANGELOG.md docs include jobs scripts src tests \
+		Makefile README.md CHANGELOG.md pyproject.toml docs include jobs scripts src tests \
 		.ci .clang-format .clang-tidy .gitignore .mypy.ini .ruff.toml
 
 $(BUILD)/lockstep: $(MAIN_OBJECT) $(COMMON_OBJECTS) $(CUDA_OBJECTS) $(BUILD)/link-flags
@@ -162,7 +163,7 @@ $(call objects,$(HOT_SOURCES)): KIND = hot
 $(call objects,$(HOT_SOURCES)): | $(PRECOMPILED)/hot.hpp.gch
 
 # The promise holds for one build, so checkpoints record which: a hash of the sources and flags.
-PRODUCT_FILES := $(call find,src include,*)
+PRODUCT_FILES := $(filter-out src/python/%,$(call find,src include,*))
 BUILD_HASH = $(shell echo '$(subst ',,$(CXXFLAGS))' | cat - $(PRODUCT_FILES) | sha256sum | cut -c-8)
 VERSION_FLAGS = -DLOCKSTEP_VERSION='"$(VERSION)"' -DLOCKSTEP_BUILD='"$(BUILD_HASH)"'
 $(BUILD)/obj/src/core/version.o: EXTRA_FLAGS = $(VERSION_FLAGS)

@@ -22,7 +22,7 @@ $(LINT_TOOLS)/installed: scripts/build/lint-requirements.txt
 
 format: lint-tools
 	$(CLANG_FORMAT) -i $(CPP_FILES)
-	$(LINT_TOOLS)/bin/ruff format scripts tests
+	$(LINT_TOOLS)/bin/ruff format scripts src/python tests
 
 check-format:
 	@echo "clang-format"
@@ -40,9 +40,10 @@ check-shell:
 	shellcheck .ci/run $(call find,jobs scripts tests,*.sh *.sbatch)
 
 check-python: lint-tools
-	$(LINT_TOOLS)/bin/ruff format --check scripts tests
-	$(LINT_TOOLS)/bin/ruff check scripts tests
+	$(LINT_TOOLS)/bin/ruff format --check scripts src/python tests
+	$(LINT_TOOLS)/bin/ruff check scripts src/python tests
 	$(LINT_TOOLS)/bin/mypy $(call find,scripts,*.py)
+	$(LINT_TOOLS)/bin/mypy src/python
 
 # Most of clang-tidy's time goes into the standard headers, so it reads each folder as one unit.
 # In return, a name that is private to a file must be unique in its folder.

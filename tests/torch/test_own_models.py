@@ -2,21 +2,16 @@
 
 import copy
 import random
-import sys
 from pathlib import Path
 
+import lockstep_onnx
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from runner import Lockstep, metrics
 from safetensors.torch import load_file
 from torch import nn
-
-ROOT = Path(__file__).resolve().parents[2]
-sys.path += [str(ROOT / "scripts"), str(ROOT / "tests/e2e")]
-
-import lockstep_onnx  # noqa: E402
-from runner import Lockstep, metrics  # noqa: E402
 
 lockstep = Lockstep()
 X = torch.linspace(-2, 2, 32).sin().view(8, 4)

@@ -2,19 +2,13 @@
 
 import os
 import re
-import sys
-from pathlib import Path
 
+import lockstep_onnx
 import pytest
 import torch
+from runner import BUILD, MPI_ENV, ROOT, Lockstep
 from safetensors.torch import load_file
 from torch import nn
-
-ROOT = Path(__file__).resolve().parents[2]
-sys.path += [str(ROOT / "scripts"), str(ROOT / "tests/e2e")]
-
-import lockstep_onnx  # noqa: E402
-from runner import BUILD, MPI_ENV, Lockstep  # noqa: E402
 
 SMOOTHED = nn.CrossEntropyLoss(reduction="none", label_smoothing=0.1)
 
