@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import tarfile
 
 from runner import BUILD, ROOT, Lockstep
@@ -22,6 +23,12 @@ def test_the_installed_program_trains_from_any_folder(tmp_path):
     assert (tmp_path / result["checkpoint"]).is_file()
     assert f"{ROOT}/" not in subprocess.check_output(["ldd", prefix / "bin/lockstep"], text=True)
 
+    python = prefix / "share/lockstep/python"
+    env = os.environ | {"PYTHONPATH": str(python)}
+    script = "import lockstep; lockstep.pack({'x': [1]}, 'data.h5')"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
+    assert (python / "lockstep_onnx.py").is_file() and (python / "lockstep/py.typed").is_file()
+
 
 def test_the_source_archive_has_all_that_make_needs(tmp_path):
     make("dist", f"BUILD={tmp_path}")
@@ -34,4 +41,5 @@ def test_the_source_archive_has_all_that_make_needs(tmp_path):
             path.relative_to(ROOT) for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"
         ]
         assert [file for file in files if not (source / file).exists()] == []
+    assert (source / "pyproject.toml").is_file()
     make("-C", source, "--dry-run", "build/lockstep", "build/unit-tests")
