@@ -38,6 +38,7 @@ demo      dataset-fashion-mnist        folder  /usr/share/datasets/fashion-mnist
 test      openmpi-bin                  command mpirun                          OpenMPI
 test      libboost-test-dev            library boost_unit_test_framework       Boost
 test      hdf5-tools                   command h5dump                          HDF5
+test      git                          command git                             git
 test      python3-pytest               python  pytest                          pytest
 test      python3-pytest-xdist         python  xdist                           pytest-xdist
 test      python3-numpy                python  numpy                           numpy

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .cells import Array, cast, is_numeric
 
 Shape = tuple[int, ...]
-DType = np.dtype[Any]
+DType: TypeAlias = np.dtype[Any]
 
 # PyTorch's losses ignore this target.
 IGNORED_LABEL = -100

@@ -83,7 +83,7 @@ def items_of(dataset: Any) -> Iterator[Any]:
             "batch_size=None"
         )
     if hasattr(dataset, "__iter__"):
-        return iter(dataset)
+        return (item for item in dataset)
     # Python's own iteration waits for an IndexError, which many a torch Dataset never raises.
     if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
         return (dataset[row] for row in range(len(dataset)))
