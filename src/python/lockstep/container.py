@@ -31,13 +31,13 @@ def as_real(value: Tensor) -> Tensor:
     return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
 
 
-def _bytes_of(value: Tensor) -> memoryview:
-    flat = as_real(value.detach()).cpu().contiguous().reshape(-1)
+def bytes_of(value: Tensor) -> memoryview:
+    flat = as_real(value.detach()).cpu().resolve_neg().contiguous().reshape(-1)
     return flat.view(torch.uint8).numpy().data
 
 
 def checksum(value: Tensor) -> int:
-    return zlib.crc32(_bytes_of(value))
+    return zlib.crc32(bytes_of(value))
 
 
 def write_file(path: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -61,7 +61,7 @@ def write_file(path: Path, description: dict[str, Any], tensors: Mapping[str, Te
         with partial.open("wb") as file:
             file.write(len(encoded).to_bytes(8, "little") + encoded)
             for value in tensors.values():
-                file.write(_bytes_of(value))
+                file.write(bytes_of(value))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

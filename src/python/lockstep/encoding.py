@@ -1,5 +1,6 @@
 """A trace as the JSON of a .lockstep file; docs/pytorch-format.md describes it."""
 
+import hashlib
 import math
 import operator
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .tracing import Trace
+from .container import bytes_of
+from .graphs import Trace
+from .origins import line_of
 
 Json = Any
 
@@ -37,13 +40,12 @@ class Constants:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self._names: dict[tuple[Any, ...], str] = {}
 
     def name_of(self, value: Tensor) -> str:
-        for name, known in self.tensors.items():
-            if known.dtype == value.dtype and torch.equal(known, value):
-                return name
-        name = f"constant/{len(self.tensors)}"
-        self.tensors[name] = value.detach()
+        key = value.dtype, tuple(value.shape), hashlib.sha256(bytes_of(value)).digest()
+        name = self._names.setdefault(key, f"constant/{len(self._names)}")
+        self.tensors.setdefault(name, value.detach())
         return name
 
 
@@ -88,3 +90,20 @@ def encode(trace: Trace, constants: Constants) -> Json:
     for (section, name), node in zip(trace.outputs, trace.results(), strict=True):
         graph.setdefault(section, []).append([name, references[node]])
     return graph
+
+
+def _signature(node: fx.Node, trace: Trace, numbers: dict[fx.Node, int], known: Constants) -> str:
+    if node.op == "get_attr":
+        return known.name_of(getattr(trace.module, node.target))
+    target = node.target if node.op == "call_function" else node.op
+    return repr((target, fx.node.map_arg((node.args, node.kwargs), lambda one: (numbers[one],))))
+
+
+def first_difference(a: Trace, b: Trace) -> str | None:
+    """The line of the first node in which the traces differ, which may be empty. None if equal."""
+    numbers = {node: i for one in (a, b) for i, node in enumerate(one.module.graph.nodes)}
+    known = Constants()
+    for x, y in zip(a.module.graph.nodes, b.module.graph.nodes, strict=False):
+        if _signature(x, a, numbers, known) != _signature(y, b, numbers, known):
+            return line_of(x) or line_of(y)
+    return None if a.outputs == b.outputs else ""

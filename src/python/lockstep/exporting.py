@@ -1,49 +1,173 @@
 """lockstep.export()"""
 
+import io
+import logging
+import operator
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from .container import as_real, checksum, write_file
-from .encoding import Constants, Json, encode, type_of
-from .passes import prepare
-from .tracing import Batch, Mode, state_of, trace_step
+from .batchwise import Combination, analyse
+from .capturing import Capture, refuse_unsupported_ops
+from .container import as_real, write_file
+from .description import describe_tensors, tensor_entry
+from .encoding import Constants, Json, type_of
+from .errors import ExportError
+from .examples import Example, in_mode
+from .stepping import state_of
+from .wrapping import Loss, wrapped
 
-MODES: tuple[Mode, ...] = ("train", "evaluate", "predict")
+__all__ = ["export", "tensor_entry", "wrapped"]
+
+TESTED_TORCH = "2.14"
+_MAX_GRAIN = 2**20
 
 
-def tensor_entry(name: str, value: Tensor, role: str) -> Json:
-    return {"name": name, "role": role, "crc32": checksum(value)} | type_of(as_real(value))
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Shuts out the caller's settings, and what PyTorch and the model print in each trial step."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        yield
 
 
-def export(model: nn.Module, batch: Batch, path: str | os.PathLike[str]) -> None:
-    """Writes the model's training step, for grains of up to the batch's size."""
-    grain = len(next(iter(batch.values())))
+def _state_on_cpu(model: nn.Module) -> dict[str, Tensor]:
+    state: dict[str, Tensor] = {}
+    trained: dict[int, str] = {}  # by address
+    for name, value in state_of(model).items():
+        is_plain = type(value.data) is Tensor and value.layout == torch.strided
+        if not is_plain or value.is_meta or value.is_quantized:
+            raise ExportError(
+                f"{name} is sparse, quantised, sharded or on the meta device. Export the model "
+                "with plain dense tensors"
+            )
+        if value.requires_grad and value.numel():
+            if (other := trained.setdefault(value.data_ptr(), name)) != name:
+                raise ExportError(
+                    f"{other} and {name} are two parameters in the same memory. To tie them, "
+                    "assign the one Parameter to both modules"
+                )
+        state[name] = value.detach().cpu()
+    return state
+
+
+def _check_batch_norms(model: nn.Module) -> list[str]:
+    """Returns warnings."""
+    norms = {name: one for name, one in model.named_modules() if isinstance(one, _BatchNorm)}
+    set_apart = [name for name, norm in norms.items() if model.training and not norm.training]
+    with in_mode(model, training=True):
+        moving = [name for name, one in norms.items() if one.training and one.track_running_stats]
+    for name in moving:
+        if norms[name].momentum is None:
+            raise ExportError(
+                f"the batch norm {name} has momentum=None, a cumulative average that lockstep does "
+                "not keep. Give it a momentum, such as 0.1"
+            )
+    return [
+        f"the batch norm {name} is in evaluation mode, but model.train() switches it back, and so "
+        "does a run. To keep its statistics fixed, call its eval() in the model's own train()"
+        for name in set_apart
+        if name in moving
+    ][:1]
+
+
+def _warnings_of(combination: Combination) -> Iterator[str]:
+    if combination.couples_samples:
+        yield (
+            f"the model couples its samples: {combination.couples_samples}. It sees one grain at "
+            "a time, as it would see one GPU's share under DDP, so the grain changes the result"
+        )
+    if combination.inexact_metrics:
+        yield (
+            f"{', '.join(combination.inexact_metrics)}: neither a mean nor a sum over the samples, "
+            "so a run reports the mean of the grains' values"
+        )
+
+
+def _write(example: Example, grain: int, path: Path) -> Combination:
+    training = Capture(example, grain, training=True)
+    evaluation = Capture(example, grain, training=False, written=training.written())
+    small = training.small_traces | evaluation.small_traces
+    refuse_unsupported_ops([trace for traces in small.values() for trace in traces])
     constants = Constants()
-    graphs: list[Json] = []
-    for mode in MODES:
-        model.train(mode == "train")
-        for rows in range(1, grain + 1):
-            some = {name: value[:rows] for name, value in batch.items()}
-            graphs.append(encode(prepare(trace_step(model, some, mode)), constants))
-    trained = {name for graph in graphs for name, _ in graph.get("gradients", [])}
-    written = {name for graph in graphs for name, _ in graph.get("writes", [])}
-    parameters = dict(model.named_parameters())
-
-    def role_of(name: str) -> str:
-        if name in parameters:
-            return "parameter" if name in trained else "frozen"
-        return "buffer" if name in written else "constant"
-
-    tensors = state_of(model) | constants.tensors
-    description: dict[str, Any] = {
+    parts = training.finish(constants), evaluation.finish(constants)
+    graphs = [graph for part in parts for graph in part.encoded]
+    combination = Combination()
+    if len(small["train"]) == len(small["evaluate"]) == 3:
+        combination = analyse(small["train"] + small["evaluate"], example.state, example.batch)
+    values = {**example.state, **constants.tensors}
+    entries, tensors = describe_tensors(
+        example.model, values, graphs, parts[0].traces, training.written()
+    )
+    description: dict[str, Json] = {
         "torch": torch.__version__,
         "grain": grain,
-        "fields": [{"name": name} | type_of(value[0]) for name, value in batch.items()],
-        "tensors": [tensor_entry(name, value, role_of(name)) for name, value in tensors.items()],
+        "reduction": combination.reduction,
+        "summed_metrics": combination.summed_metrics,
+        "fields": [{"name": name} | type_of(as_real(x[0])) for name, x in example.batch.items()],
+        "tensors": entries,
         "graphs": graphs,
     }
-    write_file(Path(path), description, tensors)
+    if combination.couples_samples:
+        description["couples_samples"] = combination.couples_samples
+    write_file(path, description, tensors)
+    return combination
+
+
+def export(
+    model: nn.Module,
+    batch: Any,
+    path: str | os.PathLike[str],
+    *,
+    loss: Loss | None = None,
+    targets: Any = None,
+    grain: int | None = None,
+) -> None:
+    """Writes the model's training step, evaluation and prediction to a .lockstep file.
+
+    `model(**batch)` returns the loss, or a dict with "loss". Its further scalars become metrics,
+    and "logits", or else its first output with a row for each sample, is the prediction. With
+    `loss` and `targets`, `batch` is the model's input: the step is `loss(model(x), y)`, on data
+    with the fields x and y.
+
+    The file serves grains of up to `grain` rows, by default as many as the batch has. The model is
+    left as it was, except that lazy modules are initialised. Raises ExportError for anything that
+    the file could not keep.
+    """
+    target = Path(path)
+    if target.suffix != ".lockstep":
+        raise ExportError(f"{target} must end in .lockstep, by which `lockstep train` knows it")
+    if not target.parent.is_dir():
+        raise ExportError(f"the folder {target.parent} does not exist")
+    if grain is not None and not 1 <= operator.index(grain) <= _MAX_GRAIN:
+        raise ExportError(f"grain={grain} must be from 1 to {_MAX_GRAIN}")
+    if not torch.__version__.startswith(f"{TESTED_TORCH}."):
+        warnings.warn(
+            f"PyTorch {torch.__version__} is untested: lockstep.export() is tested with "
+            f"{TESTED_TORCH}. Run lockstep.check() on this model",
+            stacklevel=2,
+        )
+    with _isolated():
+        module, fields = wrapped(model, batch, loss, targets)
+        example = Example(module, _state_on_cpu(module), fields)
+        messages = _check_batch_norms(module)
+        messages += _warnings_of(_write(example, int(grain or example.size), target))
+    for message in messages:
+        warnings.warn(message, stacklevel=2)

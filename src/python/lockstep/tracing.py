@@ -1,200 +1,150 @@
-"""Traces one step of a module, with its backward pass, into a functional graph of ATen ops."""
+"""Traces one step of a model, with its backward pass."""
 
-import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.modules.batchnorm import _NormBase
 
-from .decompositions import DECOMPOSITIONS, with_declared_writes
+from .branches import Branches, Draft
+from .errors import ExportError
+from .graphs import Mode, Trace, functional_graph, keep_outputs
+from .origins import at, line_of, line_of_error
+from .questions import Alteration, Questions
+from .results import drop_unchanged_writes, select_results
+from .snapshots import PythonState, preserved, storage_id
+from .stepping import Batch, Label, Results, run_step, state_of, take_step
 
-aten = torch.ops.aten
-
-Mode = Literal["train", "evaluate", "predict"]
-Batch = Mapping[str, Tensor]
-# What a graph's input or output is: its section in the file, and its name there.
-Label = tuple[str, str]
-
-
-@dataclass(frozen=True)
-class Trace:
-    """A graph for one mode and one number of rows. A pass keeps the order of both lists."""
-
-    module: fx.GraphModule
-    inputs: list[Label]  # "tensor", "field" or "seed"
-    outputs: list[Label]  # "loss", "metrics", "outputs", "gradients", "writes" or "watched"
-    mode: Mode
-    rows: int
-
-    def placeholders(self) -> list[fx.Node]:
-        return list(self.module.graph.find_nodes(op="placeholder"))
-
-    def results(self) -> list[fx.Node]:
-        return list(self.module.graph.output_node().args[0])
+__all__ = [
+    "Batch",
+    "Label",
+    "Mode",
+    "StepTracer",
+    "Trace",
+    "functional_graph",
+    "keep_outputs",
+    "run_step",
+    "state_of",
+    "trace_step",
+]
 
 
-def state_of(model: nn.Module) -> dict[str, Tensor]:
-    """A tied tensor appears once, under its first name."""
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+def _is_watched(module: nn.Module) -> bool:
+    is_leaf = all(name == "parametrizations" for name, _ in module.named_children())
+    is_trained = any(parameter.requires_grad for parameter in module.parameters())
+    return is_leaf and is_trained and not isinstance(module, _NormBase)
 
 
-def labelled_outputs(output: Any) -> dict[Label, Tensor]:
-    if isinstance(output, Tensor):
-        return {("loss", "loss"): output}
-    found = {("loss", "loss"): output["loss"]}
-    for name, value in output.items():
-        if isinstance(value, Tensor) and name != "loss":
-            found["outputs" if value.dim() else "metrics", name] = value
-    return found
+@contextmanager
+def _watching(names: Mapping[int, str]) -> Iterator[Results]:
+    """Collects the first output of each of these modules, which are given by id()."""
+    watched: Results = {}
+
+    def note(module: nn.Module, args: Any, output: Any) -> None:
+        value = output[0] if isinstance(output, tuple) and output else output
+        label = "watched", names.get(id(module), "")
+        is_new = label[1] and label not in watched and isinstance(value, Tensor)
+        if is_new and value.is_floating_point() and not torch._C._are_functorch_transforms_active():
+            watched[label] = value.detach().clone()  # an in-place activation may follow
+
+    with nn.modules.module.register_module_forward_hook(note):
+        yield watched
 
 
-class _WithBackward(nn.Module):
-    """Runs backward() while the weights are swapped, because checkpoint() reads them again."""
+class StepTracer:
+    """Traces a model at any size. The model must already be in training or evaluation mode."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
+    def __init__(
+        self, model: nn.Module, state: Batch, training: bool, written: Collection[str] = ()
+    ) -> None:
+        """`written` has the buffers that training writes, which an evaluation cannot see."""
+        self._model = model
+        self._state = state
+        self._training = training
+        self._varying = {*written, *dict(model.named_parameters())}
+        self._names = {id(module): name for name, module in model.named_modules()}
+        watched = filter(_is_watched, model.modules() if training else ())
+        self._watched = {id(module): self._names[id(module)] for module in watched}
+        self.branches = Branches()
 
-    def forward(self, batch: Batch, seed: Tensor | None) -> dict[Label, Tensor]:
-        found = labelled_outputs(self.model(**batch))
-        if seed is not None:
-            loss = found["loss", "loss"]
-            loss.backward(seed.to(loss.dtype).reshape(loss.shape))
-        return found
+    def trace(self, batch: Batch) -> Trace:
+        """It has all the step's results; select_results() picks those of a mode."""
+        with torch.random.fork_rng(devices=[]):
+            try:
+                draft = self._draft(batch, None)
+            except ExportError:
+                raise
+            except Exception as error:
+                raise _untraceable(error) from error
+            written = {name for kind, name in draft.trace.outputs if kind == "writes"}
+            trace = self.branches.settle(draft, partial(self._draft, batch), self._varying | written)
+        self._check_values(trace)
+        return trace
 
+    def _draft(self, batch: Batch, alter: Alteration | None) -> Draft:
+        inputs = {("tensor", name): value for name, value in self._state.items()}
+        inputs |= {("field", name): value for name, value in batch.items()}
+        if self._training:
+            inputs["seed", "seed"] = torch.ones(())
+        questions = Questions(list(inputs.values()), alter)
+        labels: list[Label] = []
 
-def run_step(
-    model: nn.Module, state: Batch, batch: Batch, seed: Tensor | None
-) -> dict[Label, Tensor]:
-    """One step on copies of the state and the batch. `seed` is the gradient of the loss."""
-    own = {name: value.detach().clone() for name, value in state.items()}
-    for name, parameter in model.named_parameters():
-        own[name].requires_grad_(parameter.requires_grad)
-        for hook in (parameter._backward_hooks or {}).values():
-            own[name].register_hook(hook)
-    # A buffer that the model assigns anew comes back in this dictionary.
-    swapped = {f"model.{name}": value for name, value in own.items()}
-    fields = {name: value.detach().clone() for name, value in batch.items()}
-    with torch.enable_grad():
-        found = torch.func.functional_call(_WithBackward(model), swapped, (fields, seed))
-    for name, value in own.items():
-        if value.requires_grad and value.grad is not None:
-            found["gradients", name] = value.grad.to_dense()
-        found["writes", name] = swapped[f"model.{name}"]
-    return {label: value.detach() for label, value in found.items()}
+        def step(*values: Tensor) -> list[Tensor]:
+            given = dict(zip(inputs, values, strict=True))
+            state = {name: given["tensor", name] for name in self._state}
+            fields = {name: given["field", name] for name in batch}
+            with questions.answered(), _watching(self._watched) as watched:
+                found = take_step(self._model, held, state, fields, given.get(("seed", "seed")))
+            found |= watched
+            labels[:] = found
+            return list(found.values())
 
+        with preserved(self._model) as held:
+            module = functional_graph(step, list(inputs.values()), self._names)
+            after = PythonState(self._model).places if questions.asked else {}
+        numbers = {path: one.value for path, one in after.items() if _is_number(one.value)}
+        rows = len(next(iter(batch.values())))
+        trace = Trace(module, list(inputs), labels, "train" if self._training else "evaluate", rows)
+        return Draft(drop_unchanged_writes(trace), questions.asked, numbers)
 
-class _DataAsCopy(TorchFunctionMode):
-    """Turns `p.data = x`, which the dispatcher never sees, into a copy."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__set__":
-            args[0].data.copy_(args[1].detach())
-            return None
-        return func(*args, **(kwargs or {}))
-
-
-def _asking_line() -> str:
-    frame: Any = sys._getframe(2)
-    plumbing = {"eval_frame.py", "_compile.py", "proxy_tensor.py", Path(__file__).name}
-    while Path(frame.f_code.co_filename).name in plumbing:
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-
-
-class _Branches(TorchDispatchMode):
-    """Records the answers to `if tensor:` in an eager step. A trace repeats and asserts them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.answers: dict[str, deque[bool]] = defaultdict(deque)
-        self.replays = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_question = func in (aten._local_scalar_dense.default, aten.is_nonzero.default)
-        if not is_question or args[0].dtype != torch.bool:
-            return func(*args, **(kwargs or {}))
-        line = _asking_line()
-        if not self.replays:
-            self.answers[line].append(func(*args))
-            return self.answers[line][-1]
-        answer = self.answers[line].popleft()
-        aten._assert_async.msg(args[0] if answer else ~args[0], f"the branch at {line}")
-        return answer
+    def _check_values(self, trace: Trace) -> None:
+        owners = {storage_id(value): name for name, value in state_of(self._model).items()}
+        for node in trace.module.graph.find_nodes(op="get_attr"):
+            value = getattr(trace.module, node.target)
+            if value.layout != torch.strided:
+                raise ExportError(
+                    f"{at(line_of(node))}sparse tensors are not supported. Use to_dense(), or "
+                    "index_add() over the entries"
+                )
+            if value.numel() and storage_id(value) in owners:
+                raise ExportError(
+                    f"{at(line_of(node))}this reads a view of {owners[storage_id(value)]} that was "
+                    "made before the step, and that would not follow its training. Make the view "
+                    "in forward()"
+                )
 
 
-def functional_graph(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
-    """The ops of `function`, decomposed and without writes. It is run on shapes alone."""
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-    fakes = [mode.from_tensor(value.detach()) for value in inputs]
-    with torch.backends.mkldnn.flags(enabled=False):  # LSTMs then unroll
-        joint = make_fx(function, with_declared_writes(), tracing_mode="fake")(*fakes)
-        with torch.no_grad():
-            pure = torch.func.functionalize(joint)
-            module: fx.GraphModule = make_fx(pure, DECOMPOSITIONS, tracing_mode="fake")(*fakes)
-    for node in list(module.graph.nodes):
-        if node.target in (aten.clone.default, aten.alias.default, aten.detach.default):
-            node.replace_all_uses_with(node.args[0])
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return module
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
 
 
-def keep_outputs(trace: Trace, wanted: Callable[[Label, fx.Node], bool]) -> Trace:
-    pairs = zip(trace.outputs, trace.results(), strict=True)
-    kept = {label: node for label, node in pairs if wanted(label, node)}
-    trace.module.graph.output_node().args = (list(kept.values()),)
-    trace.module.graph.eliminate_dead_code()
-    trace.module.recompile()
-    return replace(trace, outputs=list(kept))
+def _untraceable(error: Exception) -> ExportError:
+    place = at(line_of_error(error))
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return ExportError(
+            f"{place}this needs, as a Python number, a size that depends on the data. Count with "
+            "the tensor mask.sum() instead of len(), and do not branch on whether a selection is "
+            "empty"
+        )
+    first_line = str(error).partition("\n")[0]
+    return ExportError(f"{place}this cannot be traced: {type(error).__name__}: {first_line}")
 
 
 def trace_step(model: nn.Module, batch: Batch, mode: Mode) -> Trace:
     """The model must already be in training or evaluation mode."""
-    state = state_of(model)
-    inputs = {("tensor", name): value for name, value in state.items()}
-    inputs |= {("field", name): value for name, value in batch.items()}
-    if mode == "train":
-        inputs["seed", "seed"] = torch.ones(())
-    labels: list[Label] = []
-
-    def step(*values: Tensor) -> list[Tensor]:
-        given = dict(zip(inputs, values, strict=True))
-        with _DataAsCopy(), branches:
-            found = run_step(
-                model,
-                {name: given["tensor", name] for name in state},
-                {name: given["field", name] for name in batch},
-                given.get(("seed", "seed")),
-            )
-        labels[:] = found
-        return list(found.values())
-
-    branches = _Branches()
-    with torch.random.fork_rng(devices=[]):
-        with torch.backends.mkldnn.flags(enabled=False):
-            step(*inputs.values())
-        branches.replays = True
-        module = functional_graph(step, list(inputs.values()))
-    trace = Trace(module, list(inputs), labels, mode, len(next(iter(batch.values()))))
-    unchanged = dict(zip(trace.inputs, trace.placeholders(), strict=True))
-    sections = {
-        "train": ("loss", "metrics", "gradients", "writes"),
-        "evaluate": ("loss", "metrics"),
-        "predict": ("outputs",),
-    }
-
-    def is_wanted(label: Label, node: fx.Node) -> bool:
-        is_same = label[0] == "writes" and node is unchanged["tensor", label[1]]
-        return label[0] in sections[mode] and not is_same
-
-    return keep_outputs(trace, is_wanted)
+    trace = StepTracer(model, state_of(model), mode == "train").trace(batch)
+    return select_results([trace], mode)[0]

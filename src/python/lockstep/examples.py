@@ -1,0 +1,77 @@
+"""The rows and weights on which a model is traced and checked."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .errors import ExportError
+from .snapshots import WriteLog, preserved
+from .stepping import Batch, KeptFirstAxis
+
+# How many weights are perturbed at most, since each is a copy.
+_MAX_PERTURBED = 2**22
+
+
+@dataclass
+class Example:
+    model: nn.Module
+    state: Batch  # on the CPU
+    batch: Batch
+    keeps_first_axis: bool = False  # see KeptFirstAxis
+
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.batch.values())))
+
+    def first_rows(self, rows: int) -> Batch:
+        """The example's rows are repeated as needed."""
+        return {name: value[torch.arange(rows) % self.size] for name, value in self.batch.items()}
+
+    def other_rows(self, rows: int) -> Batch:
+        places = (-1 - torch.arange(rows)) % self.size
+        return {name: value[places] for name, value in self.batch.items()}
+
+    def perturbed_state(self) -> Batch:
+        """The smallest trained tensors move by about 2%. Signs stay, and zeros become positive."""
+        generator = torch.Generator().manual_seed(0)
+        trained = [name for name, one in self.model.named_parameters() if one.requires_grad]
+        state, left = dict(self.state), _MAX_PERTURBED
+        for name in sorted(trained, key=lambda name: state[name].numel()):
+            value = state[name]
+            left -= value.numel()
+            if left < 0:
+                break
+            noise = 0.04 * torch.rand(value.shape, generator=generator)
+            state[name] = (value * (0.98 + noise) if value.any() else noise).to(value.dtype)
+        return state
+
+    def seed(self, training: bool) -> Tensor | None:
+        return torch.ones(()) if training else None
+
+    def at_size(self, rows: int) -> AbstractContextManager[object]:
+        """Goes around each trace and each eager step of that many rows."""
+        return KeptFirstAxis() if rows == 1 and self.keeps_first_axis else nullcontext()
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """model.train(training), and afterwards all that an override of train() may have changed."""
+
+    def refuse_write(value: Tensor) -> None:
+        raise ExportError(
+            f"the model's {'train' if training else 'eval'}() changes its weights, which a graph "
+            "cannot follow. Turn that off, as merge_weights=False does for a LoRA layer"
+        )
+
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    with preserved(model):
+        try:
+            with WriteLog(refuse_write):
+                model.train(training)
+            yield
+        finally:
+            for parameter, flag in flags:
+                parameter.requires_grad_(flag)
