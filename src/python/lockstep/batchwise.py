@@ -1,9 +1,28 @@
-"""Finds out how the grains' losses and metrics combine into those of the whole batch."""
+"""Finds out how the grains' losses and metrics combine into those of the whole batch.
 
-from collections.abc import Sequence
+A prepared graph that is given a whole batch computes what eager PyTorch does, and export checks
+that. So the graph of one size is the reference for those of smaller sizes.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .tracing import Batch, Trace
+import torch
+from torch import Tensor, fx
+
+from .counts import COPYING
+from .editing import ancestors, by_name, name_of, value_of
+from .errors import ExportError
+from .grains import Results, combined, run_grains
+from .own_ops import placed
+from .tracing import Batch, Label, Trace
+
+# Above this many weights only losses and metrics are compared, which saves the backward passes.
+MOST_WEIGHTS_FOR_GRADIENTS = 200_000_000
+_COMPARED_ENTRIES = 4096  # of each gradient
+_LOSS = ("loss", "loss")
 
 
 @dataclass
@@ -17,6 +36,160 @@ class Combination:
     inexact_metrics: list[str] = field(default_factory=list)
 
 
+def _split(sizes: Sequence[int]) -> tuple[int, ...]:
+    """The grains of the largest size that has any: few and unequal ones, where possible."""
+    for whole in reversed(sizes):
+        for count in (2, 3, 4):
+            splits = itertools.combinations_with_replacement([x for x in sizes if x < whole], count)
+            if found := [parts for parts in splits if sum(parts) == whole]:
+                return max(found, key=lambda parts: (parts[0] != parts[-1], parts[0]))
+    raise ValueError(f"none of the sizes {sizes} is a sum of smaller ones")
+
+
+def _rows_of(batch: Batch, rows: int) -> Batch:
+    """Repeats a short batch. A repeated row's floats are scaled, so that it is another sample."""
+    have = len(next(iter(batch.values())))
+    turns = torch.arange(rows) // have
+
+    def taken(x: Tensor) -> Tensor:
+        x = x.detach()[torch.arange(rows) % have]
+        if rows <= have or not x.is_floating_point():
+            return x
+        scaled = x * (0.875**turns).reshape(-1, *[1] * (x.dim() - 1)).to(x.dtype)
+        return torch.where(x == x.round(), x, scaled)  # whole numbers may be labels or masks
+
+    return {name: taken(x) for name, x in batch.items()}
+
+
+def _some_entries(x: Tensor) -> Tensor:
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return x.reshape(-1)[:: x.numel() // _COMPARED_ENTRIES | 1].to(torch.float64, copy=True)
+
+
+def _error(got: Results, expected: Results, labels: Sequence[Label], floor: float = 0) -> float:
+    """Relative, over all these results as one vector. A NaN must be matched by a NaN."""
+    if not labels:
+        return 0
+    a, b = (torch.cat([results[label] for label in labels]) for results in (got, expected))
+    if not torch.equal(a.isfinite(), b.isfinite()):
+        return math.inf
+    a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
+    return float((a - b).norm() / max(float(b.norm()), floor, 1e-30))
+
+
+def _place_of(node: fx.Node) -> str:
+    module = node.meta.get("custom", {}).get("module")
+    return f" in {module}" if module else ""
+
+
+def _batch_norm(trace: Trace) -> fx.Node | None:
+    """The first that normalises by the grain's statistics. An instance norm's input has one row."""
+    for node in trace.module.graph.nodes:
+        if "batch_norm" in name_of(node) and "backward" not in name_of(node):
+            named = by_name(node.target, node.args, node.kwargs)
+            if named.get("training") and value_of(named["input"]).shape[0] > 1:
+                return node
+    return None
+
+
+def _is_total(node: fx.Node) -> bool:
+    """Whether the last op that counts is a sum, as for the number of right answers."""
+    while name_of(node) in COPYING - {"sum", "mean"}:
+        node = node.all_input_nodes[0]
+    return name_of(node) == "sum"
+
+
+class _Comparison:
+    """Of one mode's graphs."""
+
+    def __init__(self, traces: Mapping[int, Trace], state: Batch, batch: Batch) -> None:
+        self.traces, self.state = traces, state
+        self.grains = [traces[rows] for rows in _split(sorted(traces))]
+        self.whole = traces[sum(trace.rows for trace in self.grains)]
+        self.batch = _rows_of(batch, self.whole.rows)
+        self.nodes = dict(zip(self.whole.outputs, self.whole.results(), strict=True))
+        values = [value_of(node) for node in self.whole.module.graph.nodes]
+        types = {x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()}
+        self.tolerance = max([2e-5, *(4 * torch.finfo(dtype).eps for dtype in types)])
+        self.expected, self.got = self._run()
+        is_random = any(name_of(x) in ("uniform", "dropout_mask") for x in ancestors([*self.nodes.values()]))
+        if is_random and not self.exact(_LOSS):
+            # Where rows and another axis are flattened as T x N, a row's draws vary with the grain.
+            with placed(fixed_draw=0.75):
+                self.expected, self.got = self._run()
+
+    def _run(self) -> tuple[Results, dict[str, Results]]:
+        sections = ["loss", "metrics"]
+        if sum(x.numel() for x in self.state.values()) <= MOST_WEIGHTS_FOR_GRADIENTS:
+            sections.append("gradients")
+        (whole,) = run_grains([self.whole], self.state, self.batch, sections, _some_entries)
+        parts = run_grains(self.grains, self.state, self.batch, sections, _some_entries)
+        return whole, {how: combined(self.grains, parts, how) for how in ("mean", "sum")}
+
+    def error(self, label: Label, how: str) -> float:
+        got, expected = self.got[how], self.expected
+        gradients = [x for x in expected if x[0] == "gradients" and label == _LOSS]
+        # A small value may be the difference of large terms, and have their rounding error.
+        return max(_error(got, expected, [label], floor=0.1), _error(got, expected, gradients))
+
+    def exact(self, label: Label) -> str | None:
+        """Gives "mean" or "sum", if the grains' results give the batch's in that way."""
+        errors = {how: self.error(label, how) for how in ("mean", "sum")}
+        best, other = sorted(errors, key=errors.__getitem__)
+        if errors[best] > self.tolerance:
+            return None
+        if errors[other] > 100 * errors[best] or errors[other] > self.tolerance:
+            return best
+        return "sum" if _is_total(self.nodes[label]) else "mean"  # the example's value is 0
+
+    def growth(self, label: Label) -> str:
+        """How a value grows with the copies of one sample: as a "mean", a "sum" or "both"."""
+        sizes = sorted(self.traces)[:3]
+        for row in range(self.whole.rows):
+            values = []
+            for rows in sizes:
+                copies = {name: x[[row] * rows] for name, x in self.batch.items()}
+                with placed(fixed_draw=0.75):
+                    (found,) = run_grains([self.traces[rows]], self.state, copies, [label[0]])
+                values.append(float(found[label]))
+            if not all(map(math.isfinite, values)) or not any(values):
+                continue
+            slope = (values[-1] - values[0]) / (sizes[-1] - sizes[0])
+            base, noise = values[0] - slope * sizes[0], self.tolerance * max(map(abs, values))
+            if abs(base) <= 10 * noise:
+                return "sum"
+            is_line = len(sizes) > 2 and abs(base + slope * sizes[1] - values[1]) <= noise
+            return "both" if is_line and abs(slope) > 50 * noise else "mean"
+        return "sum" if _is_total(self.nodes[label]) else "mean"
+
+    def _meeting(self) -> fx.Node | None:
+        """The first product or difference whose result has two axes of rows."""
+        graphs = [self.grains[-1], self.whole]
+        forwards = []
+        for trace in graphs:
+            forward = ancestors([trace.results()[trace.outputs.index(_LOSS)]])
+            products = ("mm", "bmm", "_cdist_forward", "sub")
+            forwards.append([x for x in trace.module.graph.nodes if x in forward and name_of(x) in products])
+        if len(forwards[0]) != len(forwards[1]):
+            return None
+        for small, large in zip(*forwards, strict=True):
+            extents = zip(value_of(small).shape, value_of(large).shape, strict=False)
+            if sum(a != b for a, b in extents) > 1:
+                return large
+        return None
+
+    def reason(self) -> str:
+        if node := _batch_norm(self.whole):
+            return f"the batch norm{_place_of(node)} takes its statistics from the grain"
+        if node := self._meeting():
+            return f"{name_of(node)}{_place_of(node)} pairs each sample with the others of its grain"
+        inexact = [x[1] for x in self.expected if x[0] == "metrics" and not self.exact(x)]
+        if inexact:
+            return f"the loss, like '{inexact[0]}', is no mean or sum of the samples' own values"
+        error = min(self.error(_LOSS, how) for how in self.got)
+        return f"the loss is no mean or sum of the samples' own: grains differ from a batch by {error:.1g}"
+
+
 def analyse(traces: Sequence[Trace], state: Batch, batch: Batch) -> Combination:
     """Compares a batch's results with its grains'. Refuses a loss that adds a mean to a sum.
 
@@ -24,4 +197,32 @@ def analyse(traces: Sequence[Trace], state: Batch, batch: Batch) -> Combination:
     smaller ones, such as 1, 2 and 3, or 2, 3 and 4. The batch's rows are repeated as needed.
     `state` is only read, and never copied.
     """
-    return Combination()
+    result = Combination()
+    kinds: dict[Label, str] = {}
+    for mode in ("train", "evaluate"):
+        by_rows = {trace.rows: trace for trace in traces if trace.mode == mode}
+        if not by_rows:
+            continue
+        comparison = _Comparison(by_rows, state, batch)
+        is_coupled = not comparison.exact(_LOSS) or _batch_norm(comparison.whole) is not None
+        if is_coupled and not result.couples_samples:
+            result.couples_samples = comparison.reason()
+        for label in (x for x in comparison.nodes if x[0] in ("loss", "metrics")):
+            kind = comparison.exact(label) or comparison.growth(label)
+            if label == _LOSS and kind == "both":
+                raise ExportError(
+                    "the loss adds a sum over the batch to a mean, or to a term that no sample owns, "
+                    "so grains cannot give the batch's loss. Divide the sum by the batch's size"
+                )
+            if label == _LOSS and kinds.get(label, kind) != kind:
+                raise ExportError(
+                    f"the loss is a {kinds[label]} over the batch in training, but a {kind} in "
+                    "evaluation. Use the same reduction in both"
+                )
+            kinds.setdefault(label, kind)
+            is_exact = comparison.exact(label) == kinds[label] or is_coupled
+            if not is_exact and label[1] not in result.inexact_metrics:
+                result.inexact_metrics.append(label[1])
+    result.reduction = kinds.pop(_LOSS, "mean")
+    result.summed_metrics = [name for (_, name), kind in kinds.items() if kind == "sum"]
+    return result

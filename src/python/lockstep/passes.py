@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
+from .divisors import share_divisors
+from .randomness import place_draws
+from .static_sizes import make_sizes_static
 from .tracing import Trace
 
 
@@ -12,9 +15,17 @@ def prepare_all(traces: Sequence[Trace], parameters: Collection[str]) -> list[Tr
     place. Their shapes are compared to find the samples' axes, so give at least two sizes, even
     for a grain of 1. `parameters` has the names of the model's parameters, frozen ones too.
     """
+    for trace in traces:
+        make_sizes_static(trace)
+    sample_axes = place_draws(traces)
+    share_divisors(traces, parameters)
+    for trace in traces:
+        trace.module.graph.eliminate_dead_code()
+        trace.module.recompile()
+        trace.module.meta["sample_axes"] = sample_axes
     return list(traces)
 
 
 def prepare(trace: Trace) -> Trace:
-    """For a trace without others to compare with. Its first axes are taken for the samples'."""
+    """For a trace without others to compare with. An axis as long as its rows is the samples'."""
     return prepare_all([trace], [name for kind, name in trace.outputs if kind == "gradients"])[0]
