@@ -83,10 +83,15 @@ _DISTRIBUTIONS: dict[str, Callable[[Draw, Size, Arguments], Tensor]] = {
 }
 
 
+def _dtype(a: Arguments, usual: torch.dtype) -> torch.dtype:
+    given = a.get("dtype")  # a schema's default is a plain number
+    return given if isinstance(given, torch.dtype) else usual
+
+
 def _filled(name: str, draw: Draw, a: Arguments) -> Tensor:
     tensors = [a[key] for key in ("self", "mean", "std") if isinstance(a.get(key), Tensor)]
     usual = torch.int64 if name == "randint" else torch.get_default_dtype()
-    dtype = a.get("dtype") or (tensors[0].dtype if tensors else usual)
+    dtype = _dtype(a, tensors[0].dtype if tensors else usual)
     size = a["size"] if "size" in a else torch.broadcast_shapes(*(x.shape for x in tensors))
     if not dtype.is_complex:
         return _DISTRIBUTIONS[name](draw, size, a).to(dtype)
@@ -105,7 +110,7 @@ def _native_dropout(draw: Draw, a: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def _randperm(draw: Draw, a: Arguments) -> Tensor:
-    return _integers(draw, [a["n"]]).argsort(stable=True).to(a["dtype"] or torch.int64)
+    return _integers(draw, [a["n"]]).argsort(stable=True).to(_dtype(a, torch.int64))
 
 
 def _multinomial(draw: Draw, a: Arguments) -> Tensor:
