@@ -7,16 +7,26 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
+from .attention import tracing_context
+
+__all__ = ["DECLARED_WRITES", "RULES", "WHOLE", "tracing_context"]
+
 aten = torch.ops.aten
 
 WHOLE = {
+    aten._adaptive_avg_pool2d,
+    aten._adaptive_avg_pool2d_backward,
+    aten._adaptive_avg_pool3d,
+    aten._adaptive_avg_pool3d_backward,
     aten._log_softmax_backward_data,
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit_no_training,
-    aten._scaled_dot_product_flash_attention_for_cpu,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward,
     aten._softmax_backward_data,
+    aten.adaptive_max_pool2d,
+    aten.adaptive_max_pool3d,
+    aten.baddbmm,
+    aten.max_pool2d_with_indices_backward,
     aten.native_batch_norm_backward,
     aten.native_group_norm_backward,
     aten.native_layer_norm_backward,
