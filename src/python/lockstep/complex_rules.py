@@ -18,16 +18,18 @@ Operand = Complex | Real | complex
 
 # Ops that act on each part alone, since they only move, add up or fill in values.
 LINEAR = {
-    getattr(aten, name)
-    for name in (
-        "alias clone copy lift_fresh_copy view permute expand squeeze unsqueeze slice select "
-        "diagonal unfold flip repeat split_with_sizes cat constant_pad_nd tril triu slice_scatter "
-        "select_scatter diagonal_scatter slice_backward select_backward diagonal_backward "
-        "full full_like scalar_tensor empty empty_strided empty_permuted new_empty_strided "
-        "neg where sum mean cumsum gather index index_select index_put index_add scatter "
-        "scatter_add masked_scatter embedding embedding_dense_backward reflection_pad1d "
-        "reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
-    ).split()
+    *(aten.alias, aten.clone, aten.copy, aten.lift_fresh_copy, aten.view, aten.permute),
+    *(aten.expand, aten.squeeze, aten.unsqueeze, aten.slice, aten.select, aten.diagonal),
+    *(aten.unfold, aten.flip, aten.repeat, aten.split_with_sizes, aten.cat),
+    *(aten.constant_pad_nd, aten.tril, aten.triu, aten.slice_scatter, aten.select_scatter),
+    *(aten.diagonal_scatter, aten.slice_backward, aten.select_backward, aten.diagonal_backward),
+    *(aten.full, aten.full_like, aten.scalar_tensor, aten.empty, aten.empty_strided),
+    *(aten.empty_permuted, aten.new_empty_strided, aten.neg, aten.where, aten.sum, aten.mean),
+    *(aten.cumsum, aten.gather, aten.index, aten.index_select, aten.index_put, aten.index_add),
+    *(aten.scatter, aten.scatter_add, aten.masked_scatter, aten.embedding),
+    *(aten.embedding_dense_backward, aten.reflection_pad1d, aten.reflection_pad2d),
+    *(aten.reflection_pad3d, aten.replication_pad1d, aten.replication_pad2d),
+    *(aten.replication_pad3d),
 }
 # The names of those ops' arguments that hold the values.
 LINEAR_ARGUMENTS = {
