@@ -87,7 +87,8 @@ def _captured_constants(assets: Mapping[str, Stored]) -> tuple[dict[str, Stored]
         if entry["role"] in ("constant", "counter"):
             dtype = np.dtype(_CONSTANT_TYPES.get(entry["dtype"], "<f4"))
             values = np.frombuffer(data, dtype, math.prod(entry["shape"]), offset)
-            constants[entry["name"]] = values.reshape(entry["shape"])
+            # That prefix marks what is outside the state_dict, as a non-persistent buffer.
+            constants[entry["name"].removeprefix("constant/")] = values.reshape(entry["shape"])
             offset += values.nbytes
     return constants, {alias: x["name"] for x in entries for alias in x.get("aliases", ())}
 
