@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import tracemalloc
 from collections import namedtuple
 
@@ -152,6 +153,8 @@ def test_floats_are_padded_with_a_mask_or_a_stated_value():
     assert_same(packed(signal, masks={"signal": "mask"}), expected)
     assert_same(packed(signal | {"mask": [[1, 1], [1]]}), expected)
     assert_same(packed(signal, pad={"signal": np.nan}), {"signal": [[1, 1], [1, np.nan]]})
+    boxes = packed({"boxes": [[], [[1, 2]], []]}, pad={"boxes": -1})["boxes"]
+    assert boxes.tolist() == [[[-1, -1]], [[1, 2]], [[-1, -1]]]
     edges = {"edges": [[[1], [2]], [[3, 4], [5, 6]]]}
     assert packed(edges, pad={"edges": -1})["edges"][0].tolist() == [[1, -1], [2, -1]]
 
@@ -222,7 +225,13 @@ def test_a_source_and_a_runs_records_are_never_replaced():
         with h5py.File("out.h5") as file:
             yield from rows(file)
 
+    class Reader(list):
+        def __init__(self):
+            self.path = "./out.h5"
+
     packed({"x": [1, 2]})
+    with pytest.raises(FileExistsError, match="source"):
+        pack(Reader(), "out.h5")
     with pytest.raises(FileExistsError, match="source"), h5py.File("out.h5") as file:
         pack(file, "out.h5", overwrite=True)
     with pytest.raises(FileExistsError, match="source"):
@@ -260,14 +269,36 @@ def test_train_says_how_to_get_the_binary(monkeypatch):
         train("mlp", "synthetic", "run")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_ctrl_c_saves_the_run(ranks):
+def start_long_run(ranks):
     script = f"""import lockstep, signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
-lockstep.train("mlp", "synthetic", "run", {ranks}, steps=10**6, **{TINY})"""
+lockstep.train("mlp", "synthetic", "run", {ranks}, steps=10**6, time_limit=200, **{TINY})"""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     python = subprocess.Popen([sys.executable, "-c", script], start_new_session=True, **pipes)
     assert any(line.startswith("step 1/") for line in python.stdout)
+    return python
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_run_saves_and_stops_when_python_dies(ranks):
+    python = start_long_run(ranks)
+    python.kill()
+    finish(python, expect=-signal.SIGKILL)
+    deadline = time.monotonic() + 60
+    while not checkpoints("run") and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(checkpoints("run")) == 1
+
+
+def test_a_stopped_run_is_unfinished_and_resumes():
+    first = train("mlp", "synthetic", "run", steps=3, stop_at_step=1, **TINY)
+    assert (first.steps, first.finished) == (1, False)
+    assert list(train("mlp", "synthetic", "run", steps=3, **TINY).series()) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ctrl_c_saves_the_run(ranks):
+    python = start_long_run(ranks)
     os.killpg(python.pid, signal.SIGINT)  # as a terminal does
     result = finish(python, expect=-signal.SIGINT)
     assert "KeyboardInterrupt" in result.stderr and "the same command resumes" in result.stdout

@@ -31,6 +31,11 @@ class Survey:
 
     def add(self, array: Array, has_type: bool) -> None:
         shape = array.shape
+        # An empty list does not show its further axes.
+        if shape == (0,) and len(self.largest) > 1:
+            shape = (0, *self.largest[1:])
+        elif self.largest == (0,) and len(shape) > 1:
+            self.smallest = self.largest = (0, *shape[1:])
         if shape != self.smallest or shape != self.largest:
             if len(shape) != len(self.largest):
                 raise ValueError(f"has the shape {shape}, but an earlier one has {self.largest}")
@@ -73,7 +78,7 @@ class Field:
         for row, cell in enumerate(cells):
             if self.is_mask:
                 block[row, : len(cell)] = 1
-            else:
+            elif cell.size:
                 block[(row, *map(slice, cell.shape))] = cast(cell, self.dtype)
         return block
 

@@ -56,6 +56,14 @@ def _is_open(path: Path) -> bool:
     return False
 
 
+def refuse_named_source(path: Path, dataset: object) -> None:
+    """A dataset that opens its file anew for each sample has the path as an attribute."""
+    for value in getattr(dataset, "__dict__", {}).values():
+        is_file = isinstance(value, str | Path) and os.path.isfile(value)
+        if is_file and path.exists() and path.samefile(value):
+            raise FileExistsError(f"{path} is the dataset's source; name another file")
+
+
 def check_output(path: Path, overwrite: bool) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"the folder {path.parent} does not exist; create it")

@@ -17,7 +17,7 @@ import h5py
 from . import sources
 from .cells import Array, as_array, cast
 from .fields import Field, Rules, Survey, plan_fields
-from .output import check_output, new_file
+from .output import check_output, new_file, refuse_named_source
 from .sources import Sample
 
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ def pack(
     """
     out = Path(path).resolve()
     check_output(out, overwrite)
+    refuse_named_source(out, dataset)
     if not isinstance(pad, Mapping | None):
         raise ValueError(f"pad= takes a value for each field, as in pad={{'input_ids': {pad}}}")
     rules = Rules(length, pad or {}, masks, dtypes or {})
