@@ -16,9 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .editing import ancestors, insert
 from .encoding import first_difference
 from .errors import ExportError
-from .graphs import Trace, ancestors, assertions_in
+from .graphs import Trace, assertions_in
 from .origins import Author, Position, at, author_of, is_deliberate, line_in, line_of
 from .questions import MARKER, Alteration, Question
 
@@ -67,11 +68,6 @@ def _other_numbers(value: Tensor, variant: int) -> Tensor:
     return torch.full_like(value, others[variant - 1])
 
 
-def _is_random(node: fx.Node) -> bool:
-    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_seeded or getattr(node.target, "namespace", "") == "lockstep"
-
-
 def _short(line: str) -> str:
     """Without its folder, so that the file is the same wherever it is exported."""
     return Path(line).name or "the model"
@@ -102,7 +98,7 @@ class Branches:
         open_markers, drawn = {}, set()
         for node, question in markers:
             sources = ancestors([node])
-            is_random = any(map(_is_random, sources))
+            is_random = any(one.target is torch.ops.lockstep.draw.default for one in sources)
             if is_random or any(one.op == "placeholder" for one in sources - fixed):
                 open_markers[node] = question
             if is_random and not sources & fields:
@@ -131,10 +127,7 @@ class Branches:
 def _assert_answer(marker: fx.Node, question: Question) -> None:
     condition = marker.args[0]
     if not question.answer:
-        with marker.graph.inserting_before(marker):
-            meta = condition.meta.copy()
-            condition = marker.graph.call_function(aten.logical_not.default, (condition,))
-            condition.meta = meta
+        condition = insert(marker, torch.logical_not, condition)
     marker.args = (condition, _claim(question))
 
 

@@ -110,7 +110,7 @@ def _write(example: Example, grain: int, path: Path) -> Combination:
     parts = training.finish(constants), evaluation.finish(constants)
     graphs = [graph for part in parts for graph in part.encoded]
     combination = Combination()
-    if len(small["train"]) == len(small["evaluate"]) == 3:
+    if len(small["train"]) > 1 and len(small["evaluate"]) > 1:
         combination = analyse(small["train"] + small["evaluate"], example.state, example.batch)
     values = {**example.state, **constants.tensors}
     entries, tensors = describe_tensors(

@@ -1,6 +1,6 @@
 """Traces a function into a functional graph of ATen ops, and holds a step's graph as a Trace."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,8 +11,8 @@ from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from .attention import tracing_context
 from .decompositions import DECOMPOSITIONS, with_declared_writes
-from .layer_rules import tracing_context
 from .origins import Origins, label_new_nodes
 from .randomness import own_draws
 from .stepping import Label, plain_kernels
@@ -70,17 +70,6 @@ def keep_outputs(trace: Trace, wanted: Callable[[Label, fx.Node], bool]) -> Trac
     return with_results(trace, {label: node for label, node in results if wanted(label, node)})
 
 
-def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """The nodes, and all that they are computed from."""
-    found = set(nodes)
-    pending = list(found)
-    while pending:
-        new = set(pending.pop().all_input_nodes) - found
-        found |= new
-        pending += new
-    return found
-
-
 def assertions_in(trace: Trace) -> list[fx.Node]:
     return list(trace.module.graph.find_nodes(op="call_function", target=aten._assert_async.msg))
 
@@ -123,6 +112,7 @@ def functional_graph(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
     module_names: Mapping[int, str] | None = None,
+    rows: int | None = None,
 ) -> fx.GraphModule:
     """The ops of `function`, decomposed and without writes. It is run on shapes alone.
 
@@ -130,7 +120,7 @@ def functional_graph(
     """
 
     def observed(*values: Tensor) -> list[Tensor]:
-        with Origins(module_names or {}), tracing_context(), own_draws():
+        with Origins(module_names or {}), tracing_context(rows), own_draws():
             return list(function(*values))
 
     mode = _Shapes(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .comparing import digest, first_mismatch
+from .editing import by_name
 from .errors import ExportError
 from .examples import Example
 from .origins import Author, at, author_of, call_stack, here, line_in
@@ -27,7 +28,8 @@ class _OwnGenerators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in func.tags:
-            is_given = any(isinstance(one, torch.Generator) for one in (*args, *kwargs.values()))
+            generator = by_name(func, args, kwargs).get("generator")
+            is_given = generator is not None and generator.initial_seed() != _SEED
             if is_given or torch.initial_seed() != _SEED:
                 raise ExportError(
                     f"{here()}this draws from a torch.Generator of its own, or after "

@@ -6,24 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from .graphs import Mode, Trace, ancestors, assertions_in, keep_outputs, with_results
+from .editing import ancestors, insert
+from .graphs import Mode, Trace, assertions_in, keep_outputs, with_results
 from .stepping import Label
 
 aten = torch.ops.aten
 
 # Integer buffers are stored as float32.
 EXACT_INTEGERS = 2**24
-
-
-def add_node(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """Adds a call at the graph's insertion point, with its result's type."""
-    node = graph.call_function(op, args, kwargs)
-    values = (one.meta.get("val") for one in graph.nodes)
-    with next(value.fake_mode for value in values if hasattr(value, "fake_mode")):
-        node.meta["val"] = op(*fx.node.map_arg(args, lambda one: one.meta["val"]), **kwargs)
-    return node
 
 
 def drop_unchanged_writes(trace: Trace) -> Trace:
@@ -68,15 +60,9 @@ def _can_watch(node: fx.Node, live: Collection[fx.Node]) -> bool:
     return node in live and not is_fused and _static_shape(node) is not None
 
 
-def _assert_exact(graph: fx.Graph, name: str, value: fx.Node) -> None:
-    with graph.inserting_before(graph.output_node()):
-        size = add_node(graph, aten._to_copy.default, value, dtype=torch.float32)
-        too_large = add_node(
-            graph, aten.ge.Scalar, add_node(graph, aten.abs.default, size), EXACT_INTEGERS
-        )
-        fits = add_node(graph, aten.logical_not.default, add_node(graph, aten.any.default, too_large))
-        message = f"the check that the integer buffer {name} stays below 2^24, to be exact"
-        add_node(graph, aten._assert_async.msg, fits, message)
+def _assert_exact(value: Tensor, name: str) -> None:
+    fits = (value.float().abs() >= EXACT_INTEGERS).any().logical_not()
+    aten._assert_async.msg(fits, f"the check that the integer buffer {name} stays below 2^24")
 
 
 def is_counter(name: str) -> bool:
@@ -102,7 +88,7 @@ def _for_training(trace: Trace, metrics: Collection[str]) -> Trace:
                 continue
             kept[kind, name] = node
             if old["tensor", name].meta["val"].dtype in (torch.int32, torch.int64):
-                _assert_exact(trace.module.graph, name, node)
+                insert(trace.module.graph.output_node(), _assert_exact, node, name)
     return with_results(trace, kept)
 
 
@@ -139,8 +125,7 @@ def _for_prediction(trace: Trace, shapes: dict[str, tuple[int, ...]]) -> Trace:
         fields = fields if kept else _fields_of(trace, node)
         if _fields_of(trace, node) <= fields:
             if node.meta["val"].shape != wanted:
-                with graph.inserting_before(graph.output_node()):
-                    node = add_node(graph, aten.view.default, node, list(wanted))
+                node = insert(graph.output_node(), Tensor.view, node, list(wanted))
             kept["outputs", name] = node
     for node in assertions_in(trace):
         if not kept or not _fields_of(trace, node) <= fields:

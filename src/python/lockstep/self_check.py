@@ -1,69 +1,50 @@
 """Replays a finished graph on other rows and weights, and compares it with eager PyTorch."""
 
-from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import Tensor, fx
 
+from .attention import tracing_context
 from .comparing import digest, first_mismatch, in_words
-from .container import as_real
+from .editing import by_name
 from .errors import ExportError
 from .examples import Example
-from .graphs import Trace
+from .grains import run_grains
+from .graphs import Trace, assertions_in, with_results
 from .origins import at, is_deliberate
 from .randomness import drawing
 from .results import is_counter, running_statistics
 from .stepping import Batch, Results, plain_kernels, run_step
 
-aten = torch.ops.aten
 
-# These read any strides, and a contiguous copy of each transposed weight would cost time.
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
-
-
-def _call(op: Any, args: Any, kwargs: Any) -> Any:
-    """In the file a value has no strides: each op sees its elements in row-major order."""
-    if op in (aten.view.default, aten._unsafe_view.default):
-        return args[0].reshape(args[1])
-    if op is aten.as_strided.default:
-        return op(args[0].clone(memory_format=torch.contiguous_format), *args[1:], **kwargs)
-    if op is aten._assert_async.msg and not args[0]:
-        raise ExportError(
-            f"{args[1]} has one answer on the example's first rows and another on its last rows "
-            "or with other weights, so the model branches on a tensor's value there. Compute both "
-            "sides and choose with torch.where()"
-        )
-    if op not in _PRODUCTS and not getattr(op, "is_view", False):
-        args = [one.contiguous() if isinstance(one, Tensor) else one for one in args]
-    return op(*args, **kwargs)
+@contextmanager
+def same_draws(trace: Trace) -> Iterator[None]:
+    """Goes around an eager step, which then draws as the prepared trace does, in attention too."""
+    op = torch.ops.lockstep.attention.default
+    calls = trace.module.graph.find_nodes(op="call_function", target=op)
+    has_dropout = any(by_name(op, node.args, node.kwargs)["dropout_p"] for node in calls)
+    with drawing(trace), tracing_context(trace.rows) if has_dropout else nullcontext():
+        yield
 
 
-@torch.no_grad()
-def replay(trace: Trace, state: Batch, batch: Batch) -> Results:
-    """The digests of the results. A value is freed after its last use."""
-    given = {"tensor": state, "field": batch, "seed": {"seed": torch.ones(())}}
-    inputs = {node: given[kind][name] for (kind, name), node in trace.named_inputs().items()}
-    output = trace.module.graph.output_node()
-    nodes = [node for node in trace.module.graph.nodes if node is not output]
-    uses = Counter(source for node in nodes for source in node.all_input_nodes)
-    values: dict[fx.Node, Any] = {}
-    digests = {}
-    for node in nodes:
-        if node.op == "placeholder":
-            value = inputs[node] if node.meta["val"].is_complex() else as_real(inputs[node])
-        elif node.op == "get_attr":
-            value = getattr(trace.module, node.target)
-        else:
-            value = _call(node.target, *fx.node.map_arg((node.args, node.kwargs), values.get))
-        if output in node.users:
-            digests[node] = digest(value)
-        values[node] = value
-        uses.subtract(node.all_input_nodes)
-        for unused in (one for one in (node, *node.all_input_nodes) if uses[one] == 0):
-            del values[unused]
-    return {label: digests[node] for label, node in trace.named_results().items()}
+def _replay(trace: Trace, state: Batch, batch: Batch) -> Results:
+    """The digests of the results."""
+    trace = trace.copy()
+    claims = {("claims", f"{i}"): node for i, node in enumerate(assertions_in(trace))}
+    conditions = {label: node.args[0] for label, node in claims.items()}
+    trace = with_results(trace, trace.named_results() | conditions)
+    sections = [kind for kind, _ in trace.outputs if kind != "watched"]
+    with plain_kernels():
+        (found,) = run_grains([trace], state, batch, sections, digest)
+    for label, node in claims.items():
+        if not found[label].all():
+            raise ExportError(
+                f"{node.args[1]} has one answer on the example's first rows, and another on its "
+                "last rows or with other weights. So the model branches on a tensor's value there, "
+                "but a graph keeps only one side. Choose with torch.where()"
+            )
+    return found
 
 
 def _tolerance(trace: Trace) -> float:
@@ -88,7 +69,7 @@ def check_trace(trace: Trace, example: Example, unstable_line: Callable[[], str 
     batch, seed = example.other_rows(trace.rows), example.seed(trace.mode == "train")
 
     def eager_results(state: Batch) -> Results:
-        with example.at_size(trace.rows), drawing(trace):
+        with example.at_size(trace.rows), same_draws(trace):
             return run_step(example.model, state, batch, seed, digest)
 
     state = example.perturbed_state()
@@ -99,8 +80,7 @@ def check_trace(trace: Trace, example: Example, unstable_line: Callable[[], str 
             raise
         state = example.state  # the model demands something of its weights, such as a sum of 1
         eager = eager_results(state)
-    with plain_kernels(), drawing(trace):
-        got = replay(trace, state, batch)
+    got = _replay(trace, state, batch)
     expected = _expected(trace, eager)
     for kind, name in expected.keys() - got.keys():
         # The graph has no value for a gradient of zeros, nor for a write that changes nothing.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from .editing import insert, replace
 from .encoding import Constants, Json, encode
 from .graphs import Trace
-from .results import add_node
 
 aten = torch.ops.aten
 
@@ -37,22 +37,19 @@ def _line_through(rows: Sequence[int], values: Sequence[float]) -> tuple[float, 
 
 
 def _compute_from_rows(
-    node: fx.Node, position: int, rows: int, line: tuple[float, float], is_reciprocal: bool
+    node: fx.Node, rows: int, line: tuple[float, float], is_reciprocal: bool
 ) -> None:
-    graph, result = node.graph, node.meta["val"]
-    with graph.inserting_before(node):
-        value = add_node(graph, aten.scalar_tensor.default, rows, dtype=result.dtype)
-        value = add_node(graph, aten.mul.Tensor, value, line[0])
-        value = add_node(graph, aten.add.Tensor, value, line[1]) if line[1] else value
-        value = add_node(graph, aten.reciprocal.default, value) if is_reciprocal else value
+    result = node.meta["val"]
+
+    def computed(first: Any) -> Any:
+        value: Tensor = torch.scalar_tensor(rows, dtype=result.dtype) * line[0]
+        value = value + line[1] if line[1] else value
+        value = value.reciprocal() if is_reciprocal else value
         if node.target in _FILLS:
-            new = add_node(graph, aten.expand.default, value, list(result.shape))
-        else:
-            args = [value if i == position else one for i, one in enumerate(node.args)]
-            new = graph.call_function(_WITH_TENSOR[node.target], tuple(args), node.kwargs)
-    new.meta = node.meta
-    node.replace_all_uses_with(new)
-    graph.erase_node(node)
+            return value.expand(result.shape)
+        return _WITH_TENSOR[node.target](first, value, **node.kwargs)
+
+    replace(node, insert(node, computed, node.args[0]))
 
 
 def _compute_floats(traces: Sequence[Trace]) -> None:
@@ -64,7 +61,7 @@ def _compute_floats(traces: Sequence[Trace]) -> None:
             break
         if op not in _FILLS and op not in _WITH_TENSOR:
             continue
-        position = _FILLS.get(op, 1 if isinstance(nodes[0].args[0], fx.Node) else 0)
+        position = _FILLS.get(op, 1)
         values: list[Any] = [node.args[position] for node in nodes]
         are_floats = all(isinstance(value, float) and math.isfinite(value) for value in values)
         is_wide = nodes[0].meta["val"].dtype in (torch.float32, torch.float64)
@@ -73,7 +70,7 @@ def _compute_floats(traces: Sequence[Trace]) -> None:
         direct = _line_through(rows, values)
         if line := direct or (all(values) and _line_through(rows, [1 / x for x in values])):
             for node, trace in zip(nodes, traces, strict=True):
-                _compute_from_rows(node, position, trace.rows, line, direct is None)
+                _compute_from_rows(node, trace.rows, line, direct is None)
     for trace in traces:
         trace.module.recompile()
 

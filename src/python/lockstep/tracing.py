@@ -92,6 +92,7 @@ class StepTracer:
             inputs["seed", "seed"] = torch.ones(())
         questions = Questions(list(inputs.values()), alter)
         labels: list[Label] = []
+        rows = len(next(iter(batch.values())))
 
         def step(*values: Tensor) -> list[Tensor]:
             given = dict(zip(inputs, values, strict=True))
@@ -104,10 +105,9 @@ class StepTracer:
             return list(found.values())
 
         with preserved(self._model) as held:
-            module = functional_graph(step, list(inputs.values()), self._names)
+            module = functional_graph(step, list(inputs.values()), self._names, rows)
             after = PythonState(self._model).places if questions.asked else {}
         numbers = {path: one.value for path, one in after.items() if _is_number(one.value)}
-        rows = len(next(iter(batch.values())))
         trace = Trace(module, list(inputs), labels, "train" if self._training else "evaluate", rows)
         return Draft(drop_unchanged_writes(trace), questions.asked, numbers)
 
