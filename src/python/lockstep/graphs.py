@@ -91,6 +91,14 @@ def _is_bookkeeping(op: Any) -> bool:
     return op is aten._assert_tensor_metadata.default or getattr(op, "namespace", "") == "profiler"
 
 
+def _have_one_type(a: fx.Node, b: Any) -> bool:
+    if not isinstance(b, fx.Node) or not isinstance(b.meta.get("val"), Tensor):
+        return False
+    x, y = a.meta["val"], b.meta["val"]
+    # As text, because comparing sizes that depend on the data would raise.
+    return x.dtype == y.dtype and str(x.shape) == str(y.shape)
+
+
 def _rerun(joint: fx.GraphModule, *inputs: Tensor) -> Any:
     """Runs a graph within another trace, whose nodes inherit the origins."""
     values: dict[fx.Node, Any] = dict(
@@ -137,6 +145,8 @@ def functional_graph(
     for node in list(module.graph.nodes):
         if node.target in _COPIES:
             node.replace_all_uses_with(node.args[0])
+        elif node.target is aten.copy.default and _have_one_type(node, node.args[1]):
+            node.replace_all_uses_with(node.args[1])
         elif node.target is aten.copy_.default and node.args[0].op == "placeholder":
             node.replace_all_uses_with(node.args[1])
             module.graph.erase_node(node)
