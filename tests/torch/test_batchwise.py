@@ -167,7 +167,7 @@ def test_ops_along_a_padded_axis():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda net, h, y, mask: F.pad(h[mask], (0, 0, 1, 1)).exp().sum(), "pad.* depends on the data"),
+        (lambda net, h, y, mask: h.sum() * y[mask].repeat(2).sum(), "repeat.* depends on the data"),
         (lambda net, h, y, mask: h.mean() * torch.poisson(y.float()).mean(), r"\.py:\d+: .*poisson"),
         (lambda net, h, y, mask: sum(x.mean() * torch.rand(()) for x in h), "a loop"),
         (lambda net, h, y, mask: torch.manual_seed(3) and F.dropout(h).mean(), "manual_seed"),
@@ -266,6 +266,12 @@ def test_coupled_samples():
     found = analysed(contrastive)
     assert found.reduction == "mean"
     assert "pairs each sample" in found.couples_samples
+
+
+def test_a_divisor_that_the_example_hides():
+    model = Net(lambda net, h, y, mask: h.square().sum() / mask.sum().abs())
+    found = analyse(prepared(model, (1, 2, 3)), state_of(model), samples(mask=[[1] * 3] * 4))
+    assert "divides by a sum" in found.couples_samples
 
 
 def test_a_mean_plus_a_sum_is_refused():

@@ -92,6 +92,12 @@ def _batch_norm(trace: Trace) -> fx.Node | None:
     return None
 
 
+def _pairings(trace: Trace) -> list[fx.Node]:
+    forward = ancestors([trace.results()[trace.outputs.index(_LOSS)]])
+    nodes = trace.module.graph.nodes
+    return [x for x in nodes if x in forward and name_of(x) in ("mm", "bmm", "mul", "sub")]
+
+
 def _is_total(node: fx.Node) -> bool:
     """Whether the last op that counts is a sum, as for the number of right answers."""
     while name_of(node) in COPYING - {"sum", "mean"}:
@@ -112,10 +118,11 @@ class _Comparison:
         types = {x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()}
         self.tolerance = max([2e-5, *(4 * torch.finfo(dtype).eps for dtype in types)])
         self.expected, self.got = self._run()
-        is_random = any(name_of(x) in ("uniform", "dropout_mask") for x in ancestors([*self.nodes.values()]))
-        if is_random and not self.exact(_LOSS):
-            # Where rows and another axis are flattened as T x N, a row's draws vary with the grain.
-            with placed(fixed_draw=0.75):
+        axes = self.whole.module.meta["sample_axes"]
+        flattened = {stream for stream, at in axes.items() if at.per_row > 1}
+        if flattened and not self.exact(_LOSS):
+            # In an axis of T x N entries, or of selected ones, a row's draws vary with the grain.
+            with placed(fixed_streams=flattened):
                 self.expected, self.got = self._run()
 
     def _run(self) -> tuple[Results, dict[str, Results]]:
@@ -149,7 +156,7 @@ class _Comparison:
             values = []
             for rows in sizes:
                 copies = {name: x[[row] * rows] for name, x in self.batch.items()}
-                with placed(fixed_draw=0.75):
+                with placed(fixed_streams=range(2**62)):
                     (found,) = run_grains([self.traces[rows]], self.state, copies, [label[0]])
                 values.append(float(found[label]))
             if not all(map(math.isfinite, values)) or not any(values):
@@ -159,35 +166,33 @@ class _Comparison:
             if abs(base) <= 10 * noise:
                 return "sum"
             is_line = len(sizes) > 2 and abs(base + slope * sizes[1] - values[1]) <= noise
-            return "both" if is_line and abs(slope) > 50 * noise else "mean"
+            # A mean over pairs of samples, as in a ranking loss, may also grow along a line.
+            return "both" if is_line and abs(slope) > 50 * noise and not self._meeting() else "mean"
         return "sum" if _is_total(self.nodes[label]) else "mean"
 
     def _meeting(self) -> fx.Node | None:
         """The first product or difference whose result has two axes of rows."""
-        graphs = [self.grains[-1], self.whole]
-        forwards = []
-        for trace in graphs:
-            forward = ancestors([trace.results()[trace.outputs.index(_LOSS)]])
-            products = ("mm", "bmm", "_cdist_forward", "sub")
-            forwards.append([x for x in trace.module.graph.nodes if x in forward and name_of(x) in products])
-        if len(forwards[0]) != len(forwards[1]):
-            return None
-        for small, large in zip(*forwards, strict=True):
+        for small, large in zip(_pairings(self.grains[-1]), _pairings(self.whole), strict=False):
             extents = zip(value_of(small).shape, value_of(large).shape, strict=False)
             if sum(a != b for a, b in extents) > 1:
                 return large
         return None
 
-    def reason(self) -> str:
+    def coupling(self) -> str | None:
+        """Why the samples affect each other. The first two reasons hold for any example."""
         if node := _batch_norm(self.whole):
             return f"the batch norm{_place_of(node)} takes its statistics from the grain"
+        if node := self.whole.module.meta.get("unshared_divisor"):
+            return f"the loss divides by a sum{_place_of(node)} that is taken over the grain"
+        if self.exact(_LOSS):
+            return None
         if node := self._meeting():
             return f"{name_of(node)}{_place_of(node)} pairs each sample with the others of its grain"
         inexact = [x[1] for x in self.expected if x[0] == "metrics" and not self.exact(x)]
         if inexact:
             return f"the loss, like '{inexact[0]}', is no mean or sum of the samples' own values"
         error = min(self.error(_LOSS, how) for how in self.got)
-        return f"the loss is no mean or sum of the samples' own: grains differ from a batch by {error:.1g}"
+        return f"the loss is no mean or sum of the samples' own values (off by {error:.1g})"
 
 
 def analyse(traces: Sequence[Trace], state: Batch, batch: Batch) -> Combination:
@@ -204,9 +209,8 @@ def analyse(traces: Sequence[Trace], state: Batch, batch: Batch) -> Combination:
         if not by_rows:
             continue
         comparison = _Comparison(by_rows, state, batch)
-        is_coupled = not comparison.exact(_LOSS) or _batch_norm(comparison.whole) is not None
-        if is_coupled and not result.couples_samples:
-            result.couples_samples = comparison.reason()
+        coupling = comparison.coupling()
+        result.couples_samples = result.couples_samples or coupling
         for label in (x for x in comparison.nodes if x[0] in ("loss", "metrics")):
             kind = comparison.exact(label) or comparison.growth(label)
             if label == _LOSS and kind == "both":
@@ -220,7 +224,7 @@ def analyse(traces: Sequence[Trace], state: Batch, batch: Batch) -> Combination:
                     "evaluation. Use the same reduction in both"
                 )
             kinds.setdefault(label, kind)
-            is_exact = comparison.exact(label) == kinds[label] or is_coupled
+            is_exact = comparison.exact(label) == kinds[label] or coupling
             if not is_exact and label[1] not in result.inexact_metrics:
                 result.inexact_metrics.append(label[1])
     result.reduction = kinds.pop(_LOSS, "mean")

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from .editing import ancestors, by_name, call_by_name, insert, name_of, replace, value_of
 from .tracing import Trace
@@ -65,15 +64,15 @@ def _summed_entries(node: fx.Node) -> int:
     return int(value_of(node.all_input_nodes[0]).numel() // max(value_of(node).numel(), 1))
 
 
+def _is_small(node: fx.Node) -> bool:
+    return bool(value_of(node).numel() <= MOST_SHARES)
+
+
 def _is_arithmetic(node: fx.Node) -> bool:
     name = name_of(node)
-    if name == "_to_copy":  # to an integer it would round
-        return bool(value_of(node).is_floating_point() or _is_whole(node.all_input_nodes[0]))
+    if name == "_to_copy":  # unless it rounds
+        return torch.can_cast(value_of(node.all_input_nodes[0]).dtype, value_of(node).dtype)
     return name in COPYING | MULTIPLYING | ALIGNING and not node.kwargs.get("rounding_mode")
-
-
-def _is_whole(node: fx.Node) -> bool:
-    return not value_of(node).is_floating_point()
 
 
 class Counts:
@@ -135,8 +134,7 @@ class Counts:
 
     def formula(self, argument: Any) -> int:
         """A hash that is equal for arguments that are computed alike, in any trace."""
-        leaves = pytree.tree_leaves(argument)
-        return hash(tuple(self._formulas[x] if isinstance(x, fx.Node) else repr(x) for x in leaves))
+        return hash(repr(fx.map_arg(argument, self._formulas.__getitem__)))
 
     def _find_sums(self) -> None:
         """A sum that the backward pass or checkpoint() repeats is replaced with the first."""
@@ -147,7 +145,7 @@ class Counts:
             what: Any = str(node.target)
             if node.op == "get_attr" and getattr(self.trace.module, what).numel() <= MOST_SHARES:
                 what = repr(getattr(self.trace.module, what).tolist())
-            self._formulas[node] = hash((what, self.formula((node.args, node.kwargs, *node.kwargs))))
+            self._formulas[node] = hash((what, self.formula((node.args, node.kwargs))))
             is_sum = name_of(node) in ("sum", "mean") and not node.meta.get("is_extent")
             if is_sum and self._is_data(node) and not value_of(node).is_complex():
                 if first.setdefault(self._formulas[node], node) is not node:
@@ -165,9 +163,9 @@ class Counts:
         for node in self.graph.nodes:
             inputs = node.all_input_nodes
             counts = [x for x in inputs if x in self.roots]
-            if node in sums and later.isdisjoint(inputs):
+            if node in sums and later.isdisjoint(inputs) and _is_small(node):
                 self.roots[node], self.paths[node] = frozenset([sums[node]]), sums[node]
-            elif counts and _is_arithmetic(node) and value_of(node).numel() <= MOST_SHARES:
+            elif counts and _is_arithmetic(node) and _is_small(node):
                 if all(x in self.roots or not self._sources[x] for x in inputs):
                     self.roots[node] = frozenset().union(*(self.roots[x] for x in counts))
                     self.paths[node] = name_of(node), *(self.paths[x] for x in counts)
@@ -176,7 +174,7 @@ class Counts:
 
 
 def sums_over_samples(every: Sequence[Counts]) -> list[Key]:
-    """Those that add a fixed number of entries for each row, into a few results of fixed shape."""
+    """Those that add a fixed number of entries for each row, into a result of fixed shape."""
 
     def is_over_samples(key: Key) -> bool:
         if any(key not in counts.sums for counts in every):
@@ -184,7 +182,7 @@ def sums_over_samples(every: Sequence[Counts]) -> list[Key]:
         nodes = {counts.trace.rows: counts.sums[key] for counts in every}
         per_row = {_summed_entries(node) / rows for rows, node in nodes.items()}
         results = {math.prod(value_of(node).shape) for node in nodes.values()}
-        if len(per_row) > 1 or len(results) > 1 or not 0 < results.pop() <= MOST_SHARES:
+        if len(per_row) > 1 or len(results) > 1 or 0 in results:
             return False
         if len(nodes) > 1:
             return True

@@ -18,6 +18,7 @@ from .own_ops import batch_share, grain_fraction
 from .tracing import Label, Trace
 
 _ADDING = COPYING | {"add", "cat", "copy", "rsub", "sub", "where"}
+_LOSS = ("loss", "loss")
 _PRODUCTS = {"bmm", "mm", "mul"}
 
 
@@ -181,9 +182,11 @@ def _use_shares(
     def chosen(keys: Iterable[Key]) -> dict[fx.Node, fx.Node]:
         return {x: share for x, share in shares.items() if counts.roots[x] <= set(keys)}
 
-    originals = set(counts.graph.nodes) - ancestors(shares.values()) - counts.roots.keys()
-    of_loss = chosen(wanted.get(("loss", "loss"), ()))
+    of_loss = chosen(wanted[_LOSS])
     results = dict(zip(counts.trace.outputs, counts.trace.results(), strict=True))
+    ends = [node for label, node in results.items() if label[0] != "writes"]
+    ends += [node for node in counts.graph.nodes if name_of(node) == "_assert_async"]
+    originals = ancestors(ends) - counts.roots.keys()
     for label in (label for label in wanted if label[0] == "metrics"):
         own, forward = chosen(wanted[label]), ancestors([results[label]])
         if results[label] in shares or own.keys() & forward != of_loss.keys() & forward:
@@ -192,6 +195,14 @@ def _use_shares(
     for node in originals:
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda x: of_loss.get(x, x))
     counts.graph.output_node().args = (list(results.values()),)
+
+
+def _unshared_divisor(counts: Counts, keys: Iterable[Key]) -> fx.Node | None:
+    """The first of these sums that is part of a divisor of the loss."""
+    forward = ancestors([counts.trace.results()[counts.trace.outputs.index(_LOSS)]])
+    divisors = (x.args[-1] for x in forward if name_of(x) in ("div", "reciprocal"))
+    parts = ancestors(x for x in divisors if isinstance(x, fx.Node))
+    return next((counts.sums[key] for key in keys if counts.sums[key] in parts), None)
 
 
 def share_divisors(traces: Sequence[Trace], parameters: Collection[str]) -> None:
@@ -216,6 +227,9 @@ def share_divisors(traces: Sequence[Trace], parameters: Collection[str]) -> None
             f"the loss and metrics divide by {used} different counts over the batch, and at most "
             f"{MOST_SHARES} are supported. Return fewer such metrics, or divide within each sample"
         )
+    unshared = [key for key in keys if key not in wanted[_LOSS]]
+    for counts in every:
+        counts.trace.module.meta["unshared_divisor"] = _unshared_divisor(counts, unshared)
     fixed = set.intersection(*map(_constants, every))
     for counts in every if indices else ():
         _use_shares(counts, _add_shares(counts, indices, fixed), wanted)

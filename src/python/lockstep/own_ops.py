@@ -1,7 +1,7 @@
 """The ops that depend on a grain's place in the batch. docs/pytorch-format.md defines them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ class Place:
     position: int = 0  # of the grain's first row
     fraction: float = 1.0  # rows / batch
     totals: Mapping[int, Tensor] | None = None  # by a share's index, the sum over all grains
-    fixed_draw: float | None = None  # takes the place of every uniform number
+    fixed_streams: Container[int] = ()  # their numbers are all 0.75, whatever the sample
 
 
 _PLACE: ContextVar[Place] = ContextVar("place")
@@ -59,8 +59,8 @@ def philox(key: int, step: int, positions: range, blocks: int) -> NDArray[np.uin
 
 def _numbers(size: Sequence[int], stream: int, per_sample: bool) -> Tensor:
     place = _place()
-    if place.fixed_draw is not None:
-        return torch.full(size, place.fixed_draw, dtype=torch.float32)
+    if stream in place.fixed_streams:
+        return torch.full(size, 0.75, dtype=torch.float32)
     positions = range(place.position, place.position + size[0]) if per_sample else range(1)
     elements = math.prod(size[1:] if per_sample else size)
     key = (stream + place.seed * 0x9E3779B97F4A7C15) % 2**64

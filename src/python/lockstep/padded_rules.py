@@ -16,6 +16,7 @@ _ENTRYWISE = {
     *("_conj", "_to_copy", "complex", "copy", "draw", "empty", "empty_like", "empty_permuted"),
     *("expand", "gelu_backward", "imag", "permute", "real", "t", "transpose", "unsqueeze"),
     *("view_as_complex", "view_as_real", "where", "_assert_tensor_metadata"),
+    *("cummax", "cummin"),
 }
 # These treat each entry of the first axis alone, but for the sums of a backward pass.
 _ROWWISE = re.compile(
@@ -216,6 +217,7 @@ def _for(names: str, rule: Callable[[PaddedCall], Any]) -> dict[str, Callable[[P
 RULES = {
     "_assert_scalar": _assert_scalar,
     "_local_scalar_dense": _item,
+    "alias": lambda call: call.filled(call["self"], 0),
     "arange": _arange,
     "linalg_vector_norm": _norm,
     "mean": _mean,

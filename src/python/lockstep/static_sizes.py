@@ -51,8 +51,19 @@ def _padded(node: fx.Node, new: dict[fx.Node, Any], symbols: Symbols) -> Any:
         return recorder.nodes(result)
 
 
+def _mark_results(graph: fx.Graph) -> None:
+    """The rule for alias sets the padding to 0, so that no NaN in it is reported."""
+    output = graph.output_node()
+    for result in filter(_is_dynamic, output.all_input_nodes):
+        with graph.inserting_before(output):
+            alias = graph.call_function(torch.ops.aten.alias.default, (result,))
+        alias.meta = dict(result.meta)
+        output.replace_input_with(result, alias)
+
+
 def make_sizes_static(trace: Trace) -> None:
     graph = trace.module.graph
+    _mark_results(graph)
     symbols: Symbols = {}
     new: dict[fx.Node, Any] = {}
     for node in list(graph.nodes):
