@@ -1,6 +1,6 @@
 """Traces a function into a functional graph of ATen ops, and holds a step's graph as a Trace."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,8 +11,8 @@ from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from .attention import tracing_context
 from .decompositions import DECOMPOSITIONS, with_declared_writes
-from .layer_rules import tracing_context
 from .origins import Origins, label_new_nodes
 from .randomness import own_draws
 from .stepping import Label, plain_kernels
@@ -70,17 +70,6 @@ def keep_outputs(trace: Trace, wanted: Callable[[Label, fx.Node], bool]) -> Trac
     return with_results(trace, {label: node for label, node in results if wanted(label, node)})
 
 
-def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """The nodes, and all that they are computed from."""
-    found = set(nodes)
-    pending = list(found)
-    while pending:
-        new = set(pending.pop().all_input_nodes) - found
-        found |= new
-        pending += new
-    return found
-
-
 def assertions_in(trace: Trace) -> list[fx.Node]:
     return list(trace.module.graph.find_nodes(op="call_function", target=aten._assert_async.msg))
 
@@ -100,6 +89,14 @@ class _Shapes(FakeTensorMode):
 
 def _is_bookkeeping(op: Any) -> bool:
     return op is aten._assert_tensor_metadata.default or getattr(op, "namespace", "") == "profiler"
+
+
+def _have_one_type(a: fx.Node, b: Any) -> bool:
+    if not isinstance(b, fx.Node) or not isinstance(b.meta.get("val"), Tensor):
+        return False
+    x, y = a.meta["val"], b.meta["val"]
+    # As text, because comparing sizes that depend on the data would raise.
+    return x.dtype == y.dtype and str(x.shape) == str(y.shape)
 
 
 def _rerun(joint: fx.GraphModule, *inputs: Tensor) -> Any:
@@ -123,6 +120,7 @@ def functional_graph(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
     module_names: Mapping[int, str] | None = None,
+    rows: int | None = None,
 ) -> fx.GraphModule:
     """The ops of `function`, decomposed and without writes. It is run on shapes alone.
 
@@ -130,7 +128,7 @@ def functional_graph(
     """
 
     def observed(*values: Tensor) -> list[Tensor]:
-        with Origins(module_names or {}), tracing_context(), own_draws():
+        with Origins(module_names or {}), tracing_context(rows), own_draws():
             return list(function(*values))
 
     mode = _Shapes(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
@@ -147,6 +145,8 @@ def functional_graph(
     for node in list(module.graph.nodes):
         if node.target in _COPIES:
             node.replace_all_uses_with(node.args[0])
+        elif node.target is aten.copy.default and _have_one_type(node, node.args[1]):
+            node.replace_all_uses_with(node.args[1])
         elif node.target is aten.copy_.default and node.args[0].op == "placeholder":
             node.replace_all_uses_with(node.args[1])
             module.graph.erase_node(node)
