@@ -34,7 +34,11 @@ class Net(nn.Module):
 def samples(mask=((0, 0, 0), (1, 0, 1), (1, 1, 1), (0, 1, 0))):
     """The first row is a grain without a valid target."""
     torch.manual_seed(1)
-    return {"x": torch.randn(4, 3, 2), "y": torch.randint(4, (4, 3)), "mask": torch.tensor(mask) > 0}
+    return {
+        "x": torch.randn(4, 3, 2),
+        "y": torch.randint(4, (4, 3)),
+        "mask": torch.tensor(mask) > 0,
+    }
 
 
 def prepared(model, sizes):
@@ -127,7 +131,7 @@ def test_layers_on_selected_rows():
     def loss(net, h, y, mask):
         # Padding repeats the first entry, which is not selected, and is NaN after the logarithm.
         scale = torch.where(mask, 2.0, -1.0)[mask].log()
-        rows = net.second(net.norm(h[mask] * scale[:, None])) + net.table(y[mask])
+        rows = net.second(F.elu(net.norm(h[mask] * scale[:, None]))).relu() + net.table(y[mask])
         return F.cross_entropy(rows, y[mask]) + h.masked_select(mask[..., None]).square().mean()
 
     assert_gives_whole_batch(loss)
@@ -168,7 +172,10 @@ def test_ops_along_a_padded_axis():
     ("function", "message"),
     [
         (lambda net, h, y, mask: h.sum() * y[mask].repeat(2).sum(), "repeat.* depends on the data"),
-        (lambda net, h, y, mask: h.mean() * torch.poisson(y.float()).mean(), r"\.py:\d+: .*poisson"),
+        (
+            lambda net, h, y, mask: h.mean() * torch.poisson(y.float()).mean(),
+            r"\.py:\d+: .*poisson",
+        ),
         (lambda net, h, y, mask: sum(x.mean() * torch.rand(()) for x in h), "a loop"),
         (lambda net, h, y, mask: torch.manual_seed(3) and F.dropout(h).mean(), "manual_seed"),
     ],
@@ -226,7 +233,11 @@ N = 20000
         (lambda: torch.randperm(4 * N)[:N] / (4 * N), 1 / 2, 1 / 12),
         (lambda: torch.multinomial(torch.tensor([1.0, 0, 3]), N, True), 1.5, 0.75),
         (lambda: torch.multinomial(torch.tensor([1.0, 0, 3]).expand(N, 3), 2)[:, 0], 1.5, 0.75),
-        (lambda: F.gumbel_softmax(torch.tensor([1.0, 4]).log().expand(N, 2), hard=True)[:, 0], 0.2, 0.16),
+        (
+            lambda: F.gumbel_softmax(torch.tensor([1.0, 4]).log().expand(N, 2), hard=True)[:, 0],
+            0.2,
+            0.16,
+        ),
     ],
 )
 def test_distributions(draw, mean, variance):
@@ -268,8 +279,9 @@ def test_coupled_samples():
     assert "pairs each sample" in found.couples_samples
 
 
-def test_a_divisor_that_the_example_hides():
-    model = Net(lambda net, h, y, mask: h.square().sum() / mask.sum().abs())
+@pytest.mark.parametrize("count", [lambda h, mask: mask.sum().abs(), lambda h, mask: (h < 9).sum()])
+def test_a_divisor_that_the_example_hides(count):
+    model = Net(lambda net, h, y, mask: h.square().sum() / count(h, mask))
     found = analyse(prepared(model, (1, 2, 3)), state_of(model), samples(mask=[[1] * 3] * 4))
     assert "divides by a sum" in found.couples_samples
 

@@ -16,8 +16,9 @@ from .counts import COPYING
 from .editing import ancestors, by_name, name_of, value_of
 from .errors import ExportError
 from .grains import Results, combined, run_grains
+from .graphs import Trace
 from .own_ops import placed
-from .tracing import Batch, Label, Trace
+from .stepping import Batch, Label
 
 # Above this many weights only losses and metrics are compared, which saves the backward passes.
 MOST_WEIGHTS_FOR_GRADIENTS = 200_000_000
@@ -93,7 +94,7 @@ def _batch_norm(trace: Trace) -> fx.Node | None:
 
 
 def _pairings(trace: Trace) -> list[fx.Node]:
-    forward = ancestors([trace.results()[trace.outputs.index(_LOSS)]])
+    forward = ancestors([trace.named_results()[_LOSS]])
     nodes = trace.module.graph.nodes
     return [x for x in nodes if x in forward and name_of(x) in ("mm", "bmm", "mul", "sub")]
 
@@ -113,7 +114,7 @@ class _Comparison:
         self.grains = [traces[rows] for rows in _split(sorted(traces))]
         self.whole = traces[sum(trace.rows for trace in self.grains)]
         self.batch = _rows_of(batch, self.whole.rows)
-        self.nodes = dict(zip(self.whole.outputs, self.whole.results(), strict=True))
+        self.nodes = self.whole.named_results()
         values = [value_of(node) for node in self.whole.module.graph.nodes]
         types = {x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()}
         self.tolerance = max([2e-5, *(4 * torch.finfo(dtype).eps for dtype in types)])
@@ -187,7 +188,9 @@ class _Comparison:
         if self.exact(_LOSS):
             return None
         if node := self._meeting():
-            return f"{name_of(node)}{_place_of(node)} pairs each sample with the others of its grain"
+            return (
+                f"{name_of(node)}{_place_of(node)} pairs each sample with the others of its grain"
+            )
         inexact = [x[1] for x in self.expected if x[0] == "metrics" and not self.exact(x)]
         if inexact:
             return f"the loss, like '{inexact[0]}', is no mean or sum of the samples' own values"
@@ -215,8 +218,9 @@ def analyse(traces: Sequence[Trace], state: Batch, batch: Batch) -> Combination:
             kind = comparison.exact(label) or comparison.growth(label)
             if label == _LOSS and kind == "both":
                 raise ExportError(
-                    "the loss adds a sum over the batch to a mean, or to a term that no sample owns, "
-                    "so grains cannot give the batch's loss. Divide the sum by the batch's size"
+                    "the loss adds a sum over the batch to a mean, or to a term that no sample "
+                    "owns, so grains cannot give the batch's loss. Divide the sum by the number "
+                    "of samples"
                 )
             if label == _LOSS and kinds.get(label, kind) != kind:
                 raise ExportError(

@@ -6,13 +6,14 @@ divisors.py decides which of them become shares of the batch's.
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .editing import ancestors, by_name, call_by_name, insert, name_of, replace, value_of
-from .tracing import Trace
+from .graphs import Trace
 
 MOST_SHARES = 16
 
@@ -20,6 +21,8 @@ MOST_SHARES = 16
 _TRAINED, _RANDOM = "(parameters)", "(random numbers)"
 # The values of ATen's `reduction`.
 _MEAN, _SUM = 1, 2
+
+_SHAPED_LIKE = {"empty_like", "full_like", "new_empty", "new_empty_strided"}
 
 COPYING = {
     *("_to_copy", "expand", "neg", "permute", "select", "slice", "squeeze", "unsqueeze", "view"),
@@ -64,6 +67,10 @@ def _summed_entries(node: fx.Node) -> int:
     return int(value_of(node.all_input_nodes[0]).numel() // max(value_of(node).numel(), 1))
 
 
+def _is_sum(node: fx.Node) -> bool:
+    return name_of(node) in ("sum", "mean") and not node.meta.get("is_extent")
+
+
 def _is_small(node: fx.Node) -> bool:
     return bool(value_of(node).numel() <= MOST_SHARES)
 
@@ -76,7 +83,7 @@ def _is_arithmetic(node: fx.Node) -> bool:
 
 
 class Counts:
-    """`sums` are the candidates. grow() keeps some, and fills `roots` and `paths` from them."""
+    """`sums` has all that read the data. grow() fills `roots` and `paths` from some of them."""
 
     def __init__(self, trace: Trace, parameters: Collection[str]) -> None:
         self.trace = trace
@@ -87,20 +94,29 @@ class Counts:
         self._parameters = parameters
         self._sources: dict[fx.Node, frozenset[str]] = {}
         self._formulas: dict[fx.Node, int] = {}
+        self._drop_shape_arguments()
         self._find_sources()
         self._expose_divisors()
         self._find_sources()
         self._find_sums()
 
     def scalars(self) -> list[fx.Node]:
-        pairs = zip(self.trace.outputs, self.trace.results(), strict=True)
-        return [node for (section, _), node in pairs if section in ("loss", "metrics")]
+        results = self.trace.named_results().items()
+        return [node for (section, _), node in results if section in ("loss", "metrics")]
 
     def reads_data(self, node: fx.Node) -> bool:
         return bool(self._sources[node] - {_TRAINED})
 
     def _is_data(self, node: fx.Node) -> bool:
         return bool(self._sources[node]) and _TRAINED not in self._sources[node]
+
+    def _drop_shape_arguments(self) -> None:
+        """ones_like(x) does not depend on what x does."""
+        forward = ancestors(self.scalars())
+        for node in [x for x in self.graph.nodes if x in forward and name_of(x) in _SHAPED_LIKE]:
+            fill = node.args[1] if name_of(node) == "full_like" else 0
+            filled = partial(torch.full, dtype=value_of(node).dtype)
+            replace(node, insert(node, filled, list(value_of(node).shape), fill))
 
     def _find_sources(self) -> None:
         labels = dict(zip(self.trace.placeholders(), self.trace.inputs, strict=True))
@@ -146,29 +162,28 @@ class Counts:
             if node.op == "get_attr" and getattr(self.trace.module, what).numel() <= MOST_SHARES:
                 what = repr(getattr(self.trace.module, what).tolist())
             self._formulas[node] = hash((what, self.formula((node.args, node.kwargs))))
-            is_sum = name_of(node) in ("sum", "mean") and not node.meta.get("is_extent")
-            if is_sum and self._is_data(node) and not value_of(node).is_complex():
-                if first.setdefault(self._formulas[node], node) is not node:
-                    replace(node, first[self._formulas[node]])
+            if _is_sum(node) and first.setdefault(self._formulas[node], node) is not node:
+                replace(node, first[self._formulas[node]])
         forward, seen = ancestors(self.scalars()), Counter[Key]()
-        for node in first.values():
-            if node in forward:
+        for node in self.graph.nodes:
+            if node in forward and _is_sum(node) and self.reads_data(node):
                 place = node.meta.get("custom", {}).get("module"), self._sources[node]
                 self.sums[place, seen[place]] = node
                 seen[place] += 1
 
     def grow(self, keys: Collection[Key]) -> None:
-        sums = {node: key for key, node in self.sums.items() if key in keys}
+        """Finds the counts that come from these sums, leaving out any that needs a parameter."""
+        sums = {x: key for key, x in self.sums.items() if key in keys and self._is_data(x)}
         later: set[fx.Node] = set()  # a share may depend on no other
         for node in self.graph.nodes:
             inputs = node.all_input_nodes
             counts = [x for x in inputs if x in self.roots]
+            are_others_fixed = not any(self._sources[x] for x in inputs if x not in self.roots)
             if node in sums and later.isdisjoint(inputs) and _is_small(node):
                 self.roots[node], self.paths[node] = frozenset([sums[node]]), sums[node]
-            elif counts and _is_arithmetic(node) and _is_small(node):
-                if all(x in self.roots or not self._sources[x] for x in inputs):
-                    self.roots[node] = frozenset().union(*(self.roots[x] for x in counts))
-                    self.paths[node] = name_of(node), *(self.paths[x] for x in counts)
+            elif counts and are_others_fixed and _is_arithmetic(node) and _is_small(node):
+                self.roots[node] = frozenset().union(*(self.roots[x] for x in counts))
+                self.paths[node] = name_of(node), *(self.paths[x] for x in counts)
             if node in sums or not later.isdisjoint(inputs):
                 later.add(node)
 

@@ -14,8 +14,9 @@ from torch import Tensor, fx
 from .counts import COMPARING, COPYING, MOST_SHARES, Counts, Key, sums_over_samples
 from .editing import ancestors, by_name, call_by_name, insert, name_of, value_of
 from .errors import ExportError
+from .graphs import Trace
 from .own_ops import batch_share, grain_fraction
-from .tracing import Label, Trace
+from .stepping import Label
 
 _ADDING = COPYING | {"add", "cat", "copy", "rsub", "sub", "where"}
 _LOSS = ("loss", "loss")
@@ -183,7 +184,7 @@ def _use_shares(
         return {x: share for x, share in shares.items() if counts.roots[x] <= set(keys)}
 
     of_loss = chosen(wanted[_LOSS])
-    results = dict(zip(counts.trace.outputs, counts.trace.results(), strict=True))
+    results = counts.trace.named_results()
     ends = [node for label, node in results.items() if label[0] != "writes"]
     ends += [node for node in counts.graph.nodes if name_of(node) == "_assert_async"]
     originals = ancestors(ends) - counts.roots.keys()
@@ -199,7 +200,7 @@ def _use_shares(
 
 def _unshared_divisor(counts: Counts, keys: Iterable[Key]) -> fx.Node | None:
     """The first of these sums that is part of a divisor of the loss."""
-    forward = ancestors([counts.trace.results()[counts.trace.outputs.index(_LOSS)]])
+    forward = ancestors([counts.trace.named_results()[_LOSS]])
     divisors = (x.args[-1] for x in forward if name_of(x) in ("div", "reciprocal"))
     parts = ancestors(x for x in divisors if isinstance(x, fx.Node))
     return next((counts.sums[key] for key in keys if counts.sums[key] in parts), None)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from .editing import ancestors, name_of, value_of
+from .graphs import Trace
 from .own_ops import placed
-from .tracing import Batch, Label, Trace
+from .stepping import Batch, Label
 
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
@@ -71,8 +72,7 @@ def run_grains(
             totals[index] = totals.get(index, 0) + counted[source]
     results = []
     for trace, inputs, position in grains:
-        pairs = zip(trace.outputs, trace.results(), strict=True)
-        wanted = {label: node for label, node in pairs if label[0] in sections}
+        wanted = {label: x for label, x in trace.named_results().items() if label[0] in sections}
         with placed(position=position, fraction=trace.rows / rows, totals=totals):
             found = {x: keep(value) for x, value in _evaluate(trace, inputs, [*wanted.values()])}
         results.append({label: found[node] for label, node in wanted.items()})

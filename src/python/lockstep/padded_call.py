@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .editing import Recorder, by_name, call_by_name, name_of, value_of
+from .origins import line_of
 
 aten = torch.ops.aten
 
@@ -77,11 +78,6 @@ def is_symbolic(number: Any) -> bool:
     return isinstance(number, SYMBOLIC) and bool(expression(number).free_symbols)
 
 
-def line_of(node: fx.Node) -> str:
-    custom = node.meta.get("custom", {})
-    return str(custom.get("line") or custom.get("module") or "the model")
-
-
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """Shaped to broadcast along one axis."""
     return vector.reshape([len(vector)] + [1] * (rank - 1 - axis % rank))
@@ -116,6 +112,12 @@ class PaddedCall:
     def shape(self, x: Tensor) -> Sequence[Any]:
         """An argument's shape before padding."""
         return self._shapes[id(x)]
+
+    def zeros(self) -> Tensor:
+        """An argument of the result's type and shape."""
+        tensor = torch.zeros(self.bound(list(self.traced.shape)), dtype=self.traced.dtype)
+        self._shapes[id(tensor)] = self.traced.shape
+        return tensor
 
     def padded_axes(self, x: Tensor) -> list[int]:
         return [axis for axis, extent in enumerate(self.shape(x)) if is_symbolic(extent)]
@@ -182,7 +184,7 @@ class PaddedCall:
 
     def require(self, condition: Tensor, claim: str) -> None:
         """PyTorch would raise an error, so the run stops."""
-        aten._assert_async.msg(condition, f"{claim} at {self.line}")
+        aten._assert_async.msg(condition, f"the check at {self.line} that {claim}")
 
     def again(self, /, **changes: Any) -> Any:
         """The same op on the padded arguments, with the bounds as its sizes."""

@@ -26,7 +26,7 @@ def _positions(call: PaddedCall, mask: Tensor, count: Any) -> Tensor:
     if call.is_new(count):
         call.define(count, mask.sum, mask.numel())
     else:  # the trace has taken two sizes as equal
-        call.require(mask.sum() == call.extent(count), "a mask must select as many entries as needed")
+        call.require(mask.sum() == call.extent(count), "a mask selects as many entries as needed")
     return torch.nonzero_static(mask, size=call.bound(count), fill_value=0)
 
 
@@ -55,7 +55,7 @@ def _checked(call: PaddedCall, index: Tensor, x: Tensor, axis: int) -> Tensor:
     count = call.extent(call.shape(x)[axis])
     index = torch.where(index < 0, index + count, index)
     in_range = (index >= 0) & (index < count.clamp(min=1))
-    call.require(in_range.all(), "an index must be in range")
+    call.require(in_range.all(), "an index is in range")
     return index
 
 
@@ -87,7 +87,9 @@ def _integer_indices(
 
 def _mask_axis(call: PaddedCall) -> int:
     """The axis of x[indices] that has a mask's entries."""
-    ranks = [1 if _is_mask(index) else index.dim() for index in call["indices"] if index is not None]
+    ranks = [
+        1 if _is_mask(index) else index.dim() for index in call["indices"] if index is not None
+    ]
     return _first_indexed(call["indices"]) + max(ranks) - 1
 
 
@@ -141,7 +143,9 @@ def _index_put(call: PaddedCall) -> Tensor:
 
 
 def _gather(call: PaddedCall) -> Any:
-    return call.again(index=_checked(call, call.filled(call["index"], 0), call["self"], call["dim"]))
+    return call.again(
+        index=_checked(call, call.filled(call["index"], 0), call["self"], call["dim"])
+    )
 
 
 def _scatter(call: PaddedCall) -> Any:
@@ -264,11 +268,21 @@ def _select(call: PaddedCall) -> Any:
         return call.again()
     at, count = call.extent(index), call.extent(call.shape(x)[dim])
     at = torch.where(at < 0, at + count, at)
-    call.require((at >= 0) & (at < count), "an index must be in range")
+    call.require((at >= 0) & (at < count), "an index is in range")
     if call.name == "select":
         return _taken(x, dim, at.reshape(1)).squeeze(dim)
     is_place = along(torch.arange(x.shape[dim]) == at, dim, x.dim())
     return torch.where(is_place, call["src"].unsqueeze(dim), x)
+
+
+def _backward_of(rule: Callable[[PaddedCall], Any]) -> Callable[[PaddedCall], Any]:
+    """The gradient of a slice or a selection is written into zeros."""
+
+    def backward(call: PaddedCall) -> Any:
+        call.arguments |= {"self": call.zeros(), "src": call["grad_output"]}
+        return rule(call)
+
+    return backward
 
 
 def _flip(call: PaddedCall) -> Tensor:
@@ -289,7 +303,9 @@ INDEXING_RULES: dict[str, Callable[[PaddedCall], Any]] = {
     "masked_scatter": _masked_scatter,
     "masked_select": _masked_select,
     "nonzero": _nonzero,
+    "select_backward": _backward_of(_select),
     "slice": _slice,
+    "slice_backward": _backward_of(_slice_scatter),
     "slice_scatter": _slice_scatter,
     "split_with_sizes": _split,
     **dict.fromkeys(("gather", "index_select"), _gather),

@@ -14,9 +14,13 @@ from .padded_call import PaddedCall, Unpaddable, is_symbolic
 # Padding stays padding in these, as in ops with the pointwise tag.
 _ENTRYWISE = {
     *("_conj", "_to_copy", "complex", "copy", "draw", "empty", "empty_like", "empty_permuted"),
-    *("expand", "gelu_backward", "imag", "permute", "real", "t", "transpose", "unsqueeze"),
+    *("expand", "imag", "permute", "real", "t", "transpose", "unsqueeze"),
     *("view_as_complex", "view_as_real", "where", "_assert_tensor_metadata"),
-    *("cummax", "cummin"),
+    *("cummax", "cummin", "diagonal_backward", "tril", "triu"),
+}
+_UNTAGGED_POINTWISE = {
+    *("elu_backward", "floor_divide", "gelu_backward", "hardswish", "hardswish_backward"),
+    *("hardtanh_backward", "leaky_relu_backward", "softplus_backward"),
 }
 # These treat each entry of the first axis alone, but for the sums of a backward pass.
 _ROWWISE = re.compile(
@@ -53,9 +57,9 @@ def _zeroed(call: PaddedCall, free_axes: Callable[[Tensor], int]) -> Any:
 
 def _pointwise(call: PaddedCall) -> Any:
     other = call.arguments.get("other")
-    if call.name in ("div", "floor_divide", "fmod", "remainder") and isinstance(other, Tensor):
-        if not call.traced.is_floating_point():
-            call.arguments["other"] = call.filled(other, 1)
+    divides = call.name in ("div", "floor_divide", "fmod", "remainder")
+    if divides and isinstance(other, Tensor) and not call.traced.is_floating_point():
+        call.arguments["other"] = call.filled(other, 1)
     operands = [one.name for one in call.op._schema.arguments if not one.kwarg_only]
     if not any(is_symbolic(call[name]) for name in operands):
         return call.again()
@@ -76,7 +80,7 @@ def _pointwise(call: PaddedCall) -> Any:
 def rule_for_others(call: PaddedCall) -> Any:
     if call.name in _ENTRYWISE:
         return call.again()
-    if torch.Tag.pointwise in call.op.tags or call.name == "floor_divide":
+    if torch.Tag.pointwise in call.op.tags or call.name in _UNTAGGED_POINTWISE:
         return _pointwise(call)
     if _ROWWISE.search(call.name):
         return _zeroed(call, lambda x: 1)
@@ -92,13 +96,15 @@ def _item(call: PaddedCall) -> None:
 
 def _assert_scalar(call: PaddedCall) -> None:
     if is_symbolic(call["self"]):
-        call.require(call.extent(call["self"]), "a condition on a size")
+        call.require(call.extent(call["self"]), "a size meets its condition")
 
 
 def _constant(call: PaddedCall) -> Tensor:
     names = [name for name in ("fill_value", "s", "value") if name in call.arguments]
     value = call[names[0]] if names else float(call.name.endswith("ones"))
-    tensor = value if isinstance(value, Tensor) else call.value(value) if is_symbolic(value) else None
+    tensor = (
+        value if isinstance(value, Tensor) else call.value(value) if is_symbolic(value) else None
+    )
     size, dtype = call.bound(list(call.traced.shape)), call.traced.dtype
     return torch.full(size, value, dtype=dtype) if tensor is None else tensor.to(dtype).expand(size)
 
@@ -143,7 +149,7 @@ def _extremum(call: PaddedCall) -> Any:
     if "other" in call.arguments:
         return call.again()
     if is_symbolic(_entries(call)):
-        call.require(call.extent(_entries(call)) > 0, f"{call.name} needs at least one entry")
+        call.require(call.extent(_entries(call)) > 0, f"{call.name} has an entry to choose")
     return _with_identity(_extreme(call["self"].dtype, largest="min" in call.name))(call)
 
 
@@ -153,11 +159,13 @@ def _sort(call: PaddedCall) -> Any:
         return call.again()
     descending = call["largest" if call.name == "topk" else "descending"]
     # NaN sorts above infinity, and a stable sort keeps the padding behind its equals.
-    last = math.nan if x.is_floating_point() and not descending else _extreme(x.dtype, not descending)
+    last = (
+        math.nan if x.is_floating_point() and not descending else _extreme(x.dtype, not descending)
+    )
     ordered = call.filled(x, last, [dim]).sort(dim=dim, descending=descending, stable=True)
     if call.name == "sort":
         return tuple(ordered)
-    call.require(call.extent(call.shape(x)[dim]) >= call.extent(call["k"]), "topk needs k entries")
+    call.require(call.extent(call.shape(x)[dim]) >= call.extent(call["k"]), "topk has k entries")
     return tuple(part.narrow(dim, 0, call.bound(call["k"])) for part in ordered)
 
 
@@ -197,13 +205,15 @@ def _nll_loss(call: PaddedCall) -> Any:
 
 def _along_fixed_axes(call: PaddedCall) -> Any:
     """For ops that mix the entries of some axes, which therefore must have no padding."""
-    x = call["self"]
-    if call.name == "constant_pad_nd":
-        axes = [-1 - k // 2 for k, amount in enumerate(call["pad"]) if is_symbolic(amount) or amount]
-    elif call.name == "repeat":
-        axes = [-1 - k for k, times in enumerate(call["repeats"][::-1][: x.dim()]) if times != 1]
+    x = call["re" if call.name == "fft" else "self"]
+    if call.name == "fft":
+        axes = [call["axis"]]
+    elif call.name == "constant_pad_nd":
+        axes = [
+            -1 - k // 2 for k, amount in enumerate(call["pad"]) if is_symbolic(amount) or amount
+        ]
     else:
-        axes = list(_axes(call))
+        axes = [-1 - k for k, times in enumerate(call["repeats"][::-1][: x.dim()]) if times != 1]
     numbers = pytree.tree_leaves(call.arguments)
     if any(call.is_padded(x, axis) for axis in axes) or any(map(is_symbolic, numbers)):
         raise Unpaddable("it works along that axis")
@@ -234,5 +244,5 @@ RULES = {
     **_for("mm bmm addmm baddbmm", _product),
     **_for("native_layer_norm native_layer_norm_backward", _layer_norm),
     **_for("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward", _nll_loss),
-    **_for("constant_pad_nd repeat _fft_r2c _fft_c2r _fft_c2c", _along_fixed_axes),
+    **_for("constant_pad_nd repeat fft", _along_fixed_axes),
 }

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
+from .complex_numbers import as_real_graph
 from .divisors import share_divisors
+from .graphs import Trace
 from .randomness import place_draws
 from .static_sizes import make_sizes_static
-from .tracing import Trace
 
 
 def prepare_all(traces: Sequence[Trace], parameters: Collection[str]) -> list[Trace]:
@@ -17,6 +18,7 @@ def prepare_all(traces: Sequence[Trace], parameters: Collection[str]) -> list[Tr
     """
     for trace in traces:
         make_sizes_static(trace)
+        as_real_graph(trace)
     sample_axes = place_draws(traces)
     share_divisors(traces, parameters)
     for trace in traces:

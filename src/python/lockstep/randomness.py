@@ -5,12 +5,10 @@ place_draws() finds that axis and puts `lockstep::uniform` or `lockstep::dropout
 """
 
 import math
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,11 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .editing import by_name, insert, name_of, replace, value_of
 from .errors import ExportError
+from .origins import here
 from .own_ops import dropout_mask, placed, uniform
 from .random_rules import from_uniform
 
 if TYPE_CHECKING:
-    from .tracing import Trace
+    from .graphs import Trace
 
 aten = torch.ops.aten
 
@@ -74,20 +73,12 @@ def _draw(size: Sequence[int], stream: int) -> Tensor:
 _draw.register_fake(lambda size, stream: torch.empty(size, dtype=torch.float32))
 
 
-def _users_line() -> str:
-    ours = Path(torch.__file__).parent, Path(__file__).parent
-    for frame in reversed(traceback.extract_stack()):
-        if not any(map(Path(frame.filename).is_relative_to, ours)):
-            return f"{frame.filename}:{frame.lineno}"
-    return "the model"
-
-
-def next_stream() -> int:
+def _next_stream() -> int:
     """The number of a new draw within own_draws(). Draws count from 0 in each step."""
     stream = torch.initial_seed() - _FIRST_SEED
     if not 0 <= stream < _MOST_DRAWS:
         raise ExportError(
-            f"{_users_line()}: draws after the model has set PyTorch's seed. A run's numbers follow "
+            f"{here()}this draws after the model has set PyTorch's seed. A run's numbers follow "
             "from --seed, so remove manual_seed(), or keep fixed noise in a buffer"
         )
     torch.default_generator.manual_seed(_FIRST_SEED + stream + 1)
@@ -104,18 +95,18 @@ class _OwnDraws(TorchDispatchMode):
             return func(*args, **kwargs)
         if named.get("generator") not in (None, torch.default_generator):
             raise ExportError(
-                f"{_users_line()}: {name} draws from a torch.Generator, whose state a run cannot "
+                f"{here()}{name} draws from a torch.Generator, whose state a run cannot "
                 "keep. Leave out generator=, or keep fixed noise in a buffer"
             )
         try:
-            return from_uniform(name, lambda size: _draw(size, next_stream()), named)
+            return from_uniform(name, lambda size: _draw(size, _next_stream()), named)
         except NotImplementedError:
             pass
         with self:  # where autograd is off, ops such as dropout arrive whole
             result = func.decompose(*args, **kwargs)
         if result is NotImplemented:
             raise ExportError(
-                f"{_users_line()}: the random op {func} is not supported. Compute it from "
+                f"{here()}the random op {func} is not supported. Compute it from "
                 "torch.rand() or torch.randn(), or store its draws as a field of the data"
             )
         return result
@@ -172,7 +163,8 @@ def _scalings(node: fx.Node, p: float) -> Iterator[fx.Node]:
             if is_source and value_of(user).shape == value_of(node).shape:
                 yield from _scalings(user, p)
         elif name in ("mul", "div") and isinstance(last, float) and not user.kwargs:
-            if math.isclose(last, 1 - p if name == "div" else 1 / (1 - p)):
+            expected = 1 - p if name == "div" else 1 / (1 - p)
+            if math.isclose(last, expected):
                 yield user
 
 

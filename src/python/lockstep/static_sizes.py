@@ -13,10 +13,11 @@ from torch.utils import _pytree as pytree
 
 from .editing import name_of, recording, value_of
 from .errors import ExportError
-from .padded_call import SYMBOLIC, PaddedCall, Symbols, Unpaddable, is_symbolic, line_of
+from .graphs import Trace
+from .origins import at, line_of
+from .padded_call import SYMBOLIC, PaddedCall, Symbols, Unpaddable, is_symbolic
 from .padded_indexing import INDEXING_RULES
 from .padded_rules import RULES, rule_for_others
-from .tracing import Trace
 
 _MASK_TYPES = (torch.bool, torch.uint8)
 
@@ -79,7 +80,7 @@ def make_sizes_static(trace: Trace) -> None:
                 new[node] = _padded(node, new, symbols)
             except Unpaddable as error:
                 raise ExportError(
-                    f"{line_of(node)}: {name} has a size or number that depends on the data, and "
+                    f"{at(line_of(node))}{name} has a size or number that depends on the data, and "
                     f"{error}. Keep the size fixed, and select with torch.where() or a mask"
                 ) from None
         else:
