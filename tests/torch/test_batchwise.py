@@ -146,7 +146,7 @@ def test_routing_and_writing_by_mask():
         out = out.view_as(h).clone()
         out[~mask] = h[~mask].exp()
         out[y == 2] = 0.5
-        return out.square().mean() + (errors(h, y) * mask).sum() / mask.sum().item()
+        return out.square().mean() + (errors(h, y) * mask).sum() / rows.numel()
 
     assert_gives_whole_batch(loss)
 
@@ -161,7 +161,7 @@ def test_ops_along_a_padded_axis():
             (some.softmax(0) * some).sum() + some.amax(0).sum() + some.var(0).sum(),
             (ordered.detach().cumsum(0).flip(0) * ordered).sum() + ordered[-1],
             (some.t().reshape(-1) * torch.arange(some.numel())).mean(),
-            some[some[:, 0] > -0.2].sum(),
+            F.dropout(some[some[:, 0] > -0.2], 0.3, inplace=True).sum(),
         ]
         return torch.stack(parts).sum()
 

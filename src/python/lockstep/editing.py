@@ -80,15 +80,14 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.paused or func.namespace == "prim" and func is torch.ops.prim.device.default:
+        if self.paused or func is torch.ops.prim.device.default:
             return func(*args, **kwargs)
         if func in (aten.clone.default, aten.alias.default, aten.detach.default):
             return self.tensor(self.nodes(args[0]))
-        if func in DECOMPOSITIONS:
-            with self:
-                result = DECOMPOSITIONS[func](*args, **kwargs)
-            if result is not NotImplemented:
-                return result
+        with self:  # decompose() takes composite ops apart, which arrive whole from within a rule
+            result = DECOMPOSITIONS.get(func, func.decompose)(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
         result = func(*args, **kwargs)
         node = self._add(func, self.nodes(args), self.nodes(kwargs), result)
         for k, part in enumerate(result if isinstance(result, list | tuple) else ()):

@@ -112,6 +112,14 @@ class _OwnDraws(TorchDispatchMode):
         return result
 
 
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """PyTorch's own asks whether x is empty, which a trace cannot tell of x[mask]."""
+    if p == 0 or not train:
+        return x
+    kept = (_draw(x.shape, _next_stream()) >= p).to(x.dtype)
+    return x * (kept / (1 - p) if p < 1 else kept)
+
+
 @contextmanager
 def own_draws() -> Iterator[None]:
     """Goes around one step, with its backward pass, inside the function that make_fx traces.
@@ -121,7 +129,9 @@ def own_draws() -> Iterator[None]:
     state = torch.default_generator.get_state()
     torch.default_generator.manual_seed(_FIRST_SEED)
     try:
-        with _OwnDraws():
+        with torch.library._scoped_library("aten", "IMPL") as library, _OwnDraws():
+            library.impl("dropout", _dropout, "AutogradCPU")
+            library.impl("dropout_", lambda x, *rest: x.copy_(_dropout(x, *rest)), "AutogradCPU")
             yield
     finally:
         torch.default_generator.set_state(state)
