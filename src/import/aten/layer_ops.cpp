@@ -112,10 +112,8 @@ Results zero_results(const Call& c) {
 
 Lowerings layer_lowerings() {
   const Lowering product = [](Call& c) { return matrix_product(c, 0); };
-  Lowerings all = {{"mm.default", product},
-                   {"bmm.default", product},
-                   {"addmm.default", add_product},
-                   {"baddbmm.default", add_product}};
+  Lowerings all = {
+      {"mm.default", product}, {"bmm.default", product}, {"addmm.default", add_product}};
   for (const auto list :
        {conv_lowerings, pool_lowerings, norm_lowerings, attention_lowerings, loss_lowerings}) {
     all.merge(list());

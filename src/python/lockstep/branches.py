@@ -93,7 +93,9 @@ class Branches:
         inputs = trace.named_inputs()
         fields = {node for (kind, _), node in inputs.items() if kind == "field"}
         fixed = {
-            node for (kind, name), node in inputs.items() if kind == "tensor" and name not in varying
+            node
+            for (kind, name), node in inputs.items()
+            if kind == "tensor" and name not in varying
         }
         open_markers, drawn = {}, set()
         for node, question in markers:
@@ -112,7 +114,9 @@ class Branches:
         for node in graph.find_nodes(op="call_function", target=aten._assert_async.default):
             with graph.inserting_before(node):
                 message = f"the check at {_short(line_of(node))}"
-                graph.call_function(aten._assert_async.msg, (node.args[0], message)).meta = node.meta
+                graph.call_function(
+                    aten._assert_async.msg, (node.args[0], message)
+                ).meta = node.meta
             graph.erase_node(node)
         for node, question in markers:
             if node in open_markers and self._is_asserted[question]:

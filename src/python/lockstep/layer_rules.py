@@ -25,7 +25,6 @@ WHOLE = {
     aten._softmax_backward_data,
     aten.adaptive_max_pool2d,
     aten.adaptive_max_pool3d,
-    aten.baddbmm,
     aten.max_pool2d_with_indices_backward,
     aten.native_batch_norm_backward,
     aten.native_group_norm_backward,
@@ -36,7 +35,15 @@ WHOLE = {
     aten.nll_loss_forward,
 }
 
-RULES: dict[Any, Callable[..., Any]] = get_decompositions([aten._weight_norm_interface])
+
+def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    **get_decompositions([aten._weight_norm_interface]),
+    aten.addbmm.default: _addbmm,
+}
 
 
 def _batch_norm(
