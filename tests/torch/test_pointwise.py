@@ -6,6 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from aten_cases import Case, find_failures
+from lockstep.complex_numbers import as_real_graph
+from lockstep.fft import FFT
+from lockstep.tracing import Trace, functional_graph
 
 EDGES = torch.tensor([0.0, 1, -1, 0.5, -2.5, 2, 3, -3, 7.25, math.inf, -math.inf, math.nan])
 HUGE = 2**53 + 1
@@ -63,7 +66,7 @@ def test_special_functions_are_accurate_in_their_tails():
             torch.erfc(x),
             torch.special.erfcx(-x),
             torch.sinh(x / 1e6),
-            torch.polygamma(1, -x),
+            torch.polygamma(1, 4.3 - x.round()),
         ]
         return [y.log() for y in tails], torch.erfinv(1 - torch.exp(-1.5 * x))
 
@@ -158,8 +161,9 @@ def test_complex_arithmetic_and_its_gradients():
         return F.pad(torch.cat([z.flip(0), z[torch.tensor([1, 1])]]), [1, 0]).sum(0)
 
     check((with_gradients(formula), crandn(2, 3), crandn(3, 2).T, randn(2, 3)))
-    failures, _ = find_failures([Case(torch.acos, (crandn(2),), {})])
-    assert "not supported on complex numbers: aten.acos" in failures[0]
+    failures, _ = find_failures([Case(F.silu, (crandn(2),), {})])
+    assert "cannot take complex numbers" in failures[0]
+    assert "aten.silu" in failures[0]
 
 
 # One table, a prime's table, Cooley-Tukey once and twice, and Bluestein alone and as a factor.
@@ -171,12 +175,38 @@ def test_fft_of_any_length(n):
     check((transforms, randn(2, n), crandn(2, n)))
 
 
-def test_spectral_convolution_and_its_gradients():
-    def convolve(x, weights):
-        spectrum = torch.fft.rfft2(x)
-        kept = torch.zeros_like(spectrum)
-        kept[:, :, -2:, :2] = torch.einsum("bixy,ioxy->boxy", spectrum[:, :, -2:, :2], weights)
-        return torch.fft.irfft2(kept, s=x.shape[2:])
+def spectral_convolution(x, weights):
+    spectrum = torch.fft.rfft2(x)
+    kept = torch.zeros_like(spectrum)
+    for rows in (slice(2), slice(-2, None)):
+        kept[:, :, rows, :2] = torch.einsum("bixy,ioxy->boxy", spectrum[:, :, rows, :2], weights)
+    return torch.fft.irfft2(kept, s=x.shape[2:])
 
-    case = (with_gradients(convolve), randn(2, 3, 5, 6), crandn(3, 3, 2, 2))
-    check(case, programs=("aten-cases", "aten-cases-double"))
+
+def test_spectral_convolution_transforms_only_its_modes():
+    function = with_gradients(spectral_convolution)
+    inputs = [randn(2, 3, 7, 10), crandn(3, 3, 2, 2)]
+    check((function, *inputs), programs=("aten-cases", "aten-cases-double"))
+    trace = as_real_graph(Trace(functional_graph(function, inputs), [], [], "train", 2))
+    transforms = trace.module.graph.find_nodes(op="call_function", target=FFT)
+    widths = [(x.args[0].meta["val"].shape[3], x.meta["val"][0].shape[3]) for x in transforms]
+    assert sorted(widths) == [(2, 2)] * 4 + [(2, 10)] * 2 + [(10, 2)] * 2
+
+
+def test_transforms_of_padded_and_sliced_values():
+    def bands(x):
+        z = torch.fft.fft2(F.pad(x, [0, 3]), s=(6, 9))
+        moved = F.pad(z[1:3, 2:5] * z[:2, 1:7:2].abs(), [2, 4, 0, 3])
+        written = torch.zeros_like(z)
+        written[2:4, 1:4] = z[:2, :3]
+        return torch.fft.ifft2(written)[:5] - torch.fft.irfft(moved, 9)
+
+    check((with_gradients(bands), randn(4, 4)))
+
+
+def test_tables_have_pytorchs_bits():
+    def tables(x):
+        steps = [torch.linspace(0, 999, n).long() for n in (28, 38, 112)]
+        return steps, x * torch.fft.fftfreq(5) * torch.hamming_window(5), torch.linspace(0, 1j, 3)
+
+    check((tables, randn(5)))

@@ -9,9 +9,12 @@ from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils import _pytree as pytree
 
-from .complex_parts import Complex, Real, append
+from .complex_parts import Complex, Real, append, inserting_for
 from .complex_rules import LINEAR, LINEAR_ARGUMENTS, RULES, part_of
 from .container import as_real
+from .errors import ExportError
+from .fft_pruning import prune_transforms
+from .padded_call import line_of
 from .tracing import Trace
 
 aten = torch.ops.aten
@@ -37,7 +40,7 @@ def _is_linear(node: fx.Node) -> bool:
     return _packet(node) in LINEAR and _is_complex(node) and not multiplies
 
 
-def unsupported_nodes(graph: fx.Graph) -> list[fx.Node]:
+def _unsupported_nodes(graph: fx.Graph) -> list[fx.Node]:
     """The ops that have no rule for their complex arguments or results."""
     return [
         node
@@ -73,15 +76,8 @@ class _Rewriter:
     def run(self, nodes: list[fx.Node]) -> None:
         first_op = next(node for node in self.graph.nodes if node.op != "placeholder")
         for node in nodes:
-            successor = first_op if node.op == "placeholder" else node
-            before = successor.prev
-            with self.graph.inserting_before(successor):
+            with inserting_for(node, first_op if node.op == "placeholder" else node):
                 self.rewrite(node)
-            added = before.next
-            while added is not successor:
-                added.meta = node.meta | {"val": added.meta["val"]}
-                added.meta.pop("tensor_meta", None)
-                added = added.next
         for node in reversed(nodes):
             if node.op not in ("placeholder", "output"):
                 self.graph.erase_node(node)
@@ -134,19 +130,25 @@ class _Rewriter:
 
 
 def as_real_graph(trace: Trace) -> Trace:
-    """Changes the graph in place. Complex inputs, constants and outputs get a last axis of 2."""
+    """Complex inputs, constants and outputs get a last axis of 2.
+
+    The graph must have static sizes, and is changed in place.
+    """
     graph = trace.module.graph
     if not any(map(_is_complex, graph.nodes)):
         return trace
-    if unsupported := sorted({str(node.target) for node in unsupported_nodes(graph)}):
-        raise NotImplementedError(
-            f"these ops are not supported on complex numbers: {', '.join(unsupported)}; "
-            "compute them from the real and imaginary parts"
+    if unsupported := {node.target: line_of(node) for node in _unsupported_nodes(graph)}:
+        listed = "".join(f"\n  {op} at {line}" for op, line in unsupported.items())
+        raise ExportError(
+            "these ops cannot take complex numbers; compute them from the real and imaginary "
+            f"parts:{listed}"
         )
     mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
     assert mode is not None
     with mode:
         _Rewriter(trace.module).run([node for node in graph.nodes if _touches_complex(node)])
+        graph.eliminate_dead_code()
+        prune_transforms(graph)
     graph.eliminate_dead_code()
     trace.module.recompile()
     return trace

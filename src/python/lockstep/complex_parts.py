@@ -1,6 +1,8 @@
 """Real and complex values of a graph. Their operators append nodes of real ATen ops."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +61,18 @@ def append(graph: fx.Graph, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return Real(node)
 
 
+@contextmanager
+def inserting_for(origin: fx.Node, successor: fx.Node) -> Iterator[None]:
+    """New nodes go before `successor`, and take the module and source line of `origin`."""
+    before = successor.prev
+    with successor.graph.inserting_before(successor):
+        yield
+    added = before.next
+    while added is not successor:
+        added.meta["custom"] = origin.meta.get("custom", {})
+        added = added.next
+
+
 @dataclass(frozen=True)
 class Complex:
     re: Real
@@ -83,6 +97,12 @@ class Complex:
     def __add__(self, other: "Complex") -> "Complex":
         return Complex(self.re + other.re, self.im + other.im)
 
+    def __sub__(self, other: "Complex") -> "Complex":
+        return Complex(self.re - other.re, self.im - other.im)
+
+    def __neg__(self) -> "Complex":
+        return Complex(-self.re, -self.im)
+
     def __mul__(self, other: "Complex | Real | complex") -> "Complex":
         if isinstance(other, Complex):
             return self.product(aten.mul.Tensor, other)
@@ -95,6 +115,12 @@ class Complex:
         """For any op that is linear in both arguments."""
         a, b = self.each(op, other.re), self.each(op, other.im)
         return Complex(a.re - b.im, a.im + b.re)
+
+    def plus(self, number: float) -> "Complex":
+        return Complex(self.re + number, self.im)
+
+    def times_i(self) -> "Complex":
+        return Complex(-self.im, self.re)
 
     def conj(self) -> "Complex":
         return Complex(self.re, -self.im)
@@ -109,26 +135,3 @@ class Complex:
         """Divides by |z| twice, because its square may leave the range of floats."""
         size = self.abs()
         return self.conj().each(aten.div.Tensor, size).each(aten.div.Tensor, size)
-
-    def exp(self) -> "Complex":
-        return Complex.polar(self.re.apply(aten.exp.default), self.im)
-
-    def log(self) -> "Complex":
-        return Complex(self.abs().apply(aten.log.default), self.angle())
-
-    def sqrt(self) -> "Complex":
-        return Complex.polar(self.abs().apply(aten.sqrt.default), self.angle() * 0.5)
-
-    def sin(self) -> "Complex":
-        a, b = self.re, self.im
-        return Complex(
-            a.apply(aten.sin.default) * b.apply(aten.cosh.default),
-            a.apply(aten.cos.default) * b.apply(aten.sinh.default),
-        )
-
-    def cos(self) -> "Complex":
-        a, b = self.re, self.im
-        return Complex(
-            a.apply(aten.cos.default) * b.apply(aten.cosh.default),
-            -a.apply(aten.sin.default) * b.apply(aten.sinh.default),
-        )

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from . import fft  # noqa: F401 (it defines the op)
+from .complex_functions import FUNCTIONS, exp, log
 from .complex_parts import Complex, Real, append
+from .fft import FFT
 
 aten = torch.ops.aten
 
@@ -91,7 +92,7 @@ def _power(a: Operand, b: Operand) -> Complex:
     size = base.abs()
     is_zero = size.apply(aten.eq.Scalar, 0)
     exponent = _as_complex(b, a)
-    power = (base.log() * exponent).exp()
+    power = exp(log(base) * exponent)
     at_zero = size.apply(aten.pow.Tensor_Tensor, exponent.re)
     return Complex(is_zero.where(at_zero, power.re), is_zero.where(size, power.im))
 
@@ -110,6 +111,10 @@ def _comparison(op: Any, join: Any) -> Callable[..., Real]:
 
 
 _differ = _comparison(aten.ne.Tensor, aten.logical_or.default)
+
+
+def _logical(op: Any) -> Callable[..., Real]:
+    return lambda x, *others: _differ(x, 0).apply(op, *(_differ(y, 0) for y in others))
 
 
 def _in_either_part(op: Any) -> Callable[..., Real]:
@@ -142,7 +147,7 @@ def _transform(
     return Complex(
         *append(
             re.node.graph,
-            torch.ops.lockstep.fft.default,
+            FFT,
             re,
             im,
             axis,
@@ -171,15 +176,17 @@ def _complex_to_real(z: Complex, axes: Sequence[int], norm: int, length: int) ->
     """Each term but the first and an even length's middle also stands for its conjugate."""
     axis = axes[-1] % z.re.value.dim()
     z = z.each(aten.slice.Tensor, axis, 0, length // 2 + 1)
-    z = _complex_to_complex(z, axes[:-1], norm, False)
     count = z.re.value.shape[axis]
     k = append(z.re.node.graph, aten.arange.start_step, 0, count, 1, dtype=z.re.value.dtype)
     weights = (k * 2).apply(aten.fmod.Scalar, length).apply(aten.sign.default) + 1
     weights = weights.apply(aten.view.default, [count] + [1] * (z.re.value.dim() - 1 - axis))
-    return _transform(z * weights, axis, length, length, True, norm).re
+    weights.node.meta["is_finite"] = True  # so zeros stay zeros; see fft_pruning.py
+    z = _complex_to_complex(z * weights, axes[:-1], norm, False)
+    return _transform(z, axis, length, length, True, norm).re
 
 
 RULES: dict[Any, Callable[..., Any]] = {
+    **FUNCTIONS,
     aten._conj: Complex.conj,
     aten._conj_physical: Complex.conj,
     aten._fft_c2c: _complex_to_complex,
@@ -193,25 +200,22 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.bmm: lambda a, b: a.product(aten.bmm.default, b),
     aten.complex: _from_parts,
     aten.conj_physical: Complex.conj,
-    aten.cos: Complex.cos,
     aten.div: _divide,
     aten.eq: _comparison(aten.eq.Tensor, aten.logical_and.default),
-    aten.exp: Complex.exp,
     aten.isinf: _in_either_part(aten.isinf.default),
     aten.isnan: _in_either_part(aten.isnan.default),
-    aten.log: Complex.log,
+    aten.logical_and: _logical(aten.logical_and.default),
+    aten.logical_not: _logical(aten.logical_not.default),
+    aten.logical_or: _logical(aten.logical_or.default),
+    aten.logical_xor: _logical(aten.logical_xor.default),
     aten.mm: lambda a, b: a.product(aten.mm.default, b),
     aten.mul: _multiply,
     aten.ne: _differ,
     aten.polar: Complex.polar,
     aten.pow: _power,
-    aten.reciprocal: Complex.reciprocal,
-    aten.rsqrt: lambda z: z.sqrt().reciprocal(),
-    aten.sin: Complex.sin,
-    aten.sqrt: Complex.sqrt,
+    aten.sigmoid_backward: lambda dy, y: dy * ((-y).plus(1) * y).conj(),
     aten.sub: lambda a, b, alpha=1: _add(a, b, -alpha),
-    aten.sym_numel: lambda z: z.re.apply(aten.sym_numel.default),
-    aten.sym_size: lambda z, axis: z.re.apply(aten.sym_size.int, axis),
+    aten.tanh_backward: lambda dy, y: dy * (-y * y).plus(1).conj(),
     aten.view_as_complex: Complex.from_pairs,
     aten.view_as_real: Complex.as_pairs,
 }

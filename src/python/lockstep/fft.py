@@ -26,3 +26,6 @@ def _(
     shape = list(re.shape)
     shape[axis] = count
     return re.new_empty(shape), re.new_empty(shape)
+
+
+FFT = torch.ops.lockstep.fft.default

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import strides
+from .errors import ExportError
 
 aten = torch.ops.aten
 
@@ -86,37 +88,59 @@ def _round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
     return (x * unit).round() / unit if decimals >= 0 else (x / unit).round() * unit
 
 
-def _frequencies(n: int, d: float = 1.0, dtype: Any = None, **_: Any) -> Tensor:
-    steps = torch.cat([torch.arange((n + 1) // 2), torch.arange(-(n // 2), 0)])
-    return steps.to(dtype or torch.get_default_dtype()) / (n * d)
+def _polygamma(order: int, x: Tensor) -> Any:
+    if order > 1:
+        raise ExportError(f"polygamma() of order {order} is not supported, only 0 and 1")
+    return NotImplemented
 
 
-def _real_frequencies(n: int, d: float = 1.0, dtype: Any = None, **_: Any) -> Tensor:
-    return torch.arange(n // 2 + 1, dtype=dtype or torch.get_default_dtype()) / (n * d)
+def _as_constant(op: Any) -> Callable[..., Tensor]:
+    """PyTorch's own bits matter here, since code often truncates such a table to indices."""
+
+    def rule(*args: Any, **kwargs: Any) -> Tensor:
+        with _disable_current_modes():
+            table: Tensor = op(*args, **kwargs | {"device": "cpu"})
+        copy: Tensor = aten.lift_fresh_copy(table)
+        return copy
+
+    return rule
 
 
-def _cosine_window(n: int, periodic: bool, weights: Sequence[float], dtype: Any) -> Tensor:
-    steps = torch.arange(n, dtype=dtype or torch.get_default_dtype())
-    if n <= 1:
-        return steps + 1
-    angle = steps * (2 * math.pi / (n if periodic else n - 1))
-    return torch.stack([weight * torch.cos(k * angle) for k, weight in enumerate(weights)]).sum(0)
+def _for_floats(op: Any) -> Callable[..., Any]:
+    """PyTorch truncates an integer linspace from float64, so float32 could be off by one."""
+    decompose = get_decompositions([op])[op]
+
+    def rule(*args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            return NotImplemented
+        return decompose(*args, dtype=dtype, **kwargs)
+
+    return rule
 
 
-def _hamming_window(
-    n: int,
-    periodic: bool = True,
-    alpha: float = 0.54,
-    beta: float = 0.46,
-    dtype: Any = None,
-    **_: Any,
-) -> Tensor:
-    return _cosine_window(n, periodic, [alpha, -beta], dtype)
-
-
-def _blackman_window(n: int, periodic: bool = True, dtype: Any = None, **_: Any) -> Tensor:
-    return _cosine_window(n, periodic, [0.42, -0.5, 0.08], dtype)
-
+# Ops that make a tensor from numbers alone.
+_TABLES = (
+    aten.bartlett_window.default,
+    aten.bartlett_window.periodic,
+    aten.blackman_window.default,
+    aten.blackman_window.periodic,
+    aten.fft_fftfreq.default,
+    aten.fft_rfftfreq.default,
+    aten.hamming_window.default,
+    aten.hamming_window.periodic,
+    aten.hamming_window.periodic_alpha,
+    aten.hamming_window.periodic_alpha_beta,
+    aten.kaiser_window.beta,
+    aten.kaiser_window.default,
+    aten.kaiser_window.periodic,
+    aten.linspace.default,
+    aten.logspace.default,
+)
+_LINSPACES_OF_TENSORS = (
+    aten.linspace.Scalar_Tensor,
+    aten.linspace.Tensor_Scalar,
+    aten.linspace.Tensor_Tensor,
+)
 
 RULES: dict[Any, Callable[..., Any]] = {
     **get_decompositions(
@@ -130,25 +154,20 @@ RULES: dict[Any, Callable[..., Any]] = {
             aten.vdot,
         ]
     ),
+    **{op: _as_constant(op) for op in _TABLES},
+    **{op: _for_floats(op) for op in _LINSPACES_OF_TENSORS},
     aten.angle.default: _angle,
     aten.as_strided.default: strides.as_strided,
     aten.as_strided_copy.default: strides.as_strided,
     aten.as_strided_scatter.default: strides.as_strided_scatter,
-    aten.blackman_window.default: _blackman_window,
-    aten.blackman_window.periodic: _blackman_window,
     aten.copy.default: _copy,
     aten.copysign.Scalar: _copysign,
     aten.copysign.Tensor: _copysign,
-    aten.fft_fftfreq.default: _frequencies,
-    aten.fft_rfftfreq.default: _real_frequencies,
     aten.fmax.default: lambda a, b: torch.where(b.isnan() | (a > b), a, b),
     aten.fmin.default: lambda a, b: torch.where(b.isnan() | (a < b), a, b),
-    aten.hamming_window.default: _hamming_window,
-    aten.hamming_window.periodic: _hamming_window,
-    aten.hamming_window.periodic_alpha: _hamming_window,
-    aten.hamming_window.periodic_alpha_beta: _hamming_window,
     aten.ldexp.Tensor: lambda x, exponent: x * torch.exp2(exponent),
     aten._neg_view.default: torch.neg,
+    aten.polygamma.default: _polygamma,
     aten.resize.default: strides.resize,
     aten.roll.default: _roll,
     aten.round.decimals: _round_to_decimals,

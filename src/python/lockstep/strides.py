@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .errors import ExportError
+
 
 def _by_stride(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
@@ -31,12 +33,12 @@ def _elements(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int
     own = _places(x.shape, x.stride(), int(x.storage_offset()))
     wanted = _places(size, stride, int(x.storage_offset()) if offset is None else offset)
     if not np.isin(wanted, own).all():
-        raise NotImplementedError(
+        raise ExportError(
             "as_strided() reaches memory outside the tensor that it is given; "
             "call it on the whole tensor that owns the memory"
         )
     order = np.argsort(own, kind="stable")
-    return torch.tensor(order[np.searchsorted(own, wanted, sorter=order)].tolist())
+    return torch.from_numpy(order[np.searchsorted(own, wanted, sorter=order)])
 
 
 def as_strided(
