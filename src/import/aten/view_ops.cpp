@@ -120,6 +120,9 @@ Proxy triangle(Call& c, bool is_upper) {
   const Term x = operand(c, 0);
   const int64_t rows = x.extent(-2);
   const int64_t columns = x.extent(-1);
+  if (x.size() == 0) {
+    return x;
+  }
   const int64_t edge = c.integer(1) + rows - 1;
   Proxy kept = c.tabulate(DType::boolean, rows + columns - 1,
                           [&](int64_t i) { return is_upper ? i >= edge : i <= edge; });
