@@ -43,7 +43,10 @@ def _embedding_bag(
     bag = _bag_of_each(indices, offsets)
     # Padding goes to one more bag, which is dropped.
     target = torch.where(indices == padding_idx, bags, bag) if padding_idx >= 0 else bag
-    sizes = bag.new_zeros(bags + 1).index_add(0, target, torch.ones_like(bag))[:bags]
+    sizes = bag.new_zeros(bags + 1)
+    if mode != _SUM:  # PyTorch leaves the sizes of sums at 0
+        sizes = sizes.index_add(0, target, torch.ones_like(bag))
+    sizes = sizes[:bags]
     rows = weight.index_select(0, indices)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]

@@ -164,7 +164,7 @@ def _norm_gradient(dy: Tensor, x: Tensor, p: float, norm: Tensor) -> Tensor:
 
 
 def _last_axis_norm(x: Tensor, p: float) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(x, p, dim=-1) if x.shape[-1] else x.sum(-1)
+    norm: Tensor = torch.linalg.vector_norm(x, p, dim=-1) if x.numel() else x.sum(-1)
     return norm
 
 
@@ -175,6 +175,8 @@ def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
 
 @_rule(aten._cdist_backward.default)
 def _cdist_backward(dy: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+    if dy.numel() == 0:
+        return torch.zeros_like(a)
     return _norm_gradient(dy, a.unsqueeze(-2) - b.unsqueeze(-3), p, distances).sum(-2)
 
 
@@ -232,10 +234,12 @@ def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> A
 
 
 @_rule(aten.histc.default)
-def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
-    if min == max:
-        return NotImplemented
+def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Equal limits stand for the data's own, which are moved apart if they are equal too."""
     x = x.flatten()
-    is_inside = (x >= min) & (x <= max)
-    bin_of = torch.where(is_inside, (x - min) * bins / (max - min), 0).long().clamp(max=bins - 1)
+    low, high = x.aminmax() if min == max and len(x) else (x.new_full((), min), x.new_full((), max))
+    margin = (low == high).to(x.dtype)
+    low, high = low - margin, high + margin
+    is_inside = (x >= low) & (x <= high)
+    bin_of = torch.where(is_inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
     return x.new_zeros(bins).index_add(0, bin_of, is_inside.to(x.dtype))
