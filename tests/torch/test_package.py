@@ -9,6 +9,7 @@ import lockstep
 import lockstep_onnx
 import numpy as np
 import pandas as pd
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -239,3 +240,20 @@ def test_check_finds_a_wrong_gradient_however_small(monkeypatch):
     assert result.name == "bias" and result.error == pytest.approx(1, 1e-4)
     with pytest.raises(TypeError, match="clip_norm"):
         lockstep.check(Faint(4, 2), {"x": X[:2]}, clip_norm=1)
+
+
+def test_a_peft_run_loads_into_a_model_with_the_same_adapters():
+    def tuned():
+        config = peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["2"])
+        base = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+        return peft.get_peft_model(base, config)
+
+    lockstep.export(tuned(), X[:2], "net.lockstep", loss=F.cross_entropy, targets=Y[:2])
+    lockstep.pack((X, Y), "data.h5")
+    lockstep.train("net.lockstep", "data.h5", "run", batch=6, steps=2, lr=0.5, **QUICK)
+    model = tuned()
+    lockstep.load(model, "run")
+    loss = Lockstep().json("eval", "run", data="data.h5")["loss"]
+    assert F.cross_entropy(model(X), Y).item() == pytest.approx(loss, 1e-5)
+    with pytest.raises(ValueError, match="lora_A.default.weight is not in the model"):
+        lockstep.load(model.merge_and_unload(), "run")
