@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 BIG = 2**62 + 1
-X = torch.linspace(-2, 2, 24).sin().view(6, 4)
+X = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
 Y = torch.tensor([0, 1, 1, 0, 1, 0])
 QUICK = {"program": BUILD / "lockstep", "threads": 1, "device": "cpu"}
 
