@@ -78,7 +78,7 @@ def _is_small(node: fx.Node) -> bool:
 def _is_arithmetic(node: fx.Node) -> bool:
     name = name_of(node)
     if name == "_to_copy":  # unless it rounds
-        return torch.can_cast(value_of(node.all_input_nodes[0]).dtype, value_of(node).dtype)
+        return bool(torch.can_cast(value_of(node.all_input_nodes[0]).dtype, value_of(node).dtype))
     return name in COPYING | MULTIPLYING | ALIGNING and not node.kwargs.get("rounding_mode")
 
 

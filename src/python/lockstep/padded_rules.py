@@ -34,7 +34,7 @@ def _extreme(dtype: torch.dtype, largest: bool) -> float:
         return largest
     if dtype.is_floating_point:
         return math.inf if largest else -math.inf
-    return torch.iinfo(dtype).max if largest else torch.iinfo(dtype).min
+    return int(torch.iinfo(dtype).max if largest else torch.iinfo(dtype).min)
 
 
 def _axes(call: PaddedCall) -> Sequence[int]:

@@ -37,7 +37,7 @@ def _uniform(draw: Draw, size: Size, a: Arguments) -> Tensor:
 
 
 def _randint(draw: Draw, size: Size, a: Arguments) -> Tensor:
-    low, high = a.get("low", a.get("from", 0)), a.get("high", a.get("to"))
+    low, high = a.get("low") or a.get("from", 0), a.get("high", a.get("to"))
     if high is None:
         raise NotImplementedError
     return _integers(draw, size) % (high - low) + low

@@ -75,7 +75,7 @@ _draw.register_fake(lambda size, stream: torch.empty(size, dtype=torch.float32))
 
 def _next_stream() -> int:
     """The number of a new draw within own_draws(). Draws count from 0 in each step."""
-    stream = torch.initial_seed() - _FIRST_SEED
+    stream: int = torch.initial_seed() - _FIRST_SEED
     if not 0 <= stream < _MOST_DRAWS:
         raise ExportError(
             f"{here()}this draws after the model has set PyTorch's seed. A run's numbers follow "
@@ -120,6 +120,10 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return x * (kept / (1 - p) if p < 1 else kept)
 
 
+def _dropout_in_place(x: Tensor, p: float, train: bool) -> Tensor:
+    return x if p == 0 or not train else x.copy_(_dropout(x, p, train))
+
+
 @contextmanager
 def own_draws() -> Iterator[None]:
     """Goes around one step, with its backward pass, inside the function that make_fx traces.
@@ -131,7 +135,7 @@ def own_draws() -> Iterator[None]:
     try:
         with torch.library._scoped_library("aten", "IMPL") as library, _OwnDraws():
             library.impl("dropout", _dropout, "AutogradCPU")
-            library.impl("dropout_", lambda x, *rest: x.copy_(_dropout(x, *rest)), "AutogradCPU")
+            library.impl("dropout_", _dropout_in_place, "AutogradCPU")
             yield
     finally:
         torch.default_generator.set_state(state)
