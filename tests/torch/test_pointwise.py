@@ -131,6 +131,16 @@ def test_operands_that_view_their_values():
     check((mixed, randn(2, 3, 4), randn(24)))
 
 
+def test_joins_in_the_layout_of_their_parts():
+    def joins(maps, volume):
+        sequences = [maps.exp().squeeze(2), maps.sin().squeeze(2)]
+        volumes = [volume.movedim(-1, 1), volume.cos().movedim(-1, 1)]
+        joined = [torch.cat(parts, axis) for parts in (sequences, volumes) for axis in (0, 1, 2)]
+        return joined, joined[1][:, 1:4] * sequences[0]
+
+    check((joins, randn(2, 3, 1, 4), randn(2, 1, 3, 4, 5)))
+
+
 def test_sums_of_slices_gradients():
     def reads(x):
         steps = [x[:, t] * t for t in (0, 1, 2, 4, 1)]
@@ -156,7 +166,13 @@ def test_as_strided_addresses_the_storage():
 def test_complex_arithmetic_and_its_gradients():
     def formula(a, b, x):
         z = (a * b.conj() - 2j) / (b + x) + torch.polar(x.abs(), a.angle()) + a.sqrt() * b.log()
-        z = z + a.exp() ** 2 + a**b + torch.complex(b.imag, a.abs()) * torch.tensor([1j, 2, 3 - 1j])
+        z = (
+            z
+            + a.conj() * b.conj()
+            + a.exp() ** 2
+            + a**b
+            + torch.complex(b.imag, a.abs()) * torch.tensor([1j, 2, 3 - 1j])
+        )
         z = torch.where(x > 0, z, a.sin()) + torch.einsum("ij,kj,kl->il", a, b.conj(), a)
         return F.pad(torch.cat([z.flip(0), z[torch.tensor([1, 1])]]), [1, 0]).sum(0)
 

@@ -61,18 +61,6 @@ Proxy unfolded(Call& c, const Proxy& x) {
   return broadcast(c.proxy(c.value(unbroadcast(x))), x.shape);
 }
 
-// The order of x's axes from the largest stride to the smallest, if x views all of a value.
-std::optional<Axes> order_in_base(const Call& c, const Proxy& x) {
-  if (x.base == no_value || x.size() != element_count(c.builder.shape(x.base))) {
-    return std::nullopt;
-  }
-  Axes order = axes_from(0, x.rank());
-  if (!is_row_major(x)) {
-    std::ranges::stable_sort(order, std::greater(), [&](int axis) { return x.strides[axis]; });
-  }
-  return is_row_major(permute(x, order)) ? std::optional(order) : std::nullopt;
-}
-
 // A value of four axes may be channels-last, and then a Reshape of it is a copy.
 int reshape_cost(const Call& c, const Proxy& x) {
   const Shape shape = x.base == no_value ? Shape() : c.builder.shape(x.base);
@@ -93,9 +81,10 @@ Proxy on_base(Call& c, const Proxy& first, const Proxy& second, const Binary& ke
     if (!order) {
       continue;
     }
+    const bool takes_any_strides = is_row_major(*lead) && reshape_cost(c, *lead) > 0;
     const auto in_base_shape = [&](const Proxy& x) -> std::optional<Proxy> {
       const Proxy ordered = permute(x, *order);
-      if (!is_row_major(unbroadcast(ordered))) {
+      if (!takes_any_strides && !is_row_major(unbroadcast(ordered))) {
         return std::nullopt;
       }
       return reshaped_view(ordered, c.builder.shape(lead->base));
@@ -122,6 +111,17 @@ bool is_finite_number(const Proxy& x) {
 }  // namespace
 
 Term::Term(double value) : Proxy(scalar(value)), number(value) {}
+
+std::optional<Axes> order_in_base(const Call& c, const Proxy& x) {
+  if (x.base == no_value || x.size() != element_count(c.builder.shape(x.base))) {
+    return std::nullopt;
+  }
+  Axes order = axes_from(0, x.rank());
+  if (!is_row_major(x)) {
+    std::ranges::stable_sort(order, std::greater(), [&](int axis) { return x.strides[axis]; });
+  }
+  return is_row_major(permute(x, order)) ? std::optional(order) : std::nullopt;
+}
 
 Term argument(Call& c, size_t i) {
   const bool is_whole = c.has(i) && std::holds_alternative<Size>(c.node->arguments[i].value);

@@ -49,6 +49,9 @@ Term maximum(const Term& a, const Term& b);
 Term minimum(const Term& a, const Term& b);
 Term polynomial(const Term& x, std::initializer_list<double> from_highest);
 
+// The order of x's axes from the largest stride to the smallest, if x views all of a value.
+std::optional<Axes> order_in_base(const Call& c, const Proxy& x);
+
 // While it lives, autocast leaves the new nodes in fp32.
 class Fp32Scope {
  public:

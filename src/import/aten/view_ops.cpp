@@ -47,6 +47,32 @@ Results converted(Call& c) {
   return x;
 }
 
+// The layers hold a sequence {N, C, L} as feature maps {N, C, 1, L}.
+bool is_sequence_of_maps(const Call& c, const Proxy& x) {
+  return x.rank() == 3 && order_in_base(c, x) && is_row_major(x) &&
+         c.builder.shape(x.base) == Shape{x.shape[0], x.shape[1], 1, x.shape[2]};
+}
+
+// Parts that lie in memory alike are joined in that layout, so that the maps of 1-D and 3-D
+// convolutions stay channels-last.
+Proxy joined_as_stored(Call& c, std::vector<Proxy> parts, int axis) {
+  if (std::ranges::all_of(parts, [&](const Proxy& x) { return is_sequence_of_maps(c, x); })) {
+    std::ranges::transform(parts, parts.begin(), [&](const Proxy& x) { return c.proxy(x.base); });
+    return c.concat(parts, axis == 2 ? 3 : axis);
+  }
+  const std::optional<Axes> order = order_in_base(c, parts[0]);
+  const auto is_alike = [&](const Proxy& x) { return order_in_base(c, x) == order; };
+  if (!order || !std::ranges::all_of(parts, is_alike)) {
+    return c.concat(parts, axis);
+  }
+  Axes back(order->size());
+  for (int i = 0; i < std::ssize(back); ++i) {
+    back[(*order)[i]] = i;
+  }
+  std::ranges::transform(parts, parts.begin(), [&](const Proxy& x) { return permute(x, *order); });
+  return permute(c.concat(parts, back[axis]), back);
+}
+
 // (tensors, dim)
 Results concatenated(Call& c) {
   std::vector<Proxy> parts = c.tensors(0);
@@ -61,7 +87,7 @@ Results concatenated(Call& c) {
                            [&](const Proxy& x) { return x.size() == 0 || axis < x.rank(); })) {
     refuse("one of its tensors lacks axis {}", axis);
   }
-  return c.concat(parts, axis);
+  return joined_as_stored(c, parts, axis);
 }
 
 // (self, split_sizes, dim)

@@ -41,6 +41,12 @@ class Real:
         result: Real = append(self.node.graph, op, self, *args, **kwargs)
         return result
 
+    def without_negation(self) -> tuple["Real", int]:
+        """With the sign that was taken out. A product's gradient conjugates whole weights."""
+        if self.node.target is aten.neg.default:
+            return Real(self.node.all_input_nodes[0]), -1
+        return self, 1
+
     def filled(self, number: float) -> "Real":
         return self.apply(aten.full_like.default, number)
 
@@ -113,8 +119,13 @@ class Complex:
 
     def product(self, op: Any, other: "Complex") -> "Complex":
         """For any op that is linear in both arguments."""
-        a, b = self.each(op, other.re), self.each(op, other.im)
-        return Complex(a.re - b.im, a.im + b.re)
+        (p, sign_p), (q, sign_q) = self.im.without_negation(), other.im.without_negation()
+        re = self.re.apply(op, other.re)
+        re = re - p.apply(op, q) if sign_p == sign_q else re + p.apply(op, q)
+        a, b = p.apply(op, other.re), self.re.apply(op, q)
+        if sign_p != sign_q:
+            return Complex(re, a - b if sign_p > 0 else b - a)
+        return Complex(re, a + b if sign_p > 0 else -(a + b))
 
     def plus(self, number: float) -> "Complex":
         return Complex(self.re + number, self.im)
