@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 
-@torch.library.custom_op("lockstep::fft", mutates_args=())
-def fft(
+def _fft(
     re: Tensor, im: Tensor | None, axis: int, length: int, count: int, inverse: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The first `count` terms, times `scale`, of the transform of re + i im along `axis`, which is
@@ -19,8 +18,7 @@ def fft(
     return (y.real * scale).contiguous(), (y.imag * scale).contiguous()
 
 
-@fft.register_fake
-def _(
+def _fft_shapes(
     re: Tensor, im: Tensor | None, axis: int, length: int, count: int, inverse: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     shape = list(re.shape)
@@ -28,4 +26,5 @@ def _(
     return re.new_empty(shape), re.new_empty(shape)
 
 
+torch.library.custom_op("lockstep::fft", _fft, mutates_args=()).register_fake(_fft_shapes)
 FFT = torch.ops.lockstep.fft.default
