@@ -20,12 +20,10 @@ from .editing import ancestors, insert
 from .encoding import first_difference
 from .errors import ExportError
 from .graphs import Trace, assertions_in
-from .origins import Author, Position, at, author_of, is_deliberate, line_in, line_of
+from .origins import Author, at, author_of, is_deliberate, line_in, line_of
 from .questions import MARKER, Alteration, Question
 
 aten = torch.ops.aten
-
-Stack = tuple[Position, ...]
 
 
 @dataclass
@@ -93,7 +91,9 @@ class Branches:
         inputs = trace.named_inputs()
         fields = {node for (kind, _), node in inputs.items() if kind == "field"}
         fixed = {
-            node for (kind, name), node in inputs.items() if kind == "tensor" and name not in varying
+            node
+            for (kind, name), node in inputs.items()
+            if kind == "tensor" and name not in varying
         }
         open_markers, drawn = {}, set()
         for node, question in markers:
@@ -112,7 +112,9 @@ class Branches:
         for node in graph.find_nodes(op="call_function", target=aten._assert_async.default):
             with graph.inserting_before(node):
                 message = f"the check at {_short(line_of(node))}"
-                graph.call_function(aten._assert_async.msg, (node.args[0], message)).meta = node.meta
+                graph.call_function(
+                    aten._assert_async.msg, (node.args[0], message)
+                ).meta = node.meta
             graph.erase_node(node)
         for node, question in markers:
             if node in open_markers and self._is_asserted[question]:
@@ -139,7 +141,7 @@ class _Trial:
         self._computation = draft.computation()
         self._retrace = retrace
         self._stored = stored
-        self._counts = Counter(question.stack for question in draft.questions)
+        self._counts = Counter(question.site for question in draft.questions)
         self._asked_more = False
 
     def judge(self, questions: list[Question], drawn: Collection[Question]) -> dict[Question, bool]:
@@ -176,20 +178,20 @@ class _Trial:
             other = self._retrace(alter)
         except Exception as error:
             return _Outcome.RAISES if is_excused(error) else _Outcome.DIFFERS
-        self._asked_more = any(one.stack not in self._counts for one in other.questions)
+        self._asked_more = any(one.site not in self._counts for one in other.questions)
         before = self._draft.attributes
         self._stored |= {path for path, now in other.attributes.items() if before.get(path) != now}
         is_same = first_difference(self._computation, other.computation()) is None
         return _Outcome.SAME if is_same else _Outcome.DIFFERS
 
     def _flip(self, questions: Collection[Question], and_new_ones: bool = False) -> _Outcome:
-        flips: Counter[Stack] = Counter()
+        flips: Counter[Any] = Counter()
 
         def alter(question: Question, value: Tensor) -> Tensor:
-            is_new = and_new_ones and question.stack not in self._counts and _is_truth(question)
-            flips[question.stack] += 1
+            is_new = and_new_ones and question.site not in self._counts and _is_truth(question)
+            flips[question.site] += 1
             # The limit lets a `while` loop end.
-            is_due = flips[question.stack] <= max(1, self._counts[question.stack])
+            is_due = flips[question.site] <= max(1, self._counts[question.site])
             return ~value if is_due and (is_new or question in questions) else value
 
         return self._outcome(alter, is_deliberate)

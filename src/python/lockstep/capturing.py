@@ -21,7 +21,7 @@ from .tracing import StepTracer
 # Always traced, whatever the grain: the passes compare them to find the samples' axes.
 _SMALL_SIZES = (1, 2, 3)
 # A graph of fewer nodes is also traced at an odd size between 3 and the grain.
-_CHEAP_NODES = 300
+_CHEAP_NODES = 150
 
 
 @dataclass

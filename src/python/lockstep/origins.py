@@ -69,6 +69,12 @@ def call_stack() -> tuple[Position, ...]:
     return _positions((frame, frame.f_lineno) for frame in _frames_of_step())
 
 
+def call_site() -> tuple[Any, ...]:
+    """Unlike call_stack(), this tells apart two expressions on one line."""
+    frames = (x for x in _frames_of_step() if author_of(x.f_code.co_filename) != Author.PLUMBING)
+    return tuple((x.f_code, list(x.f_code.co_positions())[x.f_lasti // 2]) for x in frames)
+
+
 def line_in(stack: Iterable[Position]) -> str:
     best = min(stack, key=lambda position: author_of(position[0]), default=None)
     return f"{best[0]}:{best[1]}" if best else ""

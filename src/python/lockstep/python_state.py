@@ -83,7 +83,9 @@ class StateCheck:
         model = self._example.model
         held = PythonState(model)
         paths = {storage_id(value): path for path, value in held.tensors().items()}
-        registered = {storage_id(value) for value in (*state_of(model).values(), *inputs[0].values())}
+        registered = {
+            storage_id(value) for value in (*state_of(model).values(), *inputs[0].values())
+        }
 
         def check_write(value: Tensor) -> None:
             if storage_id(value) in paths.keys() - registered:

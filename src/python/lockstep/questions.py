@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .origins import Position, call_stack
+from .origins import Position, call_site, call_stack
 from .snapshots import WriteLog
 
 aten = torch.ops.aten
@@ -29,6 +29,7 @@ MARKER = "question "
 @dataclass(frozen=True)
 class Question:
     stack: tuple[Position, ...]
+    site: tuple[Any, ...]
     answer: bool | None  # None unless it asks for one truth value
 
 
@@ -89,13 +90,13 @@ class Questions:
         tracer = get_proxy_mode().tracer
         aten._assert_async.msg(value, f"{MARKER}{len(self.asked)}")
         marker = next(iter(reversed(tracer.graph.nodes)))
-        stack = call_stack()
+        stack, site = call_stack(), call_site()
         with _untraced():
             with self._log:
                 self._run_new_nodes(tracer)
             real = self._values[marker.args[0]].clone()
             is_truth = real.dtype == torch.bool and real.numel() == 1
-            self.asked.append(Question(stack, bool(real) if is_truth else None))
+            self.asked.append(Question(stack, site, bool(real) if is_truth else None))
             return convert(self._alter(self.asked[-1], real) if self._alter else real)
 
 

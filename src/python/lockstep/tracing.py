@@ -81,7 +81,9 @@ class StepTracer:
             except Exception as error:
                 raise _untraceable(error) from error
             written = {name for kind, name in draft.trace.outputs if kind == "writes"}
-            trace = self.branches.settle(draft, partial(self._draft, batch), self._varying | written)
+            trace = self.branches.settle(
+                draft, partial(self._draft, batch), self._varying | written
+            )
         self._check_values(trace)
         return trace
 

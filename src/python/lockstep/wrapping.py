@@ -68,7 +68,9 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _as_field(name: str, value: Any) -> Tensor:
     try:
-        tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+        tensor = (
+            value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+        )
     except (TypeError, ValueError) as error:
         raise ExportError(
             f"the batch's {name} is a {type(value).__name__} that makes no array of numbers. Give "
@@ -109,7 +111,9 @@ def _initialise_lazy_modules(model: nn.Module, batch: Batch) -> None:
         for module, training in modes.items():
             module.training = training
     if lazy := [name for name, value in state_of(model).items() if is_lazy(value)]:
-        raise ExportError(f"{lazy[0]} is not initialised; call its lazy module once before export()")
+        raise ExportError(
+            f"{lazy[0]} is not initialised; call its lazy module once before export()"
+        )
 
 
 def wrapped(
