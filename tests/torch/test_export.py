@@ -6,7 +6,6 @@ import json
 import math
 import random
 import time
-import warnings
 
 import lockstep
 import numpy as np
@@ -217,7 +216,7 @@ def test_checks_become_assertions_and_a_prediction_needs_no_target(export):
 
 def test_values_that_are_only_logged_or_stored(export, capfd):
     def step(self, h, y):
-        loss = h.mean()
+        loss = h.mean() / y.max().item()
         self.last_output = h.detach()
         if self.training:
             self.history.append(math.exp(loss.item()))
@@ -296,7 +295,7 @@ def branch_on_number(self, h, y):
 
 
 def item(self, h, y):
-    return h.mean() / y.max().item()  # here
+    return h.mean() / math.sqrt(y.max().item())  # here
 
 
 def through_numpy(self, h, y):
@@ -381,5 +380,5 @@ def test_wrong_arguments(export, tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         export(model, batch_of(3) | {"x": torch.ones(3, 4)})
     monkeypatch.setattr(torch, "__version__", "2.15.0")
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="untested"):
+    with pytest.warns(UserWarning, match="2.15.0 is untested"), pytest.raises(ExportError):
         export(model)

@@ -58,12 +58,12 @@ def _state_on_cpu(model: nn.Module) -> dict[str, Tensor]:
                 f"{name} is sparse, quantised, sharded or on the meta device. Export the model "
                 "with plain dense tensors"
             )
-        if value.requires_grad and value.numel():
-            if (other := trained.setdefault(value.data_ptr(), name)) != name:
-                raise ExportError(
-                    f"{other} and {name} are two parameters in the same memory. To tie them, "
-                    "assign the one Parameter to both modules"
-                )
+        is_trained = value.requires_grad and value.numel() > 0
+        if is_trained and (other := trained.setdefault(value.data_ptr(), name)) != name:
+            raise ExportError(
+                f"{other} and {name} are two parameters in the same memory. To tie them, assign "
+                "the one Parameter to both modules"
+            )
         state[name] = value.detach().cpu()
     return state
 

@@ -69,10 +69,16 @@ def call_stack() -> tuple[Position, ...]:
     return _positions((frame, frame.f_lineno) for frame in _frames_of_step())
 
 
+def _expression_in(frame: FrameType) -> Any:
+    # From Python 3.11 on, f_lasti can shift when the interpreter specialises a call.
+    positions = getattr(frame.f_code, "co_positions", None)
+    return list(positions())[frame.f_lasti // 2] if positions else frame.f_lasti
+
+
 def call_site() -> tuple[Any, ...]:
     """Unlike call_stack(), this tells apart two expressions on one line."""
     frames = (x for x in _frames_of_step() if author_of(x.f_code.co_filename) != Author.PLUMBING)
-    return tuple((x.f_code, list(x.f_code.co_positions())[x.f_lasti // 2]) for x in frames)
+    return tuple((frame.f_code, _expression_in(frame)) for frame in frames)
 
 
 def line_in(stack: Iterable[Position]) -> str:

@@ -15,7 +15,7 @@ from .comparing import digest, first_mismatch
 from .editing import by_name
 from .errors import ExportError
 from .examples import Example
-from .origins import Author, at, author_of, call_stack, here, line_in
+from .origins import Author, at, author_of, call_stack, here, is_deliberate, line_in
 from .snapshots import PythonState, is_same, preserved, storage_id
 from .stepping import Batch, Results, eager_step, state_of
 
@@ -169,8 +169,11 @@ class StateCheck:
                         place.write(_poisoned(place.value, number))
                 try:
                     return first_mismatch(self._step(second), expected, _TOLERANCE) is not None
-                except (ArithmeticError, ValueError):  # logging can fail on such numbers
-                    return False
+                except Exception as error:
+                    # Logging can fail on such numbers too, as int(math.nan) does.
+                    return is_deliberate(error) or not isinstance(
+                        error, ArithmeticError | ValueError
+                    )
 
             numbers = (math.nan, -1e30, 1e30) if stored else (math.nan,)
             number = next((number for number in numbers if differs(stored, number)), None)

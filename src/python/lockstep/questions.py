@@ -144,6 +144,17 @@ def _comparable_type(base: type) -> type:
 _NUMBER_TYPES = {base: _comparable_type(base) for base in (int, float)}
 
 
+_ARITHMETIC = {"add", "div", "mul", "rdiv", "rsub", "sub"}
+
+
+def _with_tensor_for_item(x: Any, number: Any) -> tuple[Any, Any]:
+    """`loss / mask.sum().item()` is traced as if it had no item()."""
+    is_item = type(number) in _NUMBER_TYPES.values() and number.questions.is_open
+    if is_item and isinstance(x, Tensor) and x.is_floating_point():
+        return x, number.tensor.reshape(()).to(x.dtype)
+    return x, number
+
+
 class _PythonReads(TorchFunctionMode):
     """The reads that never reach the dispatcher."""
 
@@ -157,8 +168,10 @@ class _PythonReads(TorchFunctionMode):
             return self._questions.read(args[0], lambda real: func(real, *args[1:], **kwargs))
         if func is Tensor.__bool__ and args[0].dtype != torch.bool:
             return func(args[0] != 0)
+        if getattr(func, "__name__", "").strip("_") in _ARITHMETIC and len(args) == 2:
+            args = _with_tensor_for_item(*args)
         result = func(*args, **kwargs)
         if func is Tensor.item and type(result) in _NUMBER_TYPES:
             result = _NUMBER_TYPES[type(result)](result)
-            result.questions, result.tensor = self._questions, args[0]
+            result.questions, result.tensor = self._questions, args[0].detach().clone()
         return result

@@ -252,14 +252,12 @@ class WriteLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        written = _written_arguments(func)
-        for i, name in written:
+        for i, name in _written_arguments(func):
             for value in tree_leaves(args[i] if i < len(args) else kwargs.get(name)):
                 if isinstance(value, Tensor):
                     self._save(value)
         result = func(*args, **kwargs)
-        if not written and isinstance(result, Tensor) and not func.is_view:
-            given = (storage_id(one) for one in args if isinstance(one, Tensor))
-            if storage_id(result) not in given:
-                self._created.add(storage_id(result))
+        results = result if isinstance(result, tuple) else (result,)
+        given = {storage_id(one) for one in args if isinstance(one, Tensor)}
+        self._created |= {storage_id(one) for one in results if isinstance(one, Tensor)} - given
         return result

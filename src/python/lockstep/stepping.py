@@ -246,12 +246,10 @@ def eager_step(
             found = take_step(model, held, state, batch, seed, digest)
         results = {}
         for label, value in found.items():
-            value = value.detach()
+            value, is_written = value.detach(), log.has_written(value)
             if digest is None or label[0] == "gradients":
-                results[label] = value.clone() if log.has_written(value) else value
-            elif label[0] != "writes" or log.has_written(value):
-                results[label] = digest(value)
-            elif not value.is_set_to(state[label[1]]):
+                results[label] = value.clone() if is_written else value
+            elif label[0] != "writes" or is_written or not value.is_set_to(state[label[1]]):
                 results[label] = digest(value)
         return results
     finally:
