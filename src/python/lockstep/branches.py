@@ -20,12 +20,10 @@ from .editing import ancestors, insert
 from .encoding import first_difference
 from .errors import ExportError
 from .graphs import Trace, assertions_in
-from .origins import Author, Position, at, author_of, is_deliberate, line_in, line_of
+from .origins import Author, at, author_of, is_deliberate, line_in, line_of
 from .questions import MARKER, Alteration, Question
 
 aten = torch.ops.aten
-
-Stack = tuple[Position, ...]
 
 
 @dataclass
@@ -143,7 +141,7 @@ class _Trial:
         self._computation = draft.computation()
         self._retrace = retrace
         self._stored = stored
-        self._counts = Counter(question.stack for question in draft.questions)
+        self._counts = Counter(question.site for question in draft.questions)
         self._asked_more = False
 
     def judge(self, questions: list[Question], drawn: Collection[Question]) -> dict[Question, bool]:
@@ -180,20 +178,20 @@ class _Trial:
             other = self._retrace(alter)
         except Exception as error:
             return _Outcome.RAISES if is_excused(error) else _Outcome.DIFFERS
-        self._asked_more = any(one.stack not in self._counts for one in other.questions)
+        self._asked_more = any(one.site not in self._counts for one in other.questions)
         before = self._draft.attributes
         self._stored |= {path for path, now in other.attributes.items() if before.get(path) != now}
         is_same = first_difference(self._computation, other.computation()) is None
         return _Outcome.SAME if is_same else _Outcome.DIFFERS
 
     def _flip(self, questions: Collection[Question], and_new_ones: bool = False) -> _Outcome:
-        flips: Counter[Stack] = Counter()
+        flips: Counter[Any] = Counter()
 
         def alter(question: Question, value: Tensor) -> Tensor:
-            is_new = and_new_ones and question.stack not in self._counts and _is_truth(question)
-            flips[question.stack] += 1
+            is_new = and_new_ones and question.site not in self._counts and _is_truth(question)
+            flips[question.site] += 1
             # The limit lets a `while` loop end.
-            is_due = flips[question.stack] <= max(1, self._counts[question.stack])
+            is_due = flips[question.site] <= max(1, self._counts[question.site])
             return ~value if is_due and (is_new or question in questions) else value
 
         return self._outcome(alter, is_deliberate)
