@@ -3,10 +3,14 @@
 import math
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from aten_cases import BUILD, Case, find_failures, write_case
+from lockstep.exporting import export
+from runner import Lockstep
 from safetensors.torch import load_file
+from torch import nn
 from torch.nn import functional
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -132,6 +136,37 @@ def test_an_index_out_of_range_never_reads_another_row(tmp_path):
     assert by_pair.isnan().tolist() == [True, True, True, False]
     gathered = result_of(call(torch.gather, x, 1, torch.tensor([[4], [-1], [0]])), tmp_path)
     assert gathered.isnan().flatten().tolist() == [True, True, False]
+
+
+class Indexer(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.layer, self.use = nn.Linear(4, 4), use
+
+    def forward(self, x, index):
+        return (self.use(self.layer(x), index) * x).mean()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda h, index: h.scatter_add(1, index, h.detach()),
+        lambda h, index: h * functional.one_hot(index[:, 0], 4),
+        lambda h, index: h * torch.arange(4)[index],
+    ],
+    ids=["scatter", "one_hot", "integers"],
+)
+def test_an_index_out_of_range_that_gives_no_nan_stops_the_run(use, tmp_path):
+    x, index = torch.randn(2, 4), torch.tensor([[0, 3], [3, 1]]).repeat(1, 2)
+    export(Indexer(use), {"x": x, "index": index}, tmp_path / "net.lockstep")
+    np.savez(tmp_path / "good.npz", x=x, index=index)
+    np.savez(tmp_path / "bad.npz", x=x, index=index + 1)
+    options = {"model": tmp_path / "net.lockstep", "batch": 2, "steps": 1}
+    Lockstep().train(tmp_path / "good", data=tmp_path / "good.npz", **options)
+    failed = Lockstep()(
+        "train", out=tmp_path / "bad", data=tmp_path / "bad.npz", expect=1, **options
+    )
+    assert "every index of a gather or a scatter is in range" in failed.stderr
 
 
 def test_embeddings_and_bags_skip_padding():

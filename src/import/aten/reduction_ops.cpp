@@ -56,6 +56,13 @@ Proxy reduce_sum(Call& c, const ReducedInput& in) {
   return reduced_count(in) == 1 ? in.x : sum_in_memory_order(c, in);
 }
 
+// (self, dim). Booleans are counted in fp32 where that is exact, because its kernel is the fastest.
+Proxy sum_or_count(Call& c, const Ints& named) {
+  const Proxy x = c.tensor(0);
+  const bool counts = x.dtype == DType::boolean && x.size() <= (1 << 24);
+  return reduce_sum(c, reduced_input(c, c.cast(x, counts ? DType::f32 : c.dtype()), named));
+}
+
 Proxy reduce_mean(Call& c, const ReducedInput& in) {
   const Proxy total = c.cast(reduce_sum(c, in), DType::f32);
   const double count = reduced_count(in);
@@ -140,8 +147,8 @@ Results running_extreme(Call& c, Combine how) {
 Lowerings reduction_lowerings() {
   using enum Combine;
   Lowerings all = {
-      {"sum.dim_IntList", reduction_of(reduce_sum, Over::dims)},
-      {"sum.default", reduction_of(reduce_sum, Over::everything)},
+      {"sum.dim_IntList", [](Call& c) { return sum_or_count(c, c.ints(1)); }},
+      {"sum.default", [](Call& c) { return sum_or_count(c, {}); }},
       {"mean.dim", reduction_of(reduce_mean, Over::dims)},
       {"mean.default", reduction_of(reduce_mean, Over::everything)},
       {"prod.dim_int", reduction_by(multiply, Over::dims)},

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.nn import functional
 
 from . import embedding_bag_rules
 
@@ -41,7 +42,21 @@ def _rule(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-# ---- Scans and order statistics
+# ---- Reductions, scans and order statistics
+
+
+@_rule(aten.var.correction)
+def _complex_var(x: Tensor, dim: list[int] | None = None, **options: Any) -> Any:
+    if not x.is_complex():
+        return NotImplemented
+    return sum(aten.var.correction(part, dim, **options) for part in (x.real, x.imag))
+
+
+@_rule(aten.var_mean.correction)
+def _complex_var_mean(x: Tensor, dim: list[int] | None = None, **options: Any) -> Any:
+    if not x.is_complex():
+        return NotImplemented
+    return _complex_var(x, dim, **options), x.mean(dim, options.get("keepdim", False))
 
 
 @_rule(aten.logcumsumexp.default, aten._logcumsumexp.default)
@@ -200,6 +215,14 @@ def _pdist_backward(dy: Tensor, x: Tensor, p: float, distances: Tensor) -> Tenso
 
 
 # ---- Indexing and counting
+
+
+def checked_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """A trace of one_hot() only compares, so a class out of range would silently give zeros."""
+    if num_classes < 0:
+        return functional.one_hot(tensor)
+    classes = torch.arange(num_classes)
+    return (functional.embedding(tensor, classes[:, None]) == classes).long()
 
 
 @_rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
