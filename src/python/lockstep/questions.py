@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .origins import Position, call_stack
+from .origins import Position, call_site, call_stack
 from .snapshots import WriteLog
 
 aten = torch.ops.aten
@@ -29,6 +29,7 @@ MARKER = "question "
 @dataclass(frozen=True)
 class Question:
     stack: tuple[Position, ...]
+    site: tuple[Any, ...]
     answer: bool | None  # None unless it asks for one truth value
 
 
@@ -89,13 +90,13 @@ class Questions:
         tracer = get_proxy_mode().tracer
         aten._assert_async.msg(value, f"{MARKER}{len(self.asked)}")
         marker = next(iter(reversed(tracer.graph.nodes)))
-        stack = call_stack()
+        stack, site = call_stack(), call_site()
         with _untraced():
             with self._log:
                 self._run_new_nodes(tracer)
             real = self._values[marker.args[0]].clone()
             is_truth = real.dtype == torch.bool and real.numel() == 1
-            self.asked.append(Question(stack, bool(real) if is_truth else None))
+            self.asked.append(Question(stack, site, bool(real) if is_truth else None))
             return convert(self._alter(self.asked[-1], real) if self._alter else real)
 
 
@@ -143,6 +144,17 @@ def _comparable_type(base: type) -> type:
 _NUMBER_TYPES = {base: _comparable_type(base) for base in (int, float)}
 
 
+_ARITHMETIC = {"add", "div", "mul", "rdiv", "rsub", "sub"}
+
+
+def _with_tensor_for_item(x: Any, number: Any) -> tuple[Any, Any]:
+    """`loss / mask.sum().item()` is traced as if it had no item()."""
+    is_item = type(number) in _NUMBER_TYPES.values() and number.questions.is_open
+    if is_item and isinstance(x, Tensor) and x.is_floating_point():
+        return x, number.tensor.reshape(()).to(x.dtype)
+    return x, number
+
+
 class _PythonReads(TorchFunctionMode):
     """The reads that never reach the dispatcher."""
 
@@ -156,8 +168,10 @@ class _PythonReads(TorchFunctionMode):
             return self._questions.read(args[0], lambda real: func(real, *args[1:], **kwargs))
         if func is Tensor.__bool__ and args[0].dtype != torch.bool:
             return func(args[0] != 0)
+        if getattr(func, "__name__", "").strip("_") in _ARITHMETIC and len(args) == 2:
+            args = _with_tensor_for_item(*args)
         result = func(*args, **kwargs)
         if func is Tensor.item and type(result) in _NUMBER_TYPES:
             result = _NUMBER_TYPES[type(result)](result)
-            result.questions, result.tensor = self._questions, args[0]
+            result.questions, result.tensor = self._questions, args[0].detach().clone()
         return result
