@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from aten_cases import Case, find_failures
 from lockstep.layer_rules import tracing_context
+from torch._subclasses import FakeTensor
 from torch.utils.checkpoint import checkpoint
 
 attend = F.scaled_dot_product_attention
@@ -122,16 +123,34 @@ def test_cross_entropy():
     )
 
 
+def test_a_label_out_of_range_gives_nan():
+    def poisoned(loss):
+        def run(x, labels):
+            # PyTorch refuses such labels, so the eager run gives what the binary must.
+            if not isinstance(x, FakeTensor):
+                return torch.tensor([math.nan, math.nan, math.nan, 0])
+            return loss(x, labels, reduction="none")
+
+        return Case(run, (randn(4, 5), torch.tensor([5, -1, 2**32, -100])), {})
+
+    failures, _ = find_failures([poisoned(F.cross_entropy), poisoned(F.nll_loss)])
+    assert not failures
+
+
 def test_attention_is_whole_and_gives_pytorchs_result():
     def packed(x):
         q, k, v = x.unflatten(2, (-1, 4)).transpose(1, 2).split([4, 2, 2], 1)
         return attend(q, k, v, is_causal=True, enable_gqa=True)
+
+    def unbound(x):
+        return attend(*x.unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4).unbind())
 
     q, kv = randn(2, 2, 3, 4), randn(2, 2, 2, 5, 4).unbind()
     mask = randn(2, 1, 3, 5) > 0
     mask[1, 0, 1] = False
     cases = [
         (packed, randn(2, 5, 32)),
+        (unbound, randn(2, 5, 24)),
         (attend, q, *kv, mask),
         (partial(attend, is_causal=True, scale=0.3), q, *kv),
     ]

@@ -133,6 +133,25 @@ Results attend_backward(Call& c) {
 
 }  // namespace
 
+std::optional<Proxy> rejoined(const std::vector<Proxy>& parts, int axis) {
+  const auto is_constant = [](const Proxy& part) { return part.base == no_value; };
+  if (parts.size() < 2 || std::ranges::any_of(parts, is_constant)) {
+    return std::nullopt;
+  }
+  const Proxy& x = parts[0];
+  const int64_t step = x.shape[axis] > 1 ? x.strides[axis] : parts[1].first - x.first;
+  const Strides strides = with_extent(x.strides, axis, step);
+  int64_t count = 0;
+  for (const Proxy& part : parts) {
+    const Shape shape = with_extent(x.shape, axis, part.extent(axis));
+    if (!views_same_elements(part, view(x, shape, strides, x.first + count * step))) {
+      return std::nullopt;
+    }
+    count += shape[axis];
+  }
+  return view(x, with_extent(x.shape, axis, count), strides, x.first);
+}
+
 Lowerings attention_lowerings() {
   return {{"lockstep.attention", attend}, {"lockstep.attention_backward", attend_backward}};
 }

@@ -37,17 +37,20 @@ Proxy as_feature_maps(Call& c, const Proxy& x) {
 // The transposition gets a node of its own, because assign_strides follows a View without a copy
 // only if it merges no axes.
 Proxy channels_to_end(Call& c, const Proxy& x) {
-  const ValueId pixels = c.value(movedim(as_feature_maps(c, x), 1, -1));
-  return c.reshape(c.proxy(pixels), movedim(x, 1, -1).shape);
+  Proxy pixels = movedim(c.before_copy(x), 1, -1);
+  if (is_whole_value(c, pixels)) {
+    return pixels;
+  }
+  return c.reshape(c.proxy(c.value(movedim(as_feature_maps(c, x), 1, -1))), pixels.shape);
+}
+
+Proxy channels_from_end(Call& c, const Proxy& pixels, Shape shape) {
+  std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
+  return movedim(c.reshape(pixels, shape), -1, 1);
 }
 
 Proxy regroup_pixels(Call& c, const Proxy& x, const Shape& shape) {
-  if (x.shape == shape) {
-    return x;
-  }
-  Shape pixels = shape;
-  std::rotate(pixels.begin() + 1, pixels.begin() + 2, pixels.end());
-  return movedim(c.reshape(channels_to_end(c, x), pixels), -1, 1);
+  return x.shape == shape ? x : channels_from_end(c, channels_to_end(c, x), shape);
 }
 
 Proxy along_channels(Call& c, const Proxy& values) {

@@ -23,6 +23,8 @@ Lowerings loss_lowerings();
 Proxy as_feature_maps(Call& c, const Proxy& x);
 // As a row-major {N, ..., C}.
 Proxy channels_to_end(Call& c, const Proxy& x);
+// The way back, to `shape`.
+Proxy channels_from_end(Call& c, const Proxy& pixels, Shape shape);
 // The same pixels in the same order, in another shape with the same channels. It copies nothing
 // that is channels-last already.
 Proxy regroup_pixels(Call& c, const Proxy& x, const Shape& shape);
@@ -68,6 +70,9 @@ class EarlierCall {
   Call& call_;
   const AtenNode* own_;
 };
+
+// The view that the parts are consecutive ranges of, as the gradients of a packed attention are.
+std::optional<Proxy> rejoined(const std::vector<Proxy>& parts, int axis);
 
 // For the gradients of an op without elements.
 Results zero_results(const Call& c);

@@ -22,12 +22,14 @@ class ClassTargets {
       scores_ = c.unsqueeze(scores_, 0);
     }
     rows_ = c.as_rows(scores_, {scores_.axis(1)});
-    const Proxy given = c.reshape(c.cast(c.tensor(first + 1), DType::i64), {rows_.shape[0]});
-    const Proxy is_ignored = c.equal(given, whole(c.wide_integer(first + 4)));
-    counts_ = c.is_zero(is_ignored);
-    // To the kernel, -1 is ignored and a label past the classes gives NaN.
-    const Proxy checked = c.where(c.is_negative(given), whole(classes()), given);
-    labels_ = c.where(is_ignored, whole(-1), checked);
+    const Proxy targets = c.reshape(c.cast(c.tensor(first + 1), DType::i64), {rows_.shape[0]});
+    const Proxy given = c.proxy(c.value(targets));
+    counts_ = c.cast(c.shift(given, -static_cast<double>(c.integer(first + 4))), DType::boolean);
+    // To the kernel, -1 is ignored and a label past the classes gives NaN. Clearing the sign bit
+    // puts any other negative label past them.
+    const Proxy clipped = c.map(Clip{-0x1p30F, 0x1p30F}, given);
+    const Proxy checked = c.map(BitwiseAnd{}, clipped, whole(INT32_MAX));
+    labels_ = c.cast(c.shift(c.keep_where(c.shift(checked, 1), counts_), -1), DType::i32);
     if (c.has(first + 2)) {
       weights_ =
           c.keep_where(picked(c.reshape(c.tensor(first + 2), {classes()}), labels_), counts_);
@@ -75,9 +77,7 @@ class ClassTargets {
     return c_.keep_where(weighted(broadcast(each, labels_.shape)), counts_);
   }
 
-  Proxy like_scores(const Proxy& rows) const {
-    return movedim(c_.reshape(rows, movedim(scores_, 1, -1).shape), -1, 1);
-  }
+  Proxy like_scores(const Proxy& rows) const { return channels_from_end(c_, rows, scores_.shape); }
 
  private:
   static Proxy whole(int64_t value) { return scalar(static_cast<double>(value), DType::i64); }
@@ -145,7 +145,7 @@ std::optional<Proxy> cross_entropy_gradient(Call& c, const Proxy& y, const Refer
   const ValueId dloss = c.value(targets.row_gradients());
   const ValueId labels = c.value(targets.labels());
   const Proxy dx = c.proxy(c.builder.apply(CrossEntropyGrad{}, {dloss, x, labels, normaliser}));
-  return movedim(c.reshape(dx, movedim(y, 1, -1).shape), -1, 1);
+  return channels_from_end(c, dx, y.shape);
 }
 
 Proxy with_an_axis(Call& c, const Proxy& x) {

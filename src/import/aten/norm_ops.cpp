@@ -1,7 +1,5 @@
 // Batch, instance, group and layer norms. Beside the mean, PyTorch saves the inverse deviation.
 
-#include <algorithm>
-
 #include "import/aten/layer_ops.hpp"
 #include "lockstep/core/error.hpp"
 
@@ -79,12 +77,7 @@ class GroupNormaliser {
   }
 
   Proxy restored(const Proxy& y) {
-    if (!has_channels_at_end_) {
-      return y;
-    }
-    Shape pixels = shape_;
-    std::rotate(pixels.begin() + 1, pixels.begin() + 2, pixels.end());
-    return movedim(c_.reshape(y, pixels), -1, 1);
+    return has_channels_at_end_ ? channels_from_end(c_, y, shape_) : y;
   }
 
   Proxy pixel_sums(const Proxy& x) {
@@ -150,8 +143,21 @@ std::optional<Proxy> unmerged_instances(const Call& c, const Proxy& x) {
 
 // ---- Batch norms
 
+// A volume becomes a matrix {pixels, C}: as feature maps it would be a View, which no fusion sees
+// through.
 Proxy batch_norm_input(Call& c, const Proxy& x) {
+  if (x.rank() > 4) {
+    return c.reshape(channels_to_end(c, x), {-1, x.shape[1]});
+  }
   return x.rank() == 2 ? x : as_feature_maps(c, x);
+}
+
+// Puts the channels of the op's first result back in their place.
+Results batch_norm_output(Call& c, Results results) {
+  if (c.wants(0) && c.shape().size() > 4) {
+    results[0] = channels_from_end(c, results[0], c.shape());
+  }
+  return results;
 }
 
 Proxy like_channels_of(Call& c, const Proxy& x, const Proxy& values) {
@@ -168,7 +174,7 @@ Results normalise_by_running(Call& c, double epsilon) {
   const Proxy shift = c.multiply(norm_vector(c, 3, channels, 0), factor);
   const Proxy offset = c.subtract(norm_vector(c, 2, channels, 0), shift);
   const Proxy scaled = c.multiply(x, like_channels_of(c, x, factor));
-  return c.add(scaled, like_channels_of(c, x, offset));
+  return batch_norm_output(c, c.add(scaled, like_channels_of(c, x, offset)));
 }
 
 // (input, weight, bias, ...). Returns the BatchNorm node.
@@ -183,7 +189,7 @@ Node add_batch_norm(Call& c, double epsilon) {
 Results batch_norm_results(Call& c, const Node& norm) {
   Results results = all_proxies(c, norm.outputs);
   results[2] = c.map(InverseSqrt{std::get<BatchNorm>(norm.op).epsilon}, results[2]);
-  return results;
+  return batch_norm_output(c, results);
 }
 
 // (input, weight, bias, training, momentum, eps)
@@ -269,22 +275,22 @@ Results normalise_batch_backward(Call& c) {
   const Proxy x = batch_norm_input(c, given);
   const Proxy dy = batch_norm_input(c, c.reshape(c.tensor(0), given.shape));
   if (!c.flag(7)) {
-    return running_norm_gradients(c, x, dy);
+    return batch_norm_output(c, running_norm_gradients(c, x, dy));
   }
   const Proxy mean = norm_vector(c, 5, channels, 0);
   const std::optional<Node> norm = produced_by<BatchNorm>(c, mean);
   if (norm && norm->inputs[0] == c.value(x)) {
     const std::vector<ValueId>& in = norm->inputs;
     const ValueId own_weight = weight.constant ? in[1] : c.value(weight);
-    return all_proxies(c, c.builder.add_node(BatchNormGrad{std::get<BatchNorm>(norm->op)},
-                                             {c.value(dy), in[0], own_weight, in[2],
-                                              norm->outputs[1], norm->outputs[2]}));
+    c.builder.add_node(BatchNormGrad{std::get<BatchNorm>(norm->op)},
+                       {c.value(dy), in[0], own_weight, in[2], norm->outputs[1], norm->outputs[2]});
+  } else {
+    // This variance includes the epsilon. Without a fused ReLU, the bias has no effect.
+    const Proxy inverse = norm_vector(c, 6, channels, 1);
+    const Proxy variance = c.divide(scalar(1), c.multiply(inverse, inverse));
+    c.apply(BatchNormGrad{{.epsilon = 0}}, {dy, x, weight, weight, mean, variance});
   }
-  // This variance includes the epsilon. Without a fused ReLU, the bias has no effect.
-  const Proxy inverse = norm_vector(c, 6, channels, 1);
-  const Proxy variance = c.divide(scalar(1), c.multiply(inverse, inverse));
-  c.apply(BatchNormGrad{{.epsilon = 0}}, {dy, x, weight, weight, mean, variance});
-  return all_proxies(c, c.builder.graph.nodes.back().outputs);
+  return batch_norm_output(c, all_proxies(c, c.builder.graph.nodes.back().outputs));
 }
 
 // ---- Layer norms
