@@ -33,6 +33,10 @@ Results share_of_batch(Call& c) {
   return c.divide(c.scale(sum, static_cast<double>(c.rows)), samples);
 }
 
+Results fraction_of_batch(Call& c) {
+  return c.divide(importing::scalar(static_cast<double>(c.rows)), c.apply(BatchValue{0}, {}));
+}
+
 // (condition, message)
 Results count_failures(Call& c) {
   if (!c.totals.assertions.contains(c.text(1))) {
@@ -51,6 +55,7 @@ Lowerings step_lowerings() {
   return {{"lockstep.uniform", draw_uniform},
           {"lockstep.dropout_mask", draw_dropout_mask},
           {"lockstep.batch_share", share_of_batch},
+          {"lockstep.grain_fraction", fraction_of_batch},
           {"_assert_async.msg", count_failures}};
 }
 
