@@ -39,16 +39,20 @@ def test_every_op_of_a_sound_device_matches_the_cpu(gpu, name, precision):
 
 
 @pytest.mark.parametrize(
-    ("name", "planted", "op"),
-    [("gpt", "attention_grad", "attention_grad"), ("gpt", "36x32x80", "matmul"), ("cnn", "wgrad", "conv_weight_grad")],
+    ("name", "planted", "op", "layer"),
+    [
+        ("gpt", "attention_grad", "attention_grad", "h.1.attn"),
+        ("gpt", "80x36x32", "matmul", "lm_head"),  # cuBLAS's sizes, with 77 tokens padded to 80
+        ("cnn", "wgrad", "conv_weight_grad", "conv2"),
+    ],
 )
-def test_the_first_wrong_op_is_named_with_its_plan(gpu, name, planted, op):
+def test_the_first_wrong_op_is_named_with_its_plan(gpu, name, planted, op, layer):
     env = {"CUDA_DOUBLE_BREAK": f"wrong:{planted}"}
     result = gpu("selftest", precision="bf16", json=True, expect=1, env=env, **MODELS[name])
     report = json.loads(result.stdout)
     bad = report["first_bad"]
     assert bad["op"] == op
-    assert planted in bad["plans"][0]["problem"]
+    assert bad["layer"] == layer
     assert f"The first is op {bad['index']}, {op} in layer {bad['layer']}" in result.stderr
     assert bad["plans"][0]["plan"] in result.stderr
 

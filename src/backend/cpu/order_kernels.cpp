@@ -12,9 +12,29 @@ namespace {
 template <class T>
 using Computed = std::conditional_t<std::is_same_v<T, float>, float, int64_t>;
 
+// The maximum or minimum of each contiguous line, which stays in a register.
+template <class T>
+void pick_from_rows(Combine how, const Shape& shape, const T* x, T* y, int32_t* places) {
+  const int64_t length = shape[1];
+  for (int64_t row = 0; row < shape[0]; ++row, x += length) {
+    T best = x[0];
+    int32_t best_place = 0;
+    for (int32_t place = 1; place < length; ++place) {
+      const bool wins = displaces(how, x[place], best);
+      best = wins ? x[place] : best;
+      best_place = wins ? place : best_place;
+    }
+    y[row] = best;
+    places[row] = best_place;
+  }
+}
+
 template <class T>
 void reduce_lines(Combine how, const Shape& shape, const T* x, T* y, int32_t* places) {
   const int64_t inner = shape[2];
+  if (inner == 1 && how != Combine::multiply) {
+    return pick_from_rows(how, shape, x, y, places);
+  }
   for (int64_t outer = 0; outer < shape[0]; ++outer, y += inner, places += inner) {
     std::copy_n(x, inner, y);
     std::fill_n(places, inner, 0);

@@ -87,6 +87,12 @@ struct SummedFactor {
   int input;
 };
 
+bool sums_columns(const Graph& graph, const Node& sum, ValueId factor) {
+  const Shape shape = graph.shape(factor);
+  return std::get<Sum>(sum.op).extents(graph.shape(sum.inputs[0])) ==
+         std::array<int64_t, 3>{1, shape[0], shape[1]};
+}
+
 // For each Sum down the columns of a factor, the later product that can run in the Sum's place.
 std::map<const Node*, SummedFactor> find_bias_gradients(const Graph& graph,
                                                         const Rewrite& rewrite) {
@@ -102,9 +108,7 @@ std::map<const Node*, SummedFactor> find_bias_gradients(const Graph& graph,
         continue;
       }
       const Node* sum = entry->second;
-      const Shape factor = graph.shape(node.inputs[input]);
-      const auto extents = std::get<Sum>(sum->op).extents(graph.shape(sum->inputs[0]));
-      if (extents == std::array<int64_t, 3>{1, factor[0], factor[1]} &&
+      if (sums_columns(graph, *sum, node.inputs[input]) &&
           is_ready_before(rewrite, node.inputs[1 - input], sum)) {
         found[sum] = {&node, input};
         sums.erase(entry);
@@ -113,6 +117,35 @@ std::map<const Node*, SummedFactor> find_bias_gradients(const Graph& graph,
     }
   }
   return found;
+}
+
+// PyTorch sums a bias's gradient after the product, which can then stay where it is.
+void fuse_later_bias_gradients(Graph& graph) {
+  const Rewrite rewrite(graph);
+  std::map<ValueId, std::pair<Node*, int>> factors;  // the last product that reads each, and where
+  std::vector<std::pair<Node*, Node*>> found;        // sums and their products
+  for (Node& node : graph.nodes) {
+    for (int input = 0; input < 2 && is_aligned_weight_gradient(graph, node); ++input) {
+      factors[before_reshapes(rewrite, node.inputs[input]).id] = {&node, input};
+    }
+    if (!is_one_of<Sum>(node.op) || graph.values[node.outputs[0]].dtype != DType::f32) {
+      continue;
+    }
+    const auto entry = factors.find(before_reshapes(rewrite, node.inputs[0]).id);
+    if (entry == factors.end()) {
+      continue;
+    }
+    const auto [product, input] = entry->second;
+    Fused& fused = std::get<MatMul>(product->op).fused;
+    if (fused == Fused::nothing && sums_columns(graph, node, product->inputs[input])) {
+      fused = input == 0 ? Fused::sums_of_a : Fused::sums_of_b;
+      found.emplace_back(&node, product);
+    }
+  }
+  for (const auto& [sum, product] : found) {
+    product->outputs.push_back(graph.add_value({{{graph.values[sum->outputs[0]].size()}}}));
+    replace_by_reshape(graph, *sum, product->outputs[1]);
+  }
 }
 
 }  // namespace
@@ -187,6 +220,7 @@ void fuse_matmul_bias_gradient(Graph& graph) {
       graph.nodes.push_back(std::move(node));
     }
   }
+  fuse_later_bias_gradients(graph);
 }
 
 }  // namespace lockstep::cuda

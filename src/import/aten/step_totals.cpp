@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "import/aten/picks.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/formats/encoding.hpp"
 
@@ -35,6 +36,8 @@ std::map<int64_t, Reference> shares_in(const AtenGraph& graph) {
 
 StepTotals reserve_step_totals(Net& net, const Description& description) {
   StepTotals totals;
+  totals.assertions[index_claim] = net.reserve_totals(1);
+  net.traits.assertions[totals.assertions[index_claim]] = index_claim;
   for (const AtenGraph& graph : description.graphs) {
     for (const auto& [name, value] : graph.metrics) {
       if (!totals.metrics.contains(name)) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "import/aten/layer_ops.hpp"
 #include "import/aten/term.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/half.hpp"
@@ -87,7 +88,8 @@ Results concatenated(Call& c) {
                            [&](const Proxy& x) { return x.size() == 0 || axis < x.rank(); })) {
     refuse("one of its tensors lacks axis {}", axis);
   }
-  return joined_as_stored(c, parts, axis);
+  const std::optional<Proxy> whole = rejoined(parts, axis);
+  return whole ? *whole : joined_as_stored(c, parts, axis);
 }
 
 // (self, split_sizes, dim)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .errors import ExportError
+from .index_rules import checked_one_hot
 from .origins import here
 from .snapshots import PythonState, WriteLog, preserved
 
@@ -129,6 +130,8 @@ class _Habits(TorchFunctionMode):
             args = (args[0], "cpu", *args[2:])
         elif func is F.batch_norm:
             func = _batch_norm
+        elif func is F.one_hot:
+            func = checked_one_hot
         elif func is F.embedding or func is F.embedding_bag:
             kwargs["sparse"] = False
         elif func is torch.rand:
