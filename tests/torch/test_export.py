@@ -214,6 +214,7 @@ def test_checks_become_assertions_and_a_prediction_needs_no_target(export):
     torch.testing.assert_close(got, {"logits": model.layer(batch["x"])[:, 0]})
 
 
+@pytest.mark.filterwarnings("ignore:the model couples")
 def test_values_that_are_only_logged_or_stored(export, capfd):
     def step(self, h, y):
         loss = h.mean() / y.max().item()

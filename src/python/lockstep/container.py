@@ -33,7 +33,7 @@ def as_real(value: Tensor) -> Tensor:
 
 def bytes_of(value: Tensor) -> memoryview:
     flat = as_real(value.detach()).cpu().resolve_neg().contiguous().reshape(-1)
-    return flat.view(torch.uint8).numpy().data
+    return memoryview(flat.view(torch.uint8).numpy())
 
 
 def checksum(value: Tensor) -> int:

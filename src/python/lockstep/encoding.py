@@ -30,8 +30,8 @@ def op_name(op: Any) -> str:
 
 def arguments_of(node: fx.Node) -> list[Any]:
     """All of the schema's arguments, in its order and with its defaults."""
-    schema: Any = node.target._schema  # type: ignore[union-attr]
-    rest = schema.arguments[len(node.args) :]
+    op: Any = node.target
+    rest = op._schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(one.name, one.default_value) for one in rest)]
 
 

@@ -32,7 +32,8 @@ def is_same(a: Any, b: Any) -> bool:
         is_alike = isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape
         return is_alike and bool(((a == b) | ((a != a) & (b != b))).all())
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
-        return np.shape(a) == np.shape(b) and np.asarray(a).tobytes() == np.asarray(b).tobytes()
+        x, y = np.asarray(a), np.asarray(b)
+        return bool(x.shape == y.shape and x.tobytes() == y.tobytes())
     return bool(a == b or (a != a and b != b))
 
 

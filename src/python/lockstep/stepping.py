@@ -92,7 +92,7 @@ class _Habits(TorchFunctionMode):
         super().__init__()
         self._stand_ins = stand_ins  # by the original's id(), which a list or a closure may hold
         self._held = {id(value) for value in held.values()}
-        self._last_uniform = None
+        self._last_uniform: Any = None
 
     def _replaced(self, value: Any) -> Any:
         if type(value) in (list, tuple):

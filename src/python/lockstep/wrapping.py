@@ -36,8 +36,8 @@ class Supervised(nn.Module):
     def __init__(self, model: nn.Module, loss: Loss) -> None:
         super().__init__()
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
-        vars(self).update({name: vars(model)[name] for name in shared})
-        vars(self).update(_wrapped=model, _loss=loss)
+        self.__dict__.update({name: vars(model)[name] for name in shared})
+        self.__dict__.update(_wrapped=model, _loss=loss)
 
     def train(self, mode: bool = True) -> "Supervised":
         self.training = mode
