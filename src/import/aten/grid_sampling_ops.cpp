@@ -158,7 +158,8 @@ class GridSampler {
     }
 
     const double first = mode_ == GridMode::cubic ? -1 : 0;
-    Proxy place = c_.add(whole, by_tap([&](int64_t tap) { return first + double(tap); }));
+    Proxy place =
+        c_.add(whole, by_tap([&](int64_t tap) { return first + static_cast<double>(tap); }));
     if (mode_ == GridMode::cubic) {
       place = padded({place, at.slope}, extent).place;
     }

@@ -184,7 +184,7 @@ Results embedding_rows(Call& c) {
 // into the parameter's AddGradient.
 Results embedding_gradient(Call& c) {
   const Shape table = c.shape();
-  if (table.size() != 2 || c.tensor(1).size() == 0) {
+  if (table.size() != 2 || element_count(table) == 0 || c.tensor(1).size() == 0) {
     return broadcast(scalar(0), table);
   }
   Proxy rows = c.proxy(c.index_value(narrow_index(c, c.tensor(1)), table[0]));
@@ -220,7 +220,7 @@ Results scatter_where_true(Call& c) {
   const Proxy mask = mask_of_rows(c, c.tensor(1), c.shape());
   const Proxy x = c.reshape(broadcast(c.operand(0), c.shape()), {mask.size(), -1});
   const Proxy source = c.reshape(c.operand(2), {c.tensor(2).size()});
-  const int64_t width = x.shape[1];
+  const int64_t width = std::max<int64_t>(x.shape[1], 1);
   const int64_t rows = source.size() / width;
   // Row 0 serves the false elements, so that only a source that is too short is out of range.
   const Proxy table = c.reshape(c.pad(sliced(source, 0, 0, rows * width), 0, width, 0, scalar(0)),

@@ -30,7 +30,8 @@ struct Resizing {
 
 Resizing resizing_of(const Proxy& given, const Shape& result, bool is_backward) {
   if (given.rank() < 3 || given.rank() > 5 || std::ssize(result) != given.rank() ||
-      given.size() == 0 || !std::equal(result.begin(), result.begin() + 2, given.shape.begin())) {
+      given.size() == 0 || element_count(result) == 0 ||
+      !std::equal(result.begin(), result.begin() + 2, given.shape.begin())) {
     refuse("it cannot resize {} to {}", shape_text(given.shape), shape_text(result));
   }
   return {given, is_backward ? result : given.shape, is_backward ? given.shape : result,

@@ -195,10 +195,11 @@ def _cdist_backward(dy: Tensor, a: Tensor, b: Tensor, p: float, distances: Tenso
     return _norm_gradient(dy, a.unsqueeze(-2) - b.unsqueeze(-3), p, distances).sum(-2)
 
 
-def _pairs_of(x: Tensor) -> tuple[Tensor, ...]:
+def _pairs_of(x: Tensor) -> tuple[Tensor, Tensor]:
     """The first and the second row of each pair, in pdist's order."""
     rows = torch.arange(len(x))
-    return torch.nonzero_static(rows[:, None] < rows, size=math.comb(len(x), 2)).unbind(1)
+    pairs = torch.nonzero_static(rows[:, None] < rows, size=math.comb(len(x), 2))
+    return pairs[:, 0], pairs[:, 1]
 
 
 @_rule(aten._pdist_forward.default)
