@@ -44,9 +44,12 @@ Proxy channels_to_end(Call& c, const Proxy& x) {
   return c.reshape(c.proxy(c.value(movedim(as_feature_maps(c, x), 1, -1))), pixels.shape);
 }
 
+// The result views a matrix {pixels, C}. Element-wise ops compute in the shape of what they view,
+// so a ReLU and its gradient then have their batch norm's shape, and can be fused with it.
 Proxy channels_from_end(Call& c, const Proxy& pixels, Shape shape) {
+  const Proxy matrix = c.proxy(c.value(c.reshape(pixels, {-1, shape[1]})));
   std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
-  return movedim(c.reshape(pixels, shape), -1, 1);
+  return movedim(c.reshape(matrix, shape), -1, 1);
 }
 
 Proxy regroup_pixels(Call& c, const Proxy& x, const Shape& shape) {
