@@ -24,7 +24,8 @@ struct LibraryHandle {
               const std::function<void()>& work) {
     require(!problems_seen.insert(problem).second || !is_capturing(stream),
             "{} meets {} for the first time during capture", name, problem);
-    return cudaSuccess == enqueue(stream, name, [bytes, work, is_dropped = is_planted("wrong", problem)] {
+    return cudaSuccess ==
+           enqueue(stream, name, [bytes, work, is_dropped = is_planted("wrong", problem)] {
              ++counters().library_calls;
              counters().bytes_on_device += bytes;
              if (!only_counts() && !is_dropped) {

@@ -1,6 +1,7 @@
 """Whole models, unchanged: PyTorch's gradients, one hash on any layout, and the CUDA double."""
 
 import gallery
+import h5py
 import lockstep
 import numpy as np
 import pytest
@@ -54,9 +55,10 @@ def check_loaded(model, data, folder):
             assert logged[name] == pytest.approx(value.item(), rel=1e-4), name
     rows = [value for value in output.values() if torch.is_tensor(value) and value.dim() > 0]
     if rows:
-        Lockstep()("predict", run, data=folder / "data.h5", out=folder / "predicted.npy")
+        Lockstep()("predict", run, data=folder / "data.h5", out=folder / "predicted.h5")
         expected = output.get("logits", rows[0]).detach().numpy()
-        got = np.load(folder / "predicted.npy").reshape(expected.shape)
+        with h5py.File(folder / "predicted.h5") as file:
+            got = file["output"][()].reshape(expected.shape)
         np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -45,7 +45,8 @@ Proxy counting_index(Call& c, int64_t count, int trailing_ones) {
 Picks trusted_picks(Call& c, const Shape& shape, const std::vector<Proxy>& indices) {
   Picks picks;
   picks.order = axes_from(0, static_cast<int>(shape.size()));
-  std::ranges::stable_partition(picks.order, [&](int axis) { return indices[axis].defined(); });
+  std::stable_partition(picks.order.begin(), picks.order.end(),
+                        [&](int axis) { return indices[axis].defined(); });
   Proxy folded = scalar(0, DType::i32);
   Proxy computed = folded;
   for (size_t axis = shape.size(); axis-- > 0;) {

@@ -153,7 +153,7 @@ class Capture:
 
 def refuse_unsupported_ops(traces: Sequence[Trace]) -> None:
     lines: dict[str, str] = {}
-    for trace in traces if SUPPORTED_OPS else ():
+    for trace in traces:
         for node in trace.module.graph.nodes:
             name = op_name(node.target)
             is_known = name in SUPPORTED_OPS or name.rpartition(".")[0] in SUPPORTED_OPS

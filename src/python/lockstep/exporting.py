@@ -31,7 +31,7 @@ _MAX_GRAIN = 2**20
 
 
 @contextmanager
-def _isolated() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Shuts out the caller's settings, and what PyTorch and the model print in each trial step."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -164,7 +164,7 @@ def export(
             f"{TESTED_TORCH}. Run lockstep.check() on this model",
             stacklevel=2,
         )
-    with _isolated():
+    with isolated():
         module, fields = wrapped(model, batch, loss, targets)
         example = Example(module, _state_on_cpu(module), fields)
         messages = _check_batch_norms(module)

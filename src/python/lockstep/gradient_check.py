@@ -17,9 +17,9 @@ from .capturing import Capture
 from .checkpoint import group_of, open_checkpoint
 from .container import as_real
 from .examples import Example, in_mode
-from .exporting import _isolated, export
+from .exporting import isolated, export
 from .packing import pack
-from .randomness import drawing
+from .self_check import same_draws
 from .snapshots import preserved
 from .stepping import Batch, labelled_outputs, plain_kernels, state_of
 from .training import PathLike, TrainError, find_program, train
@@ -105,7 +105,7 @@ def check(
             raise TrainError("the step overflowed in fp16; give a lower loss_scale, or use bf16")
         got = _read_gradients(out)
 
-    with _isolated():
+    with isolated():
         draws = _draws_of(module, fields, description, options.get("seed") or 0)
         eager_step = partial(_eager_step, module, fields, draws)
         eager_loss, expected = eager_step(None)
@@ -133,12 +133,14 @@ def _draws_of(
 ) -> Callable[[], AbstractContextManager[None]]:
     """Makes a context in which PyTorch draws the binary's numbers."""
     ops = {node["op"] for graph in description["graphs"] for node in graph["nodes"]}
-    if not any(op.startswith(("lockstep.uniform", "lockstep.dropout_mask")) for op in ops):
+    may_draw = ("lockstep.uniform", "lockstep.dropout_mask", "lockstep.attention")
+    if not any(op.startswith(may_draw) for op in ops):
         return nullcontext
     # Only traces tell which axis of each draw is the samples'.
     state = {name: value.detach().cpu() for name, value in state_of(model).items()}
     capture = Capture(Example(model, state, batch), description["grain"], training=True)
-    return partial(drawing, capture.small_traces["train"][0], seed)
+    rows = len(next(iter(batch.values())))
+    return partial(same_draws, capture.small_traces["train"][0], seed, rows)
 
 
 @contextmanager

@@ -19,12 +19,15 @@ from .stepping import Batch, Results, plain_kernels, run_step
 
 
 @contextmanager
-def same_draws(trace: Trace) -> Iterator[None]:
+def same_draws(trace: Trace, seed: int = 0, rows: int | None = None) -> Iterator[None]:
     """Goes around an eager step, which then draws as the prepared trace does, in attention too."""
     op = torch.ops.lockstep.attention.default
     calls = trace.module.graph.find_nodes(op="call_function", target=op)
     has_dropout = any(by_name(op, node.args, node.kwargs)["dropout_p"] for node in calls)
-    with drawing(trace), tracing_context(trace.rows) if has_dropout else nullcontext():
+    with (
+        drawing(trace, seed),
+        tracing_context(rows or trace.rows) if has_dropout else nullcontext(),
+    ):
         yield
 
 
