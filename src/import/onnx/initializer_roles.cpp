@@ -1,4 +1,4 @@
-// ONNX calls parameters, buffers and constants alike initializers. scripts/lockstep_onnx.py says
+// ONNX calls parameters, buffers and constants alike initializers. lockstep_onnx.export() says
 // which is which; PyTorch's default exporter says part of it; in other files their use decides.
 
 #include "import/onnx/initializer_roles.hpp"

@@ -17,7 +17,7 @@ from .capturing import Capture
 from .checkpoint import group_of, open_checkpoint
 from .container import as_real
 from .examples import Example, in_mode
-from .exporting import isolated, export
+from .exporting import export, isolated
 from .packing import pack
 from .self_check import same_draws
 from .snapshots import preserved
