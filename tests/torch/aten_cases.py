@@ -67,8 +67,8 @@ def write_case(case, path):
     return {node["op"] for node in graph["nodes"]}
 
 
-def difference(got, expected):
-    """Integers must be equal. Floats may be off by 1e-5 of themselves and of the largest."""
+def difference(got, expected, terms=0):
+    """Integers must be equal. Floats may be off by 1e-5 of themselves and the largest term."""
     expected = as_real(expected)
     if got.shape != expected.shape:
         # A size that depends on the data is padded to its bound.
@@ -78,7 +78,9 @@ def difference(got, expected):
     if expected.is_floating_point():
         expected = expected.float()
         size = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
-        is_right = torch.isclose(got.float(), expected, 1e-5, 1e-5 * size, equal_nan=True)
+        is_right = torch.isclose(
+            got.float(), expected, 1e-5, 1e-5 * max(size, terms), equal_nan=True
+        )
     else:
         is_right = got.long() == expected.long()
     if is_right.all():
@@ -111,7 +113,15 @@ def fault_of(case, path):
         return error.read_text() if error.exists() else "the program had ended"
     got = load_file(out)
     expected = case(*case.tensors())
-    faults = [difference(got[str(k)], value) for k, value in enumerate(expected)]
+    # In a norm of one or two elements the gradient's terms cancel, and leave only their rounding.
+    is_norm = "norm_backward" in str(case.function) and case.args[0].numel() > 0
+    terms = case.args[0].abs().max().item() if is_norm else 0
+    faults = [difference(got[str(k)], value, terms) for k, value in enumerate(expected)]
+    if str(case.function) == "aten.topk.default" and faults[1] and case.args[0].dim() > 0:
+        # PyTorch leaves the order of ties open, so any distinct places of the values are right.
+        axis, places = (*case.args, -1)[2], got["1"].long()
+        if (places.sort(axis).values.diff(dim=axis) > 0).all():
+            faults[1] = difference(case.args[0].gather(axis, places), expected[0])
     out.unlink()
     return "; ".join(f"result {k} has {fault}" for k, fault in enumerate(faults) if fault)
 

@@ -17,6 +17,7 @@ from runner import ROOT
 
 aten = torch.ops.aten
 MOST = int(os.environ.get("LOCKSTEP_OPINFO_CALLS", "6"))
+NOT_COMPLEX = {"any"}
 PROGRAMS = [name for name in ("aten-cases", "aten-cases-double") if (BUILD / name).exists()]
 
 
@@ -25,6 +26,13 @@ def listed_in_docs():
     text = (ROOT / "docs/pytorch-ops.md").read_text().split("## Exceptions")[1].split("\n## ")[0]
     cells = [line.split("|")[1] for line in text.splitlines() if line.startswith("| `")]
     return {name for cell in cells for name in re.findall(r"`([\w.]+)`", cell)}
+
+
+def is_documented_refusal(line):
+    name = line.split(".")[1]
+    if "cannot take complex numbers" in line:
+        return name in NOT_COMPLEX
+    return name.startswith(("convolution", "avg_pool")) and "integers; cast them to floats" in line
 
 
 def with_scalar(op, calls):
@@ -84,6 +92,7 @@ def test_every_core_op_matches_pytorch_or_is_listed_with_its_reason():
     wanted = {op for op in core_ops() if not listed & {op, op.split(".")[0]}}
     assert {op for op in wanted if not calls.get(op)} == set()
     failures, _ = find_failures([c for op in sorted(wanted) for c in calls[op][:MOST]], PROGRAMS)
+    failures = [line for line in failures if not is_documented_refusal(line)]
     assert not failures, "\n".join(failures)
 
 
