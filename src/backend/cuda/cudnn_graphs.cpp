@@ -99,20 +99,28 @@ class CudnnGraph : public fe::graph::Graph {
     }
     require_good(listed, "listing the engines for " + problem);
     for (int64_t index = 0; index < get_execution_plan_count(); ++index) {
-      const std::vector<fe::NumericalNote_t>& notes = plans.numeric_notes.at(index);
-      if (std::ranges::find_first_of(notes, barred) == notes.end() &&
-          supported(build_plan_at_index(index))) {
+      if (!is_barred(index) && supported(build_plan_at_index(index))) {
         return index;
       }
     }
     return {};
   }
 
-  std::vector<fe::NumericalNote_t> barred = {fe::NumericalNote_t::NONDETERMINISTIC,
-                                             fe::NumericalNote_t::REDUCED_PRECISION_REDUCTION,
-                                             fe::NumericalNote_t::DOWN_CONVERT_INPUTS};
+  // FFT and Winograd engines are less exact than a direct sum, and spread a NaN beyond its window.
+  std::vector<fe::NumericalNote_t> barred = {
+      fe::NumericalNote_t::NONDETERMINISTIC, fe::NumericalNote_t::REDUCED_PRECISION_REDUCTION,
+      fe::NumericalNote_t::DOWN_CONVERT_INPUTS, fe::NumericalNote_t::FFT,
+      fe::NumericalNote_t::WINOGRAD};
 
  private:
+  // An engine that calls cuBLASLt hides its algorithm, which could have the split-K fault.
+  bool is_barred(int64_t index) const {
+    const std::vector<fe::NumericalNote_t>& notes = plans.numeric_notes.at(index);
+    return std::ranges::find_first_of(notes, barred) != notes.end() ||
+           std::ranges::count(plans.behavior_notes.at(index),
+                              fe::BehaviorNote_t::CUBLASLT_DEPENDENCY) > 0;
+  }
+
   static GraphTensor describe(const GraphTensor& tensor, int role, const CudnnTensor& layout) {
     tensor->set_uid(role + 1).set_data_type(frontend_type(layout.dtype));
     tensor->set_dim({layout.shape.begin(), layout.shape.end()});
