@@ -153,6 +153,8 @@ class CudaDevice : public Device {
   // The update that follows refreshes the copies of the weights.
   void assign(const GrainJob& job, std::span<const Value> tensors) override {
     auto& program = static_cast<CudaProgram&>(*job.program);
+    copy_marked_weights();
+    main_.record(begun_);  // the worker must not overwrite the weights before they are copied
     const Worker& worker = start(program, *job.grain, 0);
     program.replay(worker, constants_.stats);
     program.assign_outputs(worker, tensors);
@@ -162,12 +164,7 @@ class CudaDevice : public Device {
 
   void update(const Update& update) override {
     const ProfiledRange range("update");
-    if (mark_ == Mark::pending) {
-      const Array<float> copy = old_weights();
-      CUDA_CALL(cudaMemcpyAsync, copy.data, state_->parameters(), copy.bytes,
-                cudaMemcpyDeviceToDevice, main_);
-      mark_ = Mark::copied;
-    }
+    copy_marked_weights();
     state_->update(update, accumulator_->gradient(), accumulator_->totals());
   }
 
@@ -224,7 +221,7 @@ class CudaDevice : public Device {
   }
 
  private:
-  // Whether update() has yet to copy the marked weights to old_weights(), or has done so.
+  // Whether the marked weights have yet to be copied to old_weights(), or have been.
   enum class Mark { none, pending, copied };
 
   Array<float> flat(float* data) const { return array_of(data, spec_.parameter_floats); }
@@ -233,6 +230,15 @@ class CudaDevice : public Device {
   // borrow their memory.
   Array<float> old_weights() const {
     return flat(reinterpret_cast<float*>(accumulator_->quanta()));
+  }
+
+  void copy_marked_weights() {
+    if (mark_ == Mark::pending) {
+      const Array<float> copy = old_weights();
+      CUDA_CALL(cudaMemcpyAsync, copy.data, state_->parameters(), copy.bytes,
+                cudaMemcpyDeviceToDevice, main_);
+      mark_ = Mark::copied;
+    }
   }
 
   std::vector<ParameterStatistics> measure(Array<float> before,

@@ -141,6 +141,22 @@ BOOST_AUTO_TEST_CASE(an_update_is_measured_as_on_the_cpu) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(what_a_step_writes_to_a_parameter_counts_as_a_change) {
+  const MeasuredModel model(std::vector(1, std::vector<float>{-3, 4}));
+  const std::vector<ParameterStatistics> got = compare(model, [](Device& device) {
+    Graph graph;
+    graph.outputs = {graph.apply(Elementwise{Copy{}}, {graph.add_input({2}, DType::f32)}, "")};
+    const std::unique_ptr<Program> program = device.compile(graph);
+    Grain zeros;
+    zeros.inputs.push_back(Tensor::zeros(DType::f32, {2}));
+    const Value parameter = {{{2}}, Region::parameters, 0};
+    device.assign({program.get(), &zeros}, {&parameter, 1});
+    device.update({{{PlainSgd{0}}}});
+  });
+  BOOST_CHECK_EQUAL(got[0].squares_before, 25);
+  BOOST_CHECK_EQUAL(got[0].squared_change, 25);
+}
+
 BOOST_AUTO_TEST_CASE(a_skipped_update_changes_nothing_and_keeps_its_ties) {
   for (uint64_t seed = 0; seed < 4; ++seed) {
     for (const ParameterStatistics& statistics : compare(seeded_model(seed), [](Device&) {})) {
