@@ -11,7 +11,7 @@ import lockstep
 import numpy as np
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests/fixtures/captured"
-# Between them: scatters, complex numbers, convolutions, valid targets, and buffers that are written.
+# Between them: scatters, complex numbers, convolutions, valid targets, and written buffers.
 NAMES = ("graph_attention", "denoiser", "detector", "quantiser")
 ROWS = 7
 

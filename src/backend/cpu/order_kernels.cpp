@@ -66,12 +66,7 @@ void scan_lines(Combine how, const Shape& shape, const T* x, T* y, std::byte* sc
   }
 }
 
-struct KeyAndPlace {
-  uint64_t key;
-  int32_t place;
-
-  auto operator<=>(const KeyAndPlace&) const = default;
-};
+using KeyAndPlace = std::pair<uint64_t, int32_t>;
 
 template <class T>
 void sort_row(const Sort& op, const T* x, std::span<KeyAndPlace> keys, T* y, int32_t* places) {
@@ -80,8 +75,8 @@ void sort_row(const Sort& op, const T* x, std::span<KeyAndPlace> keys, T* y, int
   }
   std::ranges::sort(keys);
   for (size_t i = 0; i < keys.size(); ++i) {
-    places[i] = keys[i].place;
-    y[i] = x[keys[i].place];
+    places[i] = keys[i].second;
+    y[i] = x[keys[i].second];
   }
 }
 

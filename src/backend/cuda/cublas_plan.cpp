@@ -190,7 +190,11 @@ std::vector<cublasLtMatmulHeuristicResult_t> candidates(cublasLtHandle_t handle,
   const cublasStatus_t status = LIBRARY_FUNCTION(cublasLtMatmulAlgoGetHeuristic)(
       handle, descriptors.operation, descriptors.b, descriptors.a, descriptors.result,
       descriptors.result, preference, max_candidates, found.data(), &count);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
+  // Some releases call a problem invalid when it is only its epilogue that they cannot serve, as
+  // with a bias beside a weight of one row.
+  const bool has_epilogue = cublas_epilogue(problem).code != CUBLASLT_EPILOGUE_DEFAULT;
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED ||
+      (has_epilogue && status == CUBLAS_STATUS_INVALID_VALUE)) {
     return {};
   }
   check(status, ("cublasLtMatmulAlgoGetHeuristic for " + problem.text()).c_str());

@@ -11,6 +11,10 @@ namespace lockstep::cuda {
 
 template <>
 Kernel make_kernel(const MatMul& op, Setup& setup);
+template <>
+Kernel make_kernel(const Elementwise& op, Setup& setup);
+template <>
+Kernel make_kernel(const Sum& op, Setup& setup);
 
 namespace {
 

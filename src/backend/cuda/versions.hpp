@@ -14,6 +14,7 @@ struct Release {
   int minor = 0;
   int patch = 0;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the comparison with 0.
   auto operator<=>(const Release&) const = default;
   std::string text() const;
 };

@@ -208,11 +208,11 @@ void add_antialiased_taps(std::vector<ResizeTap>& taps, const ResizeFilter& filt
   const float centre = step * (static_cast<float>(to) + 0.5F);
   const float stretch = std::max(step, 1.0F);
   const float reach = stretch * static_cast<float>(filter.radius);
-  const int64_t end = std::min(static_cast<int64_t>(centre + reach + 0.5F), extent);
+  const auto nearest = [](float place) { return static_cast<int64_t>(std::floor(place + 0.5F)); };
+  const int64_t end = std::min(nearest(centre + reach), extent);
   const size_t first_tap = taps.size();
   float total = 0;
-  for (int64_t from = std::max<int64_t>(static_cast<int64_t>(centre - reach + 0.5F), 0); from < end;
-       ++from) {
+  for (int64_t from = std::max<int64_t>(nearest(centre - reach), 0); from < end; ++from) {
     const float distance = std::abs(static_cast<float>(from) + 0.5F - centre) / stretch;
     if (distance < static_cast<float>(filter.radius)) {
       taps.push_back({to, from, filter.weight(distance)});

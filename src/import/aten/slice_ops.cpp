@@ -81,7 +81,7 @@ Proxy overwritten(Call& c, const Proxy& x, const Proxy& source, const Proxy& pla
   if (place.size() == 0) {
     return x;
   }
-  const Proxy part = c.reshape(source, place.shape);
+  Proxy part = c.reshape(source, place.shape);
   if (place.size() == x.size() && is_row_major(place)) {
     return part;
   }

@@ -145,7 +145,7 @@ Results windows_of(Call& c) {
 
 // (self, diagonal). The mask depends on column - row alone, so it is a view of a single row.
 Proxy triangle(Call& c, bool is_upper) {
-  const Term x = operand(c, 0);
+  Term x = operand(c, 0);
   const int64_t rows = x.extent(-2);
   const int64_t columns = x.extent(-1);
   if (x.size() == 0) {
