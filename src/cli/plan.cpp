@@ -114,9 +114,8 @@ class ScalingPlan {
     const std::string costs = fmt::format(
         "grain {} leaves {} idle and spends {:.1f}% of a step on adding gradients", planned_.grain,
         counted(planned_.idle_workers, on_cpu_ ? "worker" : "GPU"), 100 * planned_.pass_share);
-    const std::string more_samples = planned_.batch < planned_.ranks * cluster_.workers
-                                         ? "; only a larger --batch gives work to all"
-                                         : "";
+    const std::string more_samples =
+        planned_.batch < planned_.ranks ? "; only a larger --batch gives work to all" : "";
     if (at_best_grain_.grain == planned_.grain) {
       return costs + ", and no other is 3% faster" + more_samples;
     }
@@ -182,6 +181,7 @@ Json plan_json(const PlanReport& report) {
                {"micro_batch", report.split.micro_batch},
                {"accumulate", report.split.accumulate},
                {"idle_workers", report.split.idle_workers},
+               {"grains_at_once", report.split.grains_at_once},
                {"steps_per_epoch", report.batches.steps_per_epoch()},
                {"total_steps", report.batches.total_steps()},
                {"base_lr", report.lr.base()},
@@ -203,10 +203,10 @@ void print_costs(const PlanReport& report) {
   const RankMemory& memory = report.memory;
   print_field(stdout, "memory",
               fmt::format("about {} a CPU rank: {} of state, {} for saving, {} for monitoring, "
-                          "{} for each busy worker",
+                          "{} for each running grain",
                           bytes_text(report.rank_bytes()), bytes_text(memory.state + memory.packed),
                           bytes_text(memory.snapshot), bytes_text(memory.monitor),
-                          bytes_text(memory.worker)));
+                          bytes_text(memory.team)));
   const int64_t pass_bytes = model.spec().parameter_floats * pass_bytes_per_float;
   const double flops = count_flops(model.graph(report.plan->largest_grain(), Mode::train));
   print_field(

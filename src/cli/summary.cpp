@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/models/registry.hpp"
@@ -27,6 +28,12 @@ std::string layout_text(const Layout& layout, const Split& split) {
       "{} x {}; {}{} a rank, as micro-batch {} x accumulate {}", counted(layout.ranks, "rank"),
       counted(split.workers / layout.ranks, "worker"), even ? "" : "up to ",
       counted(split.grains_per_rank, "grain"), split.micro_batch, split.accumulate);
+  if (const int64_t teams = split.grains_at_once; teams < layout.threads) {
+    const int64_t least = layout.threads / teams;
+    text += fmt::format("; {} at once, on {}{} threads{}", counted(teams, "grain"), least,
+                        layout.threads % teams == 0 ? "" : fmt::format(" or {}", least + 1),
+                        teams > 1 ? " each" : "");
+  }
   if (split.idle_workers > 0) {
     text += fmt::format("; {} of {} idle", split.idle_workers, counted(split.workers, "worker"));
   }
@@ -113,18 +120,21 @@ void print_field(std::FILE* stream, const std::string& label, const std::string&
   std::fputs(fmt::format("{:<11} {}\n", label, text).c_str(), stream);
 }
 
-Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_flight) {
+Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_flight,
+               bool is_gpu) {
   const int64_t grains = batches.grains_in(0);
   const int64_t share = ceil_div(grains, layout.ranks);
   const int64_t in_flight = grains_in_flight > 0 ? std::min(grains_in_flight, share) : share;
   const int64_t workers = layout.ranks * layout.threads;
-  const int64_t busy = std::min(grains, layout.ranks * std::min(layout.threads, in_flight));
+  const int64_t busy = is_gpu ? std::min(grains, layout.ranks * in_flight)
+                              : std::min(grains, layout.ranks) * layout.threads;
   return {.grains = grains,
           .grains_per_rank = share,
           .micro_batch = std::min(in_flight * batches.grain(), batches.samples_in(0)),
           .accumulate = ceil_div(share, in_flight),
           .workers = workers,
-          .idle_workers = workers - busy};
+          .idle_workers = workers - busy,
+          .grains_at_once = is_gpu ? layout.threads : cpu_teams(layout.threads, in_flight)};
 }
 
 std::string model_text(const Recipe& recipe, const Model& model) {
@@ -173,7 +183,8 @@ void print_start(std::FILE* stream, Session& session) {
   print_field(stream, "model", model_text(plan.recipe, plan.model));
   std::ranges::for_each(plan.model.traits().warnings, print_warning);
   print_derived(stream, plan.recipe, plan.batches, plan.lr, layout,
-                split_of(plan.batches, layout, in_flight), plan.data->info().unit);
+                split_of(plan.batches, layout, in_flight, session.hardware().is_gpu),
+                plan.data->info().unit);
   print_hardware(stream, session.hardware());
 }
 

@@ -20,9 +20,12 @@ struct Split {
   int64_t accumulate = 0;
   int64_t workers = 0;
   int64_t idle_workers = 0;
+  int64_t grains_at_once = 0;
 };
 
-Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_flight);
+// A CPU's workers are threads, which can share a grain. A GPU's are streams, which cannot.
+Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_flight,
+               bool is_gpu = false);
 
 std::string model_text(const Recipe& recipe, const Model& model);
 // What an evaluation of this model counts: "sample" or "token".

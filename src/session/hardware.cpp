@@ -160,7 +160,8 @@ int64_t default_cpu_grains_in_flight(int64_t threads) {
 int64_t RankMemory::total(int64_t threads, int64_t grains_in_flight) const {
   // One micro-batch runs while the next is read.
   return process + state + packed + snapshot + monitor +
-         std::min(threads, grains_in_flight) * worker + 2 * grains_in_flight * grain;
+         cpu_teams(threads, grains_in_flight) * team + threads * thread +
+         2 * grains_in_flight * grain;
 }
 
 RankMemory rank_memory(const TrainingPlan& plan, bool has_monitor) {
@@ -172,7 +173,8 @@ RankMemory rank_memory(const TrainingPlan& plan, bool has_monitor) {
           .packed = footprint.packed_bytes,
           .snapshot = 2 * checkpoint_bytes(plan),
           .monitor = has_monitor ? parameter_bytes : 0,
-          .worker = footprint.worker_bytes,
+          .team = footprint.team_bytes,
+          .thread = footprint.thread_bytes,
           .grain = footprint.input_bytes};
 }
 

@@ -1,4 +1,5 @@
 #include "lockstep/session/scaling.hpp"
+#include "lockstep/backend/cpu/cpu.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -70,7 +71,7 @@ ScalingModel::ScalingModel(Workload workload, const Cluster& cluster)
   // The rest of the measured step is the samples' work. If next to nothing is left, the model's
   // state must fit in a cache, where the update and the passes are faster.
   const double alone = double(workload_.batch) / cluster.throughput;
-  const auto own_rounds = double(rounds(1, workload_.batch, workload_.grain));
+  const double own_rounds = rounds(1, workload_.batch, workload_.grain);
   const double fit = std::min(1.0, 0.9 * alone / (update_seconds_ + own_rounds * pass_seconds_));
   update_seconds_ *= fit;
   pass_seconds_ *= fit;
@@ -78,16 +79,22 @@ ScalingModel::ScalingModel(Workload workload, const Cluster& cluster)
       ((alone - update_seconds_) / own_rounds - pass_seconds_) / double(workload_.grain);
 }
 
-int64_t ScalingModel::rounds(int64_t ranks, int64_t batch, int64_t grain) const {
-  return ceil_div(ceil_div(batch, grain), ranks * cluster_.workers);
+// A round on a team counts for less than one, by Amdahl's law.
+double ScalingModel::rounds(int64_t ranks, int64_t batch, int64_t grain) const {
+  constexpr double serial_share = 0.1;
+  const int64_t grains = ceil_div(ceil_div(batch, grain), ranks);
+  const int64_t teams = cpu_teams(cluster_.workers, grains);
+  const int64_t team_size = cluster_.workers / teams;
+  return double(ceil_div(grains, teams)) * (serial_share + (1 - serial_share) / double(team_size));
 }
 
 StepEstimate ScalingModel::step(int64_t ranks, int64_t batch, int64_t grain) const {
-  const auto own_rounds = double(rounds(ranks, batch, grain));
+  const double own_rounds = rounds(ranks, batch, grain);
   const double round_seconds = pass_seconds_ + sample_seconds_ * double(grain);
   StepEstimate step = {.ranks = ranks, .batch = batch, .grain = grain};
-  step.idle_workers = std::max<int64_t>(ranks * cluster_.workers - ceil_div(batch, grain), 0);
-  step.exposed_seconds = ranks > 1 ? exposed_seconds(ranks, round_seconds) : 0;
+  step.idle_workers = std::max<int64_t>(ranks - ceil_div(batch, grain), 0) * cluster_.workers;
+  step.exposed_seconds =
+      ranks > 1 ? exposed_seconds(ranks, std::min(own_rounds, 1.0) * round_seconds) : 0;
   step.seconds = own_rounds * round_seconds + step.exposed_seconds + update_seconds_;
   step.pass_share = own_rounds * pass_seconds_ / step.seconds;
   step.efficiency = step.samples_per_second() / (double(ranks) * cluster_.throughput);

@@ -49,7 +49,8 @@ struct RankMemory {
   int64_t packed = 0;    // copies of the weights in the kernels' layouts
   int64_t snapshot = 0;  // the copy that a checkpoint is written from, and the file's image
   int64_t monitor = 0;   // the weights before the update
-  int64_t worker = 0;    // the arena and the scratch of each busy worker
+  int64_t team = 0;      // the arena and the scratch of each grain that is running
+  int64_t thread = 0;    // each thread's own scratch
   int64_t grain = 0;     // the samples of each grain that is held
 
   int64_t total(int64_t threads, int64_t grains_in_flight) const;

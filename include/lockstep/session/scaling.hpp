@@ -66,7 +66,7 @@ class ScalingModel {
   StepEstimate step_at_best_grain(int64_t ranks) const;
 
  private:
-  int64_t rounds(int64_t ranks, int64_t batch, int64_t grain) const;
+  double rounds(int64_t ranks, int64_t batch, int64_t grain) const;
   double exposed_seconds(int64_t ranks, double round_seconds) const;
   double complete_at(Range bucket) const;
 

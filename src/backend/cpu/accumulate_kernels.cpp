@@ -43,25 +43,28 @@ Kernel add_product_in_bands(const AddGradient& op, const Operand& a, const Opera
   // Each band reads all of b, so it is no smaller than b. 48 rows are whole tiles and cache lines.
   const int64_t wanted = round_up(std::max(2 * Accumulator::chunk_floats / n, k), 48);
   const int64_t band = m < 2 * wanted ? m : wanted;
-  const int64_t panel_floats = band < m ? round_up(packed_floats(k, n), 16) : 0;
   const auto run = [=, &a, &b](const Context& ctx) {
-    auto* scratch = reinterpret_cast<float*>(ctx.scratch);
-    float* panels = scratch + multiply_scratch_floats;
-    float* gradient = panels + panel_floats;
-    const Matrix left = {ctx.at(a), 1, m};
     const Matrix right = {ctx.at(b), n};
-    if (band == m) {
-      multiply({m, n, k, gradient, n}, left, right, scratch);
-      return ctx.accumulator->add_gradient(op, gradient, m * n);
+    const int64_t pieces = ctx.pieces_for(product_cost(m * n * k));
+    const int64_t rows = std::min(band, round_up(ceil_div(m, pieces), 48));
+    const auto add_bands = [&](auto factor) {
+      ctx.share(ceil_div(m, rows), product_cost(rows * n * k), [&](Piece piece) {
+        auto* scratch = reinterpret_cast<float*>(piece.scratch);
+        float* gradient = scratch + multiply_scratch_floats;
+        for (int64_t row = piece.first * rows; row < std::min(m, piece.end * rows); row += rows) {
+          const int64_t count = std::min(rows, m - row);
+          multiply({count, n, k, gradient, n}, {ctx.at(a) + row, 1, m}, factor, scratch);
+          ctx.accumulator->add_gradient({op.parameter, op.offset + row * n}, gradient, count * n);
+        }
+      });
+    };
+    if (rows == m) {
+      return add_bands(right);
     }
-    const Panels packed = pack_panels(right, k, n, panels);
-    for (int64_t row = 0; row < m; row += band) {
-      const int64_t rows = std::min(band, m - row);
-      multiply({rows, n, k, gradient, n}, left.from(row, 0), packed, scratch);
-      ctx.accumulator->add_gradient({op.parameter, op.offset + row * n}, gradient, rows * n);
-    }
+    add_bands(pack_panels(ctx, right, k, n, reinterpret_cast<float*>(ctx.scratch)));
   };
-  return {run, (multiply_scratch_floats + panel_floats + band * n) * byte_size(DType::f32)};
+  return {run, packed_floats(k, n) * byte_size(DType::f32),
+          multiply_scratch_bytes + band * n * byte_size(DType::f32)};
 }
 
 }  // namespace
@@ -74,7 +77,10 @@ Kernel make_kernel(const AddGradient& op, const Instruction& instruction) {
                        : add_product_in_bands(op, in[0], in[1]);
   }
   return {[&op, &gradient = in[0]](const Context& ctx) {
-    ctx.accumulator->add_gradient(op, ctx.at(gradient), gradient.size());
+    ctx.share(gradient.size(), 3, [&](Piece piece) {
+      ctx.accumulator->add_gradient({op.parameter, op.offset + piece.first},
+                                    ctx.at(gradient) + piece.first, piece.count());
+    });
   }};
 }
 

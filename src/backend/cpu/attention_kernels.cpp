@@ -19,7 +19,7 @@ constexpr int64_t long_context = 256;
 
 // Queries at a time: a multiple of any vector. Short blocks skip more of the causal half.
 int64_t block_for(int64_t queries, int64_t keys) {
-  const int64_t limit = keys < long_context ? round_up(2 * simd_lanes(), 16) : 64;
+  const int64_t limit = keys < long_context ? 32 : 64;
   return std::min(round_up(queries, 16), limit);
 }
 
@@ -61,6 +61,8 @@ struct AttentionSizes {
                        : all + sample * keys * key_stride + head / op.group * depth;
   }
 
+  int64_t head_cost() const { return queries * keys * (product_cost(depth) + 2); }
+
   int64_t scratch_bytes() const {
     const int64_t floats = (2 * keys + depth + 3) * block + packed_floats(keys + block, depth) +
                            2 * keys * round_up(depth, 16) +
@@ -79,7 +81,7 @@ struct QueryBlock {
 class AttentionHead {
  public:
   AttentionHead(const AttentionSizes& sizes, const Context& ctx, std::span<const Operand> in,
-                int64_t sample, int64_t head)
+                int64_t sample, int64_t head, std::byte* scratch)
       : s_(sizes),
         head_(head),
         dropout_{s_.op.dropout_key, s_.op.dropout, static_cast<uint64_t>(ctx.constants->step),
@@ -87,7 +89,7 @@ class AttentionHead {
         q_{s_.head_of(0, ctx, in, sample, head), s_.stride},
         k_{s_.head_of(1, ctx, in, sample, head), s_.key_stride},
         v_{s_.head_of(2, ctx, in, sample, head), s_.key_stride},
-        weights_(reinterpret_cast<float*>(ctx.scratch)),
+        weights_(reinterpret_cast<float*>(scratch)),
         dweights_(weights_ + s_.keys * s_.block),
         transposed_(dweights_ + s_.keys * s_.block),
         per_query_(transposed_ + s_.depth * s_.block),
@@ -234,7 +236,7 @@ class AttentionHead {
         }
         V sum = {};
         for (int64_t at = query; at < end; at += stride) {
-          const V powers = softmax_exp(load<V>(scores + at) - best);
+          const V powers = weight_exp(load<V>(scores + at) - best);
           store(scores + at, powers);
           sum += powers;
         }
@@ -272,7 +274,7 @@ class AttentionHead {
         const V inverse = queries.of(inverse_sums);
         const V mean = queries.of(expected);
         for (int64_t at = queries.first; at < block.keys * stride; at += stride) {
-          const V weight = softmax_exp(load<V>(weights + at) - best) * inverse;
+          const V weight = weight_exp(load<V>(weights + at) - best) * inverse;
           store(weights + at, weight);
           store(dweights + at, weight * scale * (load<V>(dweights + at) - mean));
         }
@@ -305,15 +307,17 @@ template <>
 Kernel make_kernel(const Attention& op, const Instruction& instruction) {
   const AttentionSizes s(op, instruction.inputs);
   const auto run = [s, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
-    for (int64_t sample = 0; sample < s.samples; ++sample) {
-      for (int64_t head = 0; head < s.op.heads; ++head) {
+    ctx.share(s.samples * s.op.heads, s.head_cost(), [&](Piece heads) {
+      for (int64_t at = heads.first; at < heads.end; ++at) {
+        const int64_t sample = at / s.op.heads;
+        const int64_t head = at % s.op.heads;
         float* y = ctx.at(out[0]) + sample * s.queries * s.width + head * s.depth;
-        float* normalisers = ctx.at(out[1]) + (sample * s.op.heads + head) * s.queries * 2;
-        AttentionHead(s, ctx, in, sample, head).forward(y, normalisers);
+        AttentionHead(s, ctx, in, sample, head, heads.scratch)
+            .forward(y, ctx.at(out[1]) + at * s.queries * 2);
       }
-    }
+    });
   };
-  return {run, s.scratch_bytes()};
+  return {run, 0, s.scratch_bytes()};
 }
 
 template <>
@@ -321,18 +325,20 @@ Kernel make_kernel(const AttentionGrad& op, const Instruction& instruction) {
   const std::span<const Operand> sources = std::span(instruction.inputs).subspan(3);
   const AttentionSizes s(op.attention, sources);
   const auto run = [=, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
-    for (int64_t sample = 0; sample < s.samples; ++sample) {
-      for (int64_t head = 0; head < s.op.heads; ++head) {
+    const int64_t group = s.op.group;
+    ctx.share(s.samples * s.op.heads / group, 2 * group * s.head_cost(), [&](Piece groups) {
+      for (int64_t at = groups.first * group; at < groups.end * group; ++at) {
+        const int64_t sample = at / s.op.heads;
+        const int64_t head = at % s.op.heads;
         const int64_t first = sample * s.queries * s.width + head * s.depth;
-        const float* normalisers = ctx.at(in[2]) + (sample * s.op.heads + head) * s.queries * 2;
         const auto gradient = [&](int source) { return s.head_of(source, ctx, out, sample, head); };
-        AttentionHead(s, ctx, sources, sample, head)
+        AttentionHead(s, ctx, sources, sample, head, groups.scratch)
             .backward({ctx.at(in[0]) + first, s.width}, {ctx.at(in[1]) + first, s.width},
-                      normalisers, gradient(0), gradient(1), gradient(2));
+                      ctx.at(in[2]) + at * s.queries * 2, gradient(0), gradient(1), gradient(2));
       }
-    }
+    });
   };
-  return {run, s.scratch_bytes()};
+  return {run, 0, s.scratch_bytes()};
 }
 
 }  // namespace lockstep::cpu

@@ -81,4 +81,21 @@ void copy_block(Matrix from, int64_t rows, int64_t columns, float* to, int64_t t
   }
 }
 
+void copy_block(const Context& ctx, Matrix from, int64_t rows, int64_t columns, float* to,
+                int64_t to_stride) {
+  if (rows >= 4 * int64_t{ctx.team.size}) {
+    return ctx.share(rows, 2 * columns, [&](Piece piece) {
+      copy_block(from.from(piece.first, 0), piece.count(), columns, to + piece.first * to_stride,
+                 to_stride);
+    });
+  }
+  ctx.share(columns, 2 * rows, [&](Piece piece) {
+    copy_block(from.from(0, piece.first), rows, piece.count(), to + piece.first, to_stride);
+  });
+}
+
+void fill_with_zeros(const Context& ctx, float* values, int64_t count) {
+  ctx.share(count, 1, [&](Piece piece) { std::fill_n(values + piece.first, piece.count(), 0.0F); });
+}
+
 }  // namespace lockstep::cpu

@@ -45,20 +45,25 @@ class ChannelStrips {
  public:
   enum Field { mean, scale, bias, mean_gradient, slope };
 
-  static int64_t scratch_bytes(int64_t channels) {
-    return stride_for(channels) * (2 * byte_size(DType::f64) + 7 * byte_size(DType::f32));
+  static int64_t scratch_bytes(const Operand& x) {
+    const int64_t channels = x.shape[1];
+    const int64_t blocks = ceil_div(x.size(), block_strips * lanes_for(channels));
+    return stride_for(channels) *
+           (2 * byte_size(DType::f64) + (5 + 2 * blocks) * byte_size(DType::f32));
   }
 
-  ChannelStrips(int64_t channels, std::byte* scratch)
-      : channels_(channels),
+  ChannelStrips(int64_t channels, const Context& ctx)
+      : ctx_(&ctx),
+        channels_(channels),
         lanes_(lanes_for(channels)),
         stride_(stride_for(channels)),
-        sums_(reinterpret_cast<double*>(scratch)),
-        block_sums_(reinterpret_cast<float*>(sums_ + 2 * stride_)),
-        fields_(block_sums_ + 2 * stride_) {
+        sums_(reinterpret_cast<double*>(ctx.scratch)),
+        fields_(reinterpret_cast<float*>(sums_ + 2 * stride_)),
+        block_sums_(fields_ + 5 * stride_) {
     std::fill_n(fields_, 5 * stride_, 0.0F);
   }
 
+  const Context& context() const { return *ctx_; }
   int64_t channels() const { return channels_; }
 
   Channel lane(int64_t i) const {
@@ -80,14 +85,17 @@ class ChannelStrips {
   // Calls visit(channel, offset) for each value.
   template <class Visit>
   void for_each(int64_t pixels, Visit visit) const {
-    vectorised([*this, size = pixels * channels_, visit] {
-      for (int64_t first = 0; first < size; first += lanes_) {
-        const int64_t count = std::min(lanes_, size - first);
-        LOCKSTEP_NO_OVERLAP
-        for (int64_t i = 0; i < count; ++i) {
-          visit(lane(i), first + i);
+    const int64_t size = pixels * channels_;
+    ctx_->share(ceil_div(size, lanes_), 2 * lanes_, [&](Piece strips) {
+      vectorised([*this, strips, end = std::min(size, strips.end * lanes_), visit] {
+        for (int64_t first = strips.first * lanes_; first < end; first += lanes_) {
+          const int64_t count = std::min(lanes_, end - first);
+          LOCKSTEP_NO_OVERLAP
+          for (int64_t i = 0; i < count; ++i) {
+            visit(lane(i), first + i);
+          }
         }
-      }
+      });
     });
   }
 
@@ -95,10 +103,23 @@ class ChannelStrips {
   // blocks in double, first to last, and a channel's lanes are added in order.
   template <class Visit>
   ChannelSums sum(int64_t pixels, Visit visit) const {
+    const int64_t size = pixels * channels_;
+    const int64_t block_floats = block_strips * lanes_;
+    const int64_t blocks = ceil_div(size, block_floats);
+    ctx_->share(blocks, 2 * block_floats, [&](Piece piece) {
+      vectorised([*this, piece, size, block_floats, visit] {
+        for (int64_t block = piece.first; block < piece.end; ++block) {
+          sum_block(block * block_floats, std::min(size, (block + 1) * block_floats), visit,
+                    block_sums_ + 2 * block * stride_);
+        }
+      });
+    });
     std::fill_n(sums_, 2 * stride_, 0.0);
-    vectorised([*this, size = pixels * channels_, visit] {
-      for (int64_t first = 0; first < size; first += block_strips * lanes_) {
-        sum_block(first, std::min(size, first + block_strips * lanes_), visit);
+    vectorised([*this, blocks] {
+      for (int64_t block = 0; block < blocks; ++block) {
+        for (int64_t i = 0; i < 2 * stride_; ++i) {
+          sums_[i] += block_sums_[2 * block * stride_ + i];
+        }
       }
     });
     for (int64_t first = channels_; first < lanes_; first += channels_) {
@@ -117,12 +138,12 @@ class ChannelStrips {
   static int64_t stride_for(int64_t channels) { return round_up(lanes_for(channels), 16) + 16; }
 
   template <class Visit>
-  void sum_block(int64_t first, int64_t end, Visit visit) const {
+  void sum_block(int64_t first, int64_t end, Visit visit, float* sums) const {
     const auto add = [&](int64_t i, const Terms& terms) {
-      block_sums_[i] += terms.plain;
-      block_sums_[stride_ + i] += terms.product;
+      sums[i] += terms.plain;
+      sums[stride_ + i] += terms.product;
     };
-    std::fill_n(block_sums_, 2 * stride_, 0.0F);
+    std::fill_n(sums, 2 * stride_, 0.0F);
     for (; first + 2 * lanes_ <= end; first += 2 * lanes_) {
       LOCKSTEP_NO_OVERLAP
       for (int64_t i = 0; i < lanes_; ++i) {
@@ -137,17 +158,15 @@ class ChannelStrips {
         add(i, visit(lane(i), first + i));
       }
     }
-    for (int64_t i = 0; i < 2 * stride_; ++i) {
-      sums_[i] += block_sums_[i];
-    }
   }
 
+  const Context* ctx_;
   int64_t channels_;
   int64_t lanes_;
   int64_t stride_;
   double* sums_;
-  float* block_sums_;
   float* fields_;
+  float* block_sums_;
 };
 
 }  // namespace lockstep::cpu

@@ -11,29 +11,9 @@
 namespace lockstep::cpu {
 namespace {
 
-constexpr int block_vectors = 4;
-constexpr int64_t max_block_rows = block_vectors * lanes_of<Floats16>;
-
-inline void take_roots(Floats4& x) {
-#ifdef __aarch64__
-  x = vsqrtq_f32(x);
-#else
-  x = Floats4{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
-#endif
-}
-
-#ifdef LOCKSTEP_WIDE_VECTORS
-
-[[gnu::target("avx2")]] inline void take_roots(Floats8& x) {
-  x = _mm256_sqrt_ps(x);
-}
-
-// GCC 12 warns of an undefined value in the form without a mask.
-[[gnu::target("avx512f")]] inline void take_roots(Floats16& x) {
-  x = _mm512_maskz_sqrt_ps(0xffff, x);
-}
-
-#endif
+constexpr int64_t code_block_rows = 32;
+template <class V>
+constexpr int block_vectors = code_block_rows / lanes_of<V>;
 
 struct CodeSearch {
   int64_t rows;
@@ -52,24 +32,24 @@ struct CodeSearch {
         block(reinterpret_cast<float*>(ctx.scratch)) {}
 
   // Returns the number of rows; the other lanes get zeros.
-  int64_t load_block(int64_t first, int64_t block_rows) const {
-    const int64_t count = std::min(block_rows, rows - first);
-    std::fill_n(block, 2 * depth * block_rows, 0.0F);
-    copy_block({x + first * depth, 1, depth}, depth, count, block, block_rows);
+  int64_t load_block(int64_t first) const {
+    const int64_t count = std::min(code_block_rows, rows - first);
+    std::fill_n(block, 2 * depth * code_block_rows, 0.0F);
+    copy_block({x + first * depth, 1, depth}, depth, count, block, code_block_rows);
     return count;
   }
 
   template <class V>
   LOCKSTEP_INLINE V difference(int vector, int64_t code, int64_t d) const {
-    return load<V>(block + (d * block_vectors + vector) * lanes_of<V>) -
+    return load<V>(block + (d * block_vectors<V> + vector) * lanes_of<V>) -
            splat<V>(table[code * depth + d]);
   }
 
   template <Distance norm, class V>
-  LOCKSTEP_INLINE void measure(int64_t code, V (&distances)[block_vectors]) const {
-    std::fill_n(distances, block_vectors, V{});
+  LOCKSTEP_INLINE void measure(int64_t code, V (&distances)[block_vectors<V>]) const {
+    std::fill_n(distances, block_vectors<V>, V{});
     for (int64_t d = 0; d < depth; ++d) {
-      for (int i = 0; i < block_vectors; ++i) {
+      for (int i = 0; i < block_vectors<V>; ++i) {
         const V gap = difference<V>(i, code, d);
         if constexpr (norm == Distance::two) {
           distances[i] = mul_add(gap, gap, distances[i]);
@@ -81,7 +61,7 @@ struct CodeSearch {
         }
       }
     }
-    for (int i = 0; norm == Distance::two && i < block_vectors; ++i) {
+    for (int i = 0; norm == Distance::two && i < block_vectors<V>; ++i) {
       take_roots(distances[i]);
     }
   }
@@ -102,25 +82,25 @@ void with_norm(Distance norm, Body body) {
 
 // For each row of a block: the least distance, the sum of all distances, and the nearest code.
 struct CodeChoices {
-  float least[max_block_rows];
-  float sum[max_block_rows];
-  int32_t code[max_block_rows];
+  float least[code_block_rows];
+  float sum[code_block_rows];
+  int32_t code[code_block_rows];
 };
 
 // Row i of the block cannot choose code own + i.
 template <Distance norm, class V>
 LOCKSTEP_INLINE void choose_codes(const CodeSearch& search, int64_t own, CodeChoices& choices) {
   const V far = splat<V>(INFINITY);
-  V least[block_vectors];
-  V sums[block_vectors] = {};
-  Words<V> chosen[block_vectors] = {};
-  std::fill_n(least, block_vectors, far);
+  V least[block_vectors<V>];
+  V sums[block_vectors<V>] = {};
+  Words<V> chosen[block_vectors<V>] = {};
+  std::fill_n(least, block_vectors<V>, far);
   for (int64_t code = 0; code < search.codes; ++code) {
-    V distances[block_vectors];
+    V distances[block_vectors<V>];
     search.measure<norm>(code, distances);
     const int64_t barred = code - own;
-    const bool bars = barred >= 0 && barred < block_vectors * lanes_of<V>;
-    for (int i = 0; i < block_vectors; ++i) {
+    const bool bars = barred >= 0 && barred < code_block_rows;
+    for (int i = 0; i < block_vectors<V>; ++i) {
       sums[i] += distances[i];
       if (bars) {
         const V lane = splat<V>(static_cast<float>(barred - i * lanes_of<V>));
@@ -159,16 +139,16 @@ template <Distance norm, class V>
 LOCKSTEP_INLINE void add_code_gradients(const CodeSearch& search, const CodeChoices& gradients,
                                         float* dcodes) {
   const V zero = {};
-  float* dx = search.block + search.depth * block_vectors * lanes_of<V>;
-  Words<V> chosen[block_vectors];
+  float* dx = search.block + search.depth * code_block_rows;
+  Words<V> chosen[block_vectors<V>];
   std::memcpy(chosen, gradients.code, sizeof(chosen));
   for (int64_t code = 0; code < search.codes; ++code) {
-    V distances[block_vectors] = {};
+    V distances[block_vectors<V>] = {};
     if constexpr (norm != Distance::one) {
       search.measure<norm>(code, distances);
     }
-    V weights[block_vectors];
-    for (int i = 0; i < block_vectors; ++i) {
+    V weights[block_vectors<V>];
+    for (int i = 0; i < block_vectors<V>; ++i) {
       const V own = load<V>(gradients.least + i * lanes_of<V>);
       weights[i] = load<V>(gradients.sum + i * lanes_of<V>) +
                    (chosen[i] == static_cast<uint32_t>(code) ? own : zero);
@@ -177,21 +157,21 @@ LOCKSTEP_INLINE void add_code_gradients(const CodeSearch& search, const CodeChoi
       }
     }
     for (int64_t d = 0; d < search.depth; ++d) {
-      V sum = {};
-      for (int i = 0; i < block_vectors; ++i) {
+      SixteenSums<V> sums;
+      for (int i = 0; i < block_vectors<V>; ++i) {
         const V slope =
             distance_slope<norm>(search.difference<V>(i, code, d), distances[i], weights[i]);
-        float* at = dx + (d * block_vectors + i) * lanes_of<V>;
+        float* at = dx + (d * block_vectors<V> + i) * lanes_of<V>;
         store(at, load<V>(at) + slope);
-        sum += slope;
+        sums.parts[i % SixteenSums<V>::vectors] += slope;
       }
-      dcodes[code * search.depth + d] -= sum_of_lanes(sum);
+      dcodes[code * search.depth + d] -= sums.total();
     }
   }
 }
 
 int64_t search_scratch_bytes(const Operand& x) {
-  return 2 * x.shape[1] * max_block_rows * byte_size(DType::f32);
+  return 2 * x.shape[1] * code_block_rows * byte_size(DType::f32);
 }
 
 }  // namespace
@@ -200,11 +180,10 @@ template <>
 Kernel make_kernel(const NearestCode& op, const Instruction& instruction) {
   const auto run = [&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     const CodeSearch search(ctx, in[0], in[1]);
-    const int64_t block_rows = block_vectors * simd_lanes();
     float* usage = ctx.at(out[2]);
     std::fill_n(usage, search.codes, 0.0F);
-    for (int64_t first = 0; first < search.rows; first += block_rows) {
-      const int64_t count = search.load_block(first, block_rows);
+    for (int64_t first = 0; first < search.rows; first += code_block_rows) {
+      const int64_t count = search.load_block(first);
       const int64_t own = op.skips_own ? first : search.codes;
       CodeChoices choices;
       with_norm(op.norm, [=, &choices]<Distance norm, class V>() {
@@ -226,11 +205,10 @@ template <>
 Kernel make_kernel(const NearestCodeGrad& op, const Instruction& instruction) {
   const auto run = [&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     const CodeSearch search(ctx, in[1], in[2]);
-    const int64_t block_rows = block_vectors * simd_lanes();
     float* dcodes = ctx.at(out[1]);
     std::fill_n(dcodes, out[1].size(), 0.0F);
-    for (int64_t first = 0; first < search.rows; first += block_rows) {
-      const int64_t count = search.load_block(first, block_rows);
+    for (int64_t first = 0; first < search.rows; first += code_block_rows) {
+      const int64_t count = search.load_block(first);
       CodeChoices gradients = {};
       for (int64_t i = 0; i < count; ++i) {
         gradients.least[i] = ctx.at(in[0])[2 * (first + i)];
@@ -240,8 +218,8 @@ Kernel make_kernel(const NearestCodeGrad& op, const Instruction& instruction) {
       with_norm(op.norm, [=, &gradients]<Distance norm, class V>() {
         add_code_gradients<norm, V>(search, gradients, dcodes);
       });
-      copy_block({search.block + search.depth * block_rows, 1, block_rows}, count, search.depth,
-                 ctx.at(out[0]) + first * search.depth, search.depth);
+      copy_block({search.block + search.depth * code_block_rows, 1, code_block_rows}, count,
+                 search.depth, ctx.at(out[0]) + first * search.depth, search.depth);
     }
   };
   return {run, search_scratch_bytes(instruction.inputs[1])};

@@ -2,8 +2,9 @@
 
 #include "backend/cpu/kernel.hpp"
 #include "backend/cpu/packed_weights.hpp"
+#include "backend/cpu/scratch.hpp"
 
-// The methods of convolution. conv_kernels.cpp picks one, by shape and instruction set alone.
+// The methods of convolution. conv_kernels.cpp picks one, by shape alone.
 
 namespace lockstep::cpu {
 
@@ -45,27 +46,5 @@ extern const ConvMethod depthwise3_conv;
 extern const ConvMethod depthwise_conv;
 extern const ConvMethod winograd_conv;
 extern const ConvMethod patch_conv;  // suits all
-
-// Hands out a kernel's scratch memory.
-class ScratchPlan {
- public:
-  struct Part {
-    int64_t offset;
-    float* in(const Context& ctx) const { return reinterpret_cast<float*>(ctx.scratch + offset); }
-  };
-
-  explicit ScratchPlan(int64_t taken_bytes = 0) : bytes_(taken_bytes) {}
-
-  Part take(int64_t floats) {
-    const Part part = {bytes_};
-    bytes_ += round_up(floats * byte_size(DType::f32), alignment_bytes);
-    return part;
-  }
-
-  int64_t bytes() const { return bytes_; }
-
- private:
-  int64_t bytes_;
-};
 
 }  // namespace lockstep::cpu

@@ -23,26 +23,23 @@ Kernel times_weights(const ConvSizes& /*sizes*/, bool forward, const Instruction
   };
   const auto weights = packed.add(instruction.inputs[1], forward ? "transposed" : "panels",
                                   packed_floats(k, n), pack);
-  ScratchPlan plan(weights.scratch_bytes);
-  const auto scratch = plan.take(multiply_scratch_floats);
   const auto run = [=, &input, &output](const Context& ctx) {
-    multiply({input.size() / k, n, k, ctx.at(output), n}, {ctx.at(input), k},
-             packed_panels(weights.find(ctx), k), scratch.in(ctx));
+    multiply(ctx, {input.size() / k, n, k, ctx.at(output), n}, {ctx.at(input), k},
+             packed_panels(weights.find(ctx), k));
   };
-  return {run, plan.bytes()};
+  return {run, weights.scratch_bytes, multiply_scratch_bytes};
 }
 
 Kernel pointwise_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
-  ScratchPlan plan;
-  const auto scratch = plan.take(multiply_scratch_floats);
   const auto run = [=, &instruction](const Context& ctx) {
     const Matrix x = {ctx.at(instruction.inputs[0]), sizes.x.channels};
     const Matrix dy = {ctx.at(instruction.inputs[1]), sizes.y.channels};
-    multiply({sizes.y.channels, sizes.x.channels, sizes.x.samples * sizes.x.pixels(),
+    multiply(ctx,
+             {sizes.y.channels, sizes.x.channels, sizes.x.samples * sizes.x.pixels(),
               ctx.at(instruction.outputs[0]), sizes.x.channels},
-             dy.transposed(), x, scratch.in(ctx));
+             dy.transposed(), x);
   };
-  return {run, plan.bytes()};
+  return {run, 0, multiply_scratch_bytes};
 }
 
 const ConvMethod pointwise_conv = {is_pointwise, times_weights, pointwise_weight_grad};

@@ -12,27 +12,26 @@ template <>
 Kernel make_kernel(const ViewGrad& op, const Instruction& instruction) {
   const BlockLoops loops(view_loops(op.view, instruction.layer));
   return {[&in = instruction.inputs, &out = instruction.outputs, loops](const Context& ctx) {
-    const int64_t rows = loops.rows();
-    const int64_t columns = loops.columns();
     float* dx = ctx.at(out[0]);
     if (in[0].size() < out[0].size()) {
-      std::fill_n(dx, out[0].size(), 0.0F);
+      fill_with_zeros(ctx, dx, out[0].size());
     }
-    for (int64_t block = 0; block < loops.blocks(); ++block) {
-      const Matrix dy = {ctx.at(in[0]) + block * rows * columns, columns};
-      float* to = dx + loops.start(0, block);
+    const auto copy = [&](const BlockLoops::Part& part) {
+      const Matrix dy = {ctx.at(in[0]) + part.first, part.columns};
+      float* to = dx + loops.start(0, part);
       const Matrix place = {to, loops.row_stride(0), loops.column_stride(0)};
       if (place.column_stride == 1) {
-        copy_block(dy, rows, columns, to, place.row_stride);
+        copy_block(dy, part.rows, part.columns, to, place.row_stride);
       } else if (place.row_stride == 1) {
-        copy_block(dy.transposed(), columns, rows, to, place.column_stride);
+        copy_block(dy.transposed(), part.columns, part.rows, to, place.column_stride);
       } else {
-        for (int64_t row = 0; row < rows; ++row) {
-          copy_block(dy.from(row, 0).transposed(), columns, 1, to + row * place.row_stride,
+        for (int64_t row = 0; row < part.rows; ++row) {
+          copy_block(dy.from(row, 0).transposed(), part.columns, 1, to + row * place.row_stride,
                      place.column_stride);
         }
       }
-    }
+    };
+    loops.share(ctx, loops.copy_part(0), 2, [&] { return copy; });
   }};
 }
 
@@ -47,7 +46,7 @@ Kernel make_kernel(const Concat& op, const Instruction& instruction) {
       const int64_t part_bytes = part.bytes() / rows;
       if (y.dtype == DType::f32) {
         const int64_t columns = part.size() / rows;
-        copy_block({ctx.at(part), columns}, rows, columns, reinterpret_cast<float*>(to),
+        copy_block(ctx, {ctx.at(part), columns}, rows, columns, reinterpret_cast<float*>(to),
                    y.size() / rows);
       } else {
         for (int64_t row = 0; row < rows; ++row) {

@@ -1,8 +1,8 @@
-// The CPU back end: each worker thread runs whole grains with single-threaded kernels.
+// The CPU back end: each grain runs on a team of threads, which share out every kernel's outputs.
 
 #include <algorithm>
 #include <cstring>
-#include <fstream>
+#include <limits>
 #include <optional>
 
 #include "backend/cpu/accumulator.hpp"
@@ -24,32 +24,36 @@ struct UpdateChunk {
   bool decays;
 };
 
+// A value that only decays would end among the subnormal numbers, and stay there by rounding. Many
+// processors are slow on those.
+float normal_or_zero(float value) {
+  return std::fabs(value) < std::numeric_limits<float>::min() ? 0.0F : value;
+}
+
 template <class Rule>
 void update_weights(Rule rule, float scale, float decay, const float* __restrict gradient,
                     float* __restrict weights, float* __restrict first, float* __restrict second,
                     Range range) {
   for (int64_t i = range.first; i < range.first + range.count; ++i) {
-    float unused = 0;
-    rule(weights[i], gradient[i] * scale, decay, Rule::slots > 0 ? first[i] : unused,
-         Rule::slots > 1 ? second[i] : unused);
-  }
-}
-
-std::string processor_model() {
-  std::ifstream file("/proc/cpuinfo");
-  for (std::string line; std::getline(file, line);) {
-    if (line.starts_with("model name") || line.starts_with("CPU part")) {
-      return std::string(trimmed(line.substr(line.find(':') + 1)));
+    float weight = weights[i];
+    float slots[2] = {Rule::slots > 0 ? first[i] : 0, Rule::slots > 1 ? second[i] : 0};
+    rule(weight, gradient[i] * scale, decay, slots[0], slots[1]);
+    weights[i] = normal_or_zero(weight);
+    if constexpr (Rule::slots > 0) {
+      first[i] = normal_or_zero(slots[0]);
+    }
+    if constexpr (Rule::slots > 1) {
+      second[i] = normal_or_zero(slots[1]);
     }
   }
-  return "unknown processor";
 }
 
 class CpuDevice : public Device {
  public:
-  CpuDevice(World& world, int threads) : world_(world), workers_(threads), memory_(threads) {
-    info_ = {"cpu", "cpu, " + counted(threads, "thread"),
-             fmt::format("{}, {} lanes", processor_model(), simd_lanes())};
+  CpuDevice(World& world, int threads, int64_t min_piece_cost)
+      : world_(world), workers_(threads), min_piece_cost_(min_piece_cost), memory_(threads) {
+    const std::string vectors = fmt::format("vectors of {} lanes", simd_lanes());
+    info_ = {"cpu", fmt::format("cpu, {}, {}", counted(threads, "thread"), vectors), "cpu"};
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -132,10 +136,14 @@ class CpuDevice : public Device {
         reducer_->advance(complete);
       }
     };
+    const std::vector<Team> teams =
+        workers_.placement().teams(static_cast<int>(cpu_teams(workers_.count(), std::ssize(jobs))));
+    last_team_size_ = teams.front().size;
     const auto run_grain = [&](int64_t index, int worker) {
+      const auto team = std::ranges::find(teams, worker, &Team::leader);
       const GrainJob& job = jobs[index];
       const auto& program = static_cast<const CpuProgram&>(*job.program);
-      const Context ctx = load_grain(program, *job.grain, worker);
+      const Context ctx = load_grain(program, *job.grain, *team, memory_[team - teams.begin()]);
       const bool is_main_thread = worker == 0;  // the only one that may call MPI
       for (size_t at = 0; at < program.kernels().size(); ++at) {
         program.kernels()[at].run(ctx);
@@ -155,7 +163,7 @@ class CpuDevice : public Device {
         *job.outputs = copy_outputs(program.schedule(), ctx);
       }
     };
-    workers_.for_each(std::ssize(jobs), run_grain, overlaps ? communicate : nullptr);
+    workers_.lead(teams, std::ssize(jobs), run_grain, overlaps ? communicate : nullptr);
   }
 
   StepSums finish() override {
@@ -170,18 +178,14 @@ class CpuDevice : public Device {
   }
 
   void assign(const GrainJob& job, std::span<const Value> tensors) override {
-    pack_weights();
-    workers_.for_each(1, [&](int64_t /*index*/, int worker) {
-      const auto& program = static_cast<const CpuProgram&>(*job.program);
-      const Context ctx = load_grain(program, *job.grain, worker);
-      for (const Kernel& kernel : program.kernels()) {
-        kernel.run(ctx);
-      }
-      for (size_t i = 0; i < tensors.size(); ++i) {
-        std::copy_n(ctx.at(program.schedule().outputs.at(i)), tensors[i].size(),
-                    ctx.at(tensors[i]));
-      }
-    });
+    const auto& program = static_cast<const CpuProgram&>(*job.program);
+    const Context ctx = load_lone_grain(program, *job.grain, workers_.count());
+    for (const Kernel& kernel : program.kernels()) {
+      kernel.run(ctx);
+    }
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      std::copy_n(ctx.at(program.schedule().outputs.at(i)), tensors[i].size(), ctx.at(tensors[i]));
+    }
     packed_.invalidate(Region::parameters);
     packed_.invalidate(Region::buffers);
   }
@@ -231,35 +235,29 @@ class CpuDevice : public Device {
   }
 
   std::vector<double> time_instructions(Program& program, const Grain& grain) override {
-    pack_weights();
+    const auto& compiled = static_cast<const CpuProgram&>(program);
+    const Context ctx = load_lone_grain(compiled, grain, last_team_size_);
     std::vector<double> seconds;
-    workers_.for_each(1, [&](int64_t /*index*/, int worker) {
-      const auto& compiled = static_cast<const CpuProgram&>(program);
-      const Context ctx = load_grain(compiled, grain, worker);
-      Stopwatch stopwatch;
-      for (const Kernel& kernel : compiled.kernels()) {
-        kernel.run(ctx);
-        seconds.push_back(stopwatch.lap());
-      }
-    });
+    Stopwatch stopwatch;
+    for (const Kernel& kernel : compiled.kernels()) {
+      kernel.run(ctx);
+      seconds.push_back(stopwatch.lap());
+    }
     return seconds;
   }
 
   void trace(Program& program, const Grain& grain, const Tracer& tracer) override {
-    pack_weights();
-    workers_.for_each(1, [&](int64_t /*index*/, int worker) {
-      const auto& compiled = static_cast<const CpuProgram&>(program);
-      const Context ctx = load_grain(compiled, grain, worker);
-      const auto read = [&](const Operand& operand) {
-        return to_floats(operand, ctx.at<std::byte>(operand));
-      };
-      for (size_t at = 0; at < compiled.kernels().size(); ++at) {
-        compiled.kernels()[at].run(ctx);
-        if (!tracer(compiled.schedule().instructions[at], read)) {
-          return;
-        }
+    const auto& compiled = static_cast<const CpuProgram&>(program);
+    const Context ctx = load_lone_grain(compiled, grain, workers_.count());
+    const auto read = [&](const Operand& operand) {
+      return to_floats(operand, ctx.at<std::byte>(operand));
+    };
+    for (size_t at = 0; at < compiled.kernels().size(); ++at) {
+      compiled.kernels()[at].run(ctx);
+      if (!tracer(compiled.schedule().instructions[at], read)) {
+        return;
       }
-    });
+    }
   }
 
   SumCosts sum_costs() const {
@@ -279,18 +277,28 @@ class CpuDevice : public Device {
     return reinterpret_cast<std::byte*>(array.data());
   }
 
-  // Copies the grain into the worker's arena. The worker allocates its arena on first use, so that
-  // it lies on the worker's NUMA node, and an idle worker has none.
-  Context load_grain(const CpuProgram& program, const Grain& grain, int worker) {
-    AlignedArray<std::byte>& memory = memory_[worker];
-    if (memory.size() < program.worker_bytes()) {
+  Context load_lone_grain(const CpuProgram& program, const Grain& grain, int threads) {
+    pack_weights();
+    return load_grain(program, grain, {0, threads}, memory_[0]);
+  }
+
+  // Copies the grain into the team's arena. Only the team touches that memory, so it lies on the
+  // team's NUMA node.
+  Context load_grain(const CpuProgram& program, const Grain& grain, Team team,
+                     AlignedArray<std::byte>& memory) {
+    const int64_t bytes = program.grain_bytes() + team.size * program.thread_bytes();
+    if (memory.size() < bytes) {
       memory = {};
-      memory = AlignedArray<std::byte>(program.worker_bytes());
+      memory = AlignedArray<std::byte>(bytes);
     }
     const Schedule& schedule = program.schedule();
-    const Context ctx = {worker,
+    const Context ctx = {&workers_,
+                         team,
+                         min_piece_cost_,
                          {memory.data(), bytes_of(parameters_), bytes_of(buffers_)},
                          memory.data() + schedule.arena_bytes,
+                         memory.data() + program.grain_bytes(),
+                         program.thread_bytes(),
                          &constants_,
                          grain.span,
                          &*accumulator_};
@@ -317,7 +325,9 @@ class CpuDevice : public Device {
 
   World& world_;
   Workers workers_;
-  std::vector<AlignedArray<std::byte>> memory_;  // by worker: the arena, then the scratch
+  int64_t min_piece_cost_;
+  std::vector<AlignedArray<std::byte>> memory_;  // by team
+  int last_team_size_ = 1;                       // a profile is taken as the steps before it ran
   NodeMemory node_ = node_memory();
   DeviceInfo info_;
   StepConstants constants_;
@@ -339,8 +349,9 @@ class CpuDevice : public Device {
 }  // namespace
 }  // namespace lockstep::cpu
 
-std::unique_ptr<lockstep::Device> lockstep::make_cpu_device(World& world, int threads) {
-  return std::make_unique<cpu::CpuDevice>(world, threads);
+std::unique_ptr<lockstep::Device> lockstep::make_cpu_device(World& world, int threads,
+                                                            int64_t min_piece_cost) {
+  return std::make_unique<cpu::CpuDevice>(world, threads, min_piece_cost);
 }
 
 lockstep::SumCosts lockstep::cpu_sum_costs(const Device& device) {

@@ -8,6 +8,7 @@
 #include "backend/cpu/blocks.hpp"
 #include "backend/cpu/conv.hpp"
 #include "backend/cpu/lanes.hpp"
+#include "backend/cpu/partial_sums.hpp"
 
 namespace lockstep::cpu {
 namespace {
@@ -111,18 +112,18 @@ LOCKSTEP_INLINE void add_row_gradient(const RowsUnder& x, int64_t stride, const 
   }
 }
 
-// Calls visit.operator()<V>(rows of x, offset of the row of y, a vector's channels).
+// Calls visit.operator()<V>(rows of x, offset of the row of y, a vector's channels) for some `rows`
+// of y, counted through all samples.
 template <class Visit>
-void for_each_row_and_vector(const ConvSizes& sizes, const float* x, float* zeros, Visit visit) {
-  std::fill_n(zeros, sizes.x.width * sizes.x.channels, 0.0F);
+void for_each_row_and_vector(const ConvSizes& sizes, const float* x, const float* zeros, Piece rows,
+                             Visit visit) {
   with_simd([=]<class V>() {
-    for (int64_t n = 0; n < sizes.y.samples; ++n) {
-      for (int64_t p = 0; p < sizes.y.height; ++p) {
-        const RowsUnder rows(x, sizes.x, n, p * sizes.window.rows.stride, zeros);
-        for_columns<V>(0, sizes.x.channels, [&](auto part) LOCKSTEP_INLINE_LAMBDA {
-          visit.template operator()<V>(rows, sizes.y.offset(n, p, 0), part);
-        });
-      }
+    for (int64_t row = rows.first; row < rows.end; ++row) {
+      const int64_t middle = row % sizes.y.height * sizes.window.rows.stride;
+      const RowsUnder under(x, sizes.x, row / sizes.y.height, middle, zeros);
+      for_columns<V>(0, sizes.x.channels, [&](auto part) LOCKSTEP_INLINE_LAMBDA {
+        visit.template operator()<V>(under, sizes.y.offset(0, row, 0), part);
+      });
     }
   });
 }
@@ -141,34 +142,46 @@ Kernel slide_weights(const ConvSizes& sizes, bool forward, const Instruction& in
   const auto weights = packed.add(instruction.inputs[1], forward ? "3x3 taps" : "3x3 taps, flipped",
                                   9 * channels, pack);
   ScratchPlan plan(weights.scratch_bytes);
-  const auto zeros = plan.take(sizes.x.width * channels);
-  const auto run = [=, &instruction, stride = sizes.window.columns.stride](const Context& ctx) {
+  const int64_t row_floats = sizes.x.width * channels;
+  const auto zeros = plan.take(row_floats);
+  return plan.kernel([=, &instruction, stride = sizes.window.columns.stride](const Context& ctx) {
     const float* by_tap = weights.find(ctx);
     float* y = ctx.at(instruction.outputs[0]);
-    for_each_row_and_vector(
-        sizes, ctx.at(instruction.inputs[0]), zeros.in(ctx),
-        [=]<class V>(const RowsUnder& rows, int64_t in_y, auto part)
-            LOCKSTEP_INLINE_LAMBDA { convolve_row<V>(rows, stride, by_tap, part, y + in_y); });
-  };
-  return {run, plan.bytes()};
+    std::fill_n(zeros.in(ctx), row_floats, 0.0F);
+    ctx.share(sizes.y.samples * sizes.y.height, 2 * row_floats, [&](Piece rows) {
+      for_each_row_and_vector(
+          sizes, ctx.at(instruction.inputs[0]), zeros.in(ctx), rows,
+          [=]<class V>(const RowsUnder& under, int64_t in_y, auto part)
+              LOCKSTEP_INLINE_LAMBDA { convolve_row<V>(under, stride, by_tap, part, y + in_y); });
+    });
+  });
 }
 
 Kernel depthwise3_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
   const int64_t channels = sizes.x.channels;
+  const int64_t row_floats = sizes.x.width * channels;
+  const int64_t all_rows = sizes.y.samples * sizes.y.height;
+  const int64_t band = ceil_div(8192, row_floats);
   ScratchPlan plan;
-  const auto zeros = plan.take(sizes.x.width * channels);
-  const auto sums = plan.take(9 * channels);
-  const auto run = [=, &instruction, stride = sizes.window.columns.stride](const Context& ctx) {
+  const auto zeros = plan.take(row_floats);
+  const PartialSums partial(plan, ceil_div(all_rows, band), 9 * channels);
+  return plan.kernel([=, &instruction, stride = sizes.window.columns.stride](const Context& ctx) {
     const float* dy = ctx.at(instruction.inputs[1]);
-    float* by_tap = sums.in(ctx);
-    std::fill_n(by_tap, 9 * channels, 0.0F);
-    for_each_row_and_vector(
-        sizes, ctx.at(instruction.inputs[0]), zeros.in(ctx),
-        [=]<class V>(const RowsUnder& rows, int64_t in_y, auto part)
-            LOCKSTEP_INLINE_LAMBDA { add_row_gradient<V>(rows, stride, dy + in_y, part, by_tap); });
+    std::fill_n(zeros.in(ctx), row_floats, 0.0F);
+    const auto add_band = [&](const PartialSums::Step& step) {
+      if (!step.adds) {
+        std::fill_n(step.sums, 9 * channels, 0.0F);
+      }
+      const Piece rows = {step.block * band, std::min(all_rows, (step.block + 1) * band)};
+      for_each_row_and_vector(sizes, ctx.at(instruction.inputs[0]), zeros.in(ctx), rows,
+                              [=, sums = step.sums]<class V>(const RowsUnder& under, int64_t in_y,
+                                                             auto part) LOCKSTEP_INLINE_LAMBDA {
+                                add_row_gradient<V>(under, stride, dy + in_y, part, sums);
+                              });
+    };
+    const float* by_tap = partial.sum(ctx, 2 * band * row_floats, 1, add_band);
     copy_block({by_tap, 1, channels}, channels, 9, ctx.at(instruction.outputs[0]), 9);
-  };
-  return {run, plan.bytes()};
+  });
 }
 
 bool is_depthwise3(const ConvSizes& sizes) {

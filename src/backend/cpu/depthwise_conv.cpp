@@ -7,7 +7,8 @@
 
 #include "backend/cpu/blocks.hpp"
 #include "backend/cpu/conv.hpp"
-#include "backend/cpu/simd.hpp"
+#include "backend/cpu/lanes.hpp"
+#include "backend/cpu/partial_sums.hpp"
 
 namespace lockstep::cpu {
 namespace {
@@ -21,26 +22,25 @@ class RowSums {
   void add_term(int64_t a, int64_t b) { terms_.push_back({floats(a), floats(b)}); }
   void end_target(int64_t to) { targets_.push_back({floats(to), std::ssize(terms_)}); }
 
-  void run(const float* a, const float* b, float* to, bool adds) const {
-    with_simd([=, this, channels = channels_]<class V>() {
-      const Term* first = terms_.data();
-      for (const Target& target : targets_) {
-        const std::span<const Term> terms(first, terms_.data() + target.terms_end);
+  int64_t targets() const { return std::ssize(targets_); }
+  int64_t terms() const { return std::ssize(terms_); }
+
+  // The targets [first, end), for the channels [from, until).
+  void run(const float* a, const float* b, float* to, bool adds, int64_t first, int64_t end,
+           int64_t from, int64_t until) const {
+    with_simd([=, this]<class V>() {
+      const Term* term = terms_.data() + (first > 0 ? targets_[first - 1].terms_end : 0);
+      for (const Target& target : std::span(targets_).subspan(first, end - first)) {
+        const std::span<const Term> own(term, terms_.data() + target.terms_end);
         float* row = to + target.offset;
-        int64_t c = 0;
-        for (; c + 4 * lanes_of<V> <= channels; c += 4 * lanes_of<V>) {
-          sum_vectors<V, 4>(terms, a + c, b + c, row + c, adds);
+        int64_t c = from;
+        for (; c + 4 * lanes_of<V> <= until; c += 4 * lanes_of<V>) {
+          sum_vectors<V, 4>(own, a, b, row, adds, Columns<V, true>{c});
         }
-        for (; c + lanes_of<V> <= channels; c += lanes_of<V>) {
-          sum_vectors<V, 1>(terms, a + c, b + c, row + c, adds);
-        }
-        for (; c + 4 <= channels; c += 4) {
-          sum_vectors<Floats4, 1>(terms, a + c, b + c, row + c, adds);
-        }
-        for (; c < channels; ++c) {
-          sum_vectors<float, 1>(terms, a + c, b + c, row + c, adds);
-        }
-        first += terms.size();
+        for_columns<V>(c, until, [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
+          sum_vectors<V, 1>(own, a, b, row, adds, columns);
+        });
+        term += own.size();
       }
     });
   }
@@ -58,9 +58,9 @@ class RowSums {
 
   int32_t floats(int64_t rows) const { return static_cast<int32_t>(rows * channels_); }
 
-  template <class V, int count>
+  template <class V, int count, class Part>
   LOCKSTEP_INLINE static void sum_vectors(std::span<const Term> terms, const float* a,
-                                          const float* b, float* to, bool adds) {
+                                          const float* b, float* to, bool adds, Part part) {
     constexpr int64_t lanes = lanes_of<V>;
     V sums[count] = {};
     for (const Term& term : terms) {
@@ -68,12 +68,12 @@ class RowSums {
       const float* b_row = b + term.b;
 #pragma GCC unroll 4
       for (int i = 0; i < count; ++i) {
-        sums[i] = mul_add(load<V>(a_row + i * lanes), load<V>(b_row + i * lanes), sums[i]);
+        sums[i] = mul_add(part.of(a_row + i * lanes), part.of(b_row + i * lanes), sums[i]);
       }
     }
 #pragma GCC unroll 4
     for (int i = 0; i < count; ++i) {
-      store(to + i * lanes, adds ? load<V>(to + i * lanes) + sums[i] : sums[i]);
+      part.set(to + i * lanes, adds ? part.of(to + i * lanes) + sums[i] : sums[i]);
     }
   }
 
@@ -126,10 +126,15 @@ Kernel sum_over_taps(const ConvSizes& sizes, bool forward, const Instruction& in
                  });
   const auto run = [=, &instruction](const Context& ctx) {
     const float* by_tap = weights.find(ctx);
-    for (int64_t n = 0; n < in.samples; ++n) {
-      sums.run(ctx.at(instruction.inputs[0]) + in.offset(n, 0, 0), by_tap,
-               ctx.at(instruction.outputs[0]) + out.offset(n, 0, 0), false);
-    }
+    const int64_t pixels = out.pixels();
+    ctx.share(out.samples * pixels, taps * out.channels / 4 + 1, [&](Piece piece) {
+      for (int64_t n = piece.first / pixels; n * pixels < piece.end; ++n) {
+        sums.run(ctx.at(instruction.inputs[0]) + in.offset(n, 0, 0), by_tap,
+                 ctx.at(instruction.outputs[0]) + out.offset(n, 0, 0), false,
+                 std::max<int64_t>(piece.first - n * pixels, 0),
+                 std::min(piece.end - n * pixels, pixels), 0, out.channels);
+      }
+    });
   };
   return {run, weights.scratch_bytes};
 }
@@ -151,16 +156,22 @@ Kernel depthwise_weight_grad(const ConvSizes& sizes, const Instruction& instruct
     }
   }
   ScratchPlan plan;
-  const auto by_tap = plan.take(taps * channels);
-  const auto run = [=, &instruction](const Context& ctx) {
-    std::fill_n(by_tap.in(ctx), taps * channels, 0.0F);
-    for (int64_t n = 0; n < sizes.x.samples; ++n) {
-      sums.run(ctx.at(instruction.inputs[0]) + sizes.x.offset(n, 0, 0),
-               ctx.at(instruction.inputs[1]) + sizes.y.offset(n, 0, 0), by_tap.in(ctx), true);
-    }
-    copy_block({by_tap.in(ctx), 1, channels}, channels, taps, ctx.at(instruction.outputs[0]), taps);
-  };
-  return {run, plan.bytes()};
+  const PartialSums partial(plan, sizes.x.samples, taps * channels);
+  return plan.kernel([=, &instruction](const Context& ctx) {
+    const auto add_sample = [&](const PartialSums::Step& step) {
+      const int64_t from = step.first_of(channels, max_lanes);
+      const int64_t until = step.end_of(channels, max_lanes);
+      for (int64_t tap = 0; !step.adds && tap < taps; ++tap) {
+        std::fill_n(step.sums + tap * channels + from, until - from, 0.0F);
+      }
+      sums.run(ctx.at(instruction.inputs[0]) + sizes.x.offset(step.block, 0, 0),
+               ctx.at(instruction.inputs[1]) + sizes.y.offset(step.block, 0, 0), step.sums, true, 0,
+               sums.targets(), from, until);
+    };
+    const float* by_tap =
+        partial.sum(ctx, sums.terms() * channels / 4, ceil_div(channels, max_lanes), add_sample);
+    copy_block({by_tap, 1, channels}, channels, taps, ctx.at(instruction.outputs[0]), taps);
+  });
 }
 
 bool is_depthwise(const ConvSizes& sizes) {

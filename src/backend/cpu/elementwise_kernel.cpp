@@ -28,8 +28,7 @@ class TileReader {
         column_stride_(loops.column_stride(input)) {}
 
   // Null for an absent input.
-  const T* read(int64_t block_start, int64_t row, int64_t column, int64_t rows, int64_t columns) {
-    const int64_t start = block_start + row * row_stride_ + column * column_stride_;
+  const T* read(int64_t start, int64_t rows, int64_t columns) {
     if (data_ == nullptr) {
       return nullptr;
     }
@@ -89,43 +88,54 @@ void run_loop(const ContiguousLoop<T>& loop, const T* a, const T* b, T* y, int64
 }
 
 template <class T>
-void run_tiles(const ContiguousLoop<T>& loop, const BlockLoops& loops,
-               const Instruction& instruction, const Context& ctx) {
-  const Operand& y = instruction.outputs[0];
-  const int64_t width = loops.columns();
-  const int64_t tile_rows = std::max<int64_t>(1, tile_elements / width);
-  TileReader<T> a(ctx, instruction.inputs, loops, 0);
-  TileReader<T> b(ctx, instruction.inputs, loops, 1);
-  alignas(64) T results[tile_elements];
-  int64_t done = 0;
-  for (int64_t block = 0; block < loops.blocks(); ++block) {
-    const int64_t starts[] = {loops.start(0, block), loops.start(1, block)};
-    for (int64_t row = 0; row < loops.rows(); row += tile_rows) {
-      const int64_t rows = std::min(tile_rows, loops.rows() - row);
-      for (int64_t column = 0; column < width; column += tile_elements) {
-        const int64_t columns = std::min(tile_elements, width - column);
-        const int64_t count = rows * columns;
-        run_loop(loop, a.read(starts[0], row, column, rows, columns),
-                 b.read(starts[1], row, column, rows, columns),
-                 y.dtype == dtype_of<T> ? ctx.at<T>(y) + done : results, count);
-        if (y.dtype != dtype_of<T>) {
-          visit_dtype(y.dtype, [&]<class Stored>() {
-            std::transform(results, results + count, ctx.at<Stored>(y) + done, cast_to<Stored, T>);
-          });
-        }
-        done += count;
-      }
+class TileRunner {
+ public:
+  TileRunner(const ContiguousLoop<T>& loop, const BlockLoops& loops, const Instruction& instruction,
+             const Context& ctx)
+      : loop_(loop),
+        loops_(loops),
+        a_(ctx, instruction.inputs, loops, 0),
+        b_(ctx, instruction.inputs, loops, 1),
+        dtype_(instruction.outputs[0].dtype),
+        y_(ctx.at<std::byte>(instruction.outputs[0])) {}
+
+  void operator()(const BlockLoops::Part& tile) {
+    const int64_t count = tile.rows * tile.columns;
+    alignas(64) T results[tile_elements];
+    run_loop(loop_, a_.read(loops_.start(0, tile), tile.rows, tile.columns),
+             b_.read(loops_.start(1, tile), tile.rows, tile.columns),
+             dtype_ == dtype_of<T> ? reinterpret_cast<T*>(y_) + tile.first : results, count);
+    if (dtype_ != dtype_of<T>) {
+      visit_dtype(dtype_, [&]<class Stored>() {
+        std::transform(results, results + count, reinterpret_cast<Stored*>(y_) + tile.first,
+                       cast_to<Stored, T>);
+      });
     }
   }
+
+ private:
+  const ContiguousLoop<T>& loop_;
+  const BlockLoops& loops_;
+  TileReader<T> a_;
+  TileReader<T> b_;
+  DType dtype_;
+  std::byte* y_;
+};
+
+template <class T>
+void run_tiles(const ContiguousLoop<T>& loop, const BlockLoops& loops,
+               const Instruction& instruction, const Context& ctx) {
+  loops.share(ctx, tile_elements, 2, [&] { return TileRunner<T>(loop, loops, instruction, ctx); });
 }
 
-// Floats that are only moved need no buffer, and transposing whole blocks is faster.
-void copy_blocks(const BlockLoops& loops, const float* x, float* y) {
-  for (int64_t block = 0; block < loops.blocks(); ++block) {
-    const Matrix from = {x + loops.start(0, block), loops.row_stride(0), loops.column_stride(0)};
-    copy_block(from, loops.rows(), loops.columns(), y, loops.columns());
-    y += loops.rows() * loops.columns();
-  }
+// Floats that are only moved need no buffer, and transposing large blocks is faster.
+void copy_blocks(const Context& ctx, const BlockLoops& loops, const float* x, float* y) {
+  loops.share(ctx, loops.copy_part(0), 2, [&] {
+    return [&](const BlockLoops::Part& part) {
+      const Matrix from = {x + loops.start(0, part), loops.row_stride(0), loops.column_stride(0)};
+      copy_block(from, part.rows, part.columns, y + part.first, part.columns);
+    };
+  });
 }
 
 }  // namespace
@@ -141,7 +151,7 @@ Kernel make_kernel(const Elementwise& op, const Instruction& instruction) {
     }};
   }
   if (std::holds_alternative<Copy>(op.function)) {
-    return {[&x, &y, loops](const Context& ctx) { copy_blocks(loops, ctx.at(x), ctx.at(y)); }};
+    return {[&x, &y, loops](const Context& ctx) { copy_blocks(ctx, loops, ctx.at(x), ctx.at(y)); }};
   }
   return {[&instruction, loops, loop = float_loop(op)](const Context& ctx) {
     run_tiles(loop, loops, instruction, ctx);

@@ -20,6 +20,8 @@ template <class V>
 constexpr int tile_vectors = lanes_of<V> == 16 ? 4 : 2;
 #endif
 
+static_assert(widest_panel == tile_vectors<Floats16> * max_lanes);
+
 // A block of b stays in the second-level cache while the rows of `a` pass over it.
 constexpr int64_t block_depth = 256;
 constexpr int64_t block_floats = block_depth * 256;
@@ -181,12 +183,16 @@ void multiply_block(const Product& p, Matrix a, Panels b, float* scratch) {
   }
 }
 
+int64_t terms_in_block(int64_t k, Matrix a) {
+  return ceil_div(k, ceil_div(k, a.column_stride == 1 ? block_depth : transposed_depth));
+}
+
 // panels_at(k, column, block) gives the block of b that starts there.
 template <class PanelsAt>
 void multiply_blocks(const Product& p, Matrix a, float* scratch, PanelsAt panels_at) {
-  const int64_t max_depth = a.column_stride == 1 ? block_depth : transposed_depth;
-  const int64_t block_columns = block_floats / max_depth;
-  const int64_t depth = ceil_div(p.k, ceil_div(p.k, max_depth));
+  const int64_t block_columns =
+      block_floats / (a.column_stride == 1 ? block_depth : transposed_depth);
+  const int64_t depth = terms_in_block(p.k, a);
   for (int64_t column = 0; column < p.n; column += block_columns) {
     Product block = part_of(p, 0, p.m, column, std::min(block_columns, p.n - column));
     for (int64_t k = 0; k < p.k; k += depth) {
@@ -200,11 +206,48 @@ void multiply_blocks(const Product& p, Matrix a, float* scratch, PanelsAt panels
 // Each strip of a packed b is prefetched while the one before it is multiplied.
 void multiply_strips(const Product& p, Matrix a, Panels b) {
   const int64_t width = ceil_div(strip_floats, p.k * panel_width()) * panel_width();
+  const int64_t depth = terms_in_block(p.k, a);
   for (int64_t column = 0; column < p.n; column += width) {
-    const Panels strip = {b.data + column * p.k, b.row_stride, b.panel_stride};
-    multiply_tiles(part_of(p, 0, p.m, column, std::min(width, p.n - column)), a, strip,
-                   column + width < p.n ? strip.data + width * p.k : nullptr);
+    const float* strip = b.data + column * p.k;
+    Product block = part_of(p, 0, p.m, column, std::min(width, p.n - column));
+    for (int64_t k = 0; k < p.k; k += depth) {
+      block.k = std::min(depth, p.k - k);
+      multiply_tiles(block, a.from(0, k), {strip + k * b.row_stride, b.row_stride, b.panel_stride},
+                     column + width < p.n ? strip + width * (p.k + k) : nullptr);
+      block.adds = true;
+    }
   }
+}
+
+Panels from_column(Panels b, int64_t column) {
+  return {b.data + column / panel_width() * b.panel_stride, b.row_stride, b.panel_stride};
+}
+
+Matrix from_column(Matrix b, int64_t column) {
+  return b.from(0, column);
+}
+
+// Each part of c reads its own rows of a and columns of b, so square parts read the least.
+template <class Right>
+void multiply_in_parts(const Context& ctx, const Product& p, Matrix a, Right b) {
+  const int64_t cost = product_cost(p.m * p.n * p.k);
+  int64_t down = 1;
+  int64_t across = 1;
+  while (down * across < ctx.pieces_for(cost)) {
+    (p.n / across >= std::max(p.m / down, 2 * widest_panel) ? across : down) *= 2;
+  }
+  const int64_t rows = round_up(ceil_div(p.m, down), tile_rows);
+  const int64_t columns = round_up(ceil_div(p.n, across), widest_panel);
+  down = ceil_div(p.m, rows);
+  const int64_t parts = down * ceil_div(p.n, columns);
+  ctx.share(parts, ceil_div(cost, parts), [&](Piece piece) {
+    for (int64_t part = piece.first; part < piece.end; ++part) {
+      const int64_t row = part % down * rows;
+      const int64_t column = part / down * columns;
+      multiply(part_of(p, row, std::min(rows, p.m - row), column, std::min(columns, p.n - column)),
+               a.from(row, 0), from_column(b, column), reinterpret_cast<float*>(piece.scratch));
+    }
+  });
 }
 
 // Contiguous rows go a few at a time, so that both sides use whole cache lines.
@@ -258,6 +301,15 @@ Panels pack_panels(Matrix b, int64_t k, int64_t n, float* to) {
   return packed_panels(to, k);
 }
 
+Panels pack_panels(const Context& ctx, Matrix b, int64_t k, int64_t n, float* to) {
+  const int64_t width = panel_width();
+  ctx.share(ceil_div(n, width), k * width, [&](Piece piece) {
+    const int64_t first = piece.first * width;
+    pack_panels(b.from(0, first), k, std::min(n, piece.end * width) - first, to + first * k);
+  });
+  return packed_panels(to, k);
+}
+
 void multiply_small(const Product& product, Matrix a, Panels b) {
   multiply_tiles(product, a, b, nullptr);
 }
@@ -284,6 +336,14 @@ void multiply(const Product& product, Matrix a, Matrix b, float* scratch) {
   multiply_blocks(product, a, scratch, [&](int64_t k, int64_t column, const Product& block) {
     return pack_panels(b.from(k, column), block.k, block.n, packed);
   });
+}
+
+void multiply(const Context& ctx, const Product& product, Matrix a, Panels b) {
+  multiply_in_parts(ctx, product, a, b);
+}
+
+void multiply(const Context& ctx, const Product& product, Matrix a, Matrix b) {
+  multiply_in_parts(ctx, product, a, b);
 }
 
 }  // namespace lockstep::cpu

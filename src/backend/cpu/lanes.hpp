@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
+#include <type_traits>
 
 #include "backend/cpu/simd.hpp"
 
@@ -46,7 +48,7 @@ LOCKSTEP_INLINE V magnitudes(const V& values) {
   return reinterpret_cast<V>(bits_of(values) & 0x7fffffffU);
 }
 
-// Combines the lanes in a tree that depends on their number alone.
+// Combines the first half of the lanes with the second, again and again.
 template <class V, class Combine>
 LOCKSTEP_INLINE float fold_lanes(const V& values, Combine combine) {
   if constexpr (lanes_of<V> == 4) {
@@ -58,18 +60,29 @@ LOCKSTEP_INLINE float fold_lanes(const V& values, Combine combine) {
   }
 }
 
+// 16 partial sums, in as many vectors as that takes. Their total has one order at every width.
 template <class V>
-LOCKSTEP_INLINE float sum_of_lanes(const V& values) {
-  return fold_lanes(values, [](const auto& a, const auto& b) { return a + b; });
-}
+struct SixteenSums {
+  static constexpr int vectors = max_lanes / lanes_of<V>;
+  V parts[vectors] = {};
+
+  LOCKSTEP_INLINE float total() const {
+    V folded = parts[0];
+    if constexpr (vectors == 2) {
+      folded += parts[1];
+    } else if constexpr (vectors == 4) {
+      folded = (parts[0] + parts[2]) + (parts[1] + parts[3]);
+    }
+    return fold_lanes(folded, [](const auto& a, const auto& b) { return a + b; });
+  }
+};
 
 template <class V>
 LOCKSTEP_INLINE float largest_lane(const V& values) {
   return fold_lanes(values, [](const auto& a, const auto& b) { return larger(a, b); });
 }
 
-// exp(x), for x up to 88, by the method of exponential(); infinite at 89. It is 0 from -88 down, so
-// that a softmax hardly ever makes the subnormal numbers on which products are slow.
+// exp(x), for x up to 88, by the method of exponential(); infinite at 89. It is 0 from -88 down.
 template <class V>
 LOCKSTEP_INLINE V softmax_exp(const V& exponents) {
   const V x = larger(splat<V>(-88), exponents);
@@ -84,41 +97,12 @@ LOCKSTEP_INLINE V softmax_exp(const V& exponents) {
   return power * reinterpret_cast<V>(bits_of(shifted) << 23);
 }
 
-inline void load_first(Floats4& to, const float* from, int64_t count) {
-  to = Floats4{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, count > 3 ? from[3] : 0};
+// For a softmax whose weights go on into products. Those below 1e-26 of the largest become 0: they
+// change no sum, but would lead to subnormal numbers, on which many processors are slow.
+template <class V>
+LOCKSTEP_INLINE V weight_exp(const V& exponents) {
+  return softmax_exp(exponents < splat<V>(-60) ? splat<V>(-88) : exponents);
 }
-
-inline void store_first(float* to, const Floats4& values, int64_t count) {
-  for (int lane = 0; lane < 4 && lane < count; ++lane) {
-    to[lane] = values[lane];
-  }
-}
-
-#ifdef LOCKSTEP_WIDE_VECTORS
-
-[[gnu::target("avx2")]] inline __m256i first_of_eight(int64_t count) {
-  return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)),
-                            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-}
-
-[[gnu::target("avx2")]] inline void load_first(Floats8& to, const float* from, int64_t count) {
-  to = _mm256_maskload_ps(from, first_of_eight(count));
-}
-
-[[gnu::target("avx2")]] inline void store_first(float* to, const Floats8& values, int64_t count) {
-  _mm256_maskstore_ps(to, first_of_eight(count), values);
-}
-
-[[gnu::target("avx512f")]] inline void load_first(Floats16& to, const float* from, int64_t count) {
-  to = _mm512_maskz_loadu_ps((1U << count) - 1, from);
-}
-
-[[gnu::target("avx512f")]] inline void store_first(float* to, const Floats16& values,
-                                                   int64_t count) {
-  _mm512_mask_storeu_ps(to, (1U << count) - 1, values);
-}
-
-#endif
 
 // The same columns of any row: a whole vector, or the fewer that end the row.
 template <class V, bool whole>
@@ -162,29 +146,42 @@ LOCKSTEP_INLINE void for_columns(int64_t first, int64_t end, Body body) {
   }
 }
 
-// The sum of terms(columns) over a row. Each lane adds a run of terms first to last, and the runs
-// are added first to last in double: an order that follows from the width alone.
+// The sum of terms(columns) over a row. In a run of 512 terms, term i goes to partial sum i % 16,
+// first to last. The runs are added first to last in double.
 template <class V, class Terms>
 LOCKSTEP_INLINE float row_sum(int64_t width, Terms terms) {
-  constexpr int64_t run = 32 * lanes_of<V>;
+  constexpr int64_t run = 512;
   double total = 0;
-  for (int64_t first = 0; first < width; first += run) {
-    V sums = {};
-    for_columns<V>(first, std::min(width, first + run),
-                   [&](auto columns) { sums += columns.padded(terms(columns)); });
-    total += sum_of_lanes(sums);
+  for (int64_t first = 0; first < width;) {
+    const int64_t end = std::min(width, first + run);
+    SixteenSums<V> sums;
+    for (; first + max_lanes <= end; first += max_lanes) {
+#pragma GCC unroll 4
+      for (int i = 0; i < SixteenSums<V>::vectors; ++i) {
+        sums.parts[i] += terms(Columns<V, true>{first + i * lanes_of<V>});
+      }
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < SixteenSums<V>::vectors; ++i) {
+      if (first < end) {
+        const Columns<V, false> rest = {first, std::min(lanes_of<V>, end - first)};
+        sums.parts[i] += rest.padded(terms(rest));
+        first += rest.count;
+      }
+    }
+    total += sums.total();
   }
   return static_cast<float>(total);
 }
 
-// Ignores NaNs.
+// Ignores NaNs. The addition turns -0 into +0, since which of them wins depends on the width.
 template <class V>
 LOCKSTEP_INLINE float row_maximum(const float* row, int64_t width) {
   V best = splat<V>(-INFINITY);
   for_columns<V>(0, width, [&](auto columns) {
     best = larger(columns.padded(columns.of(row), -INFINITY), best);
   });
-  return largest_lane(best);
+  return largest_lane(best) + 0.0F;
 }
 
 }  // namespace lockstep::cpu

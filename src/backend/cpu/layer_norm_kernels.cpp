@@ -5,6 +5,7 @@
 
 #include "backend/cpu/kernel.hpp"
 #include "backend/cpu/lanes.hpp"
+#include "backend/cpu/partial_sums.hpp"
 #include "lockstep/backend/op_math.hpp"
 
 namespace lockstep::cpu {
@@ -91,33 +92,42 @@ Kernel make_kernel(const LayerNorm& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     const NormedRows rows = {out[1].size(), in[1].size(),   ctx.at(in[0]),
                              ctx.at(in[1]), ctx.at(out[1]), ctx.at(out[2])};
-    with_simd([rows, epsilon = op.epsilon, bias = ctx.at(in[2]), y = ctx.at(out[0])]<class V>() {
-      for (int64_t first = 0; first < rows.rows; first += rows_together) {
-        const int64_t end = std::min(rows.rows, first + rows_together);
-        normalise_rows<V>(rows, first, end, epsilon, bias, y);
-      }
+    const float* bias = ctx.at(in[2]);
+    float* y = ctx.at(out[0]);
+    ctx.share(rows.rows, 3 * rows.width, [&](Piece piece) {
+      with_simd([=, epsilon = op.epsilon]<class V>() {
+        for (int64_t first = piece.first; first < piece.end; first += rows_together) {
+          const int64_t end = std::min(piece.end, first + rows_together);
+          normalise_rows<V>(rows, first, end, epsilon, bias, y);
+        }
+      });
     });
   }};
 }
 
 template <>
 Kernel make_kernel(const LayerNormGrad& /*op*/, const Instruction& instruction) {
-  return {[&in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
-    const NormedRows rows = {in[3].size(),  in[2].size(),  ctx.at(in[1]),
+  const std::vector<Operand>& in = instruction.inputs;
+  const int64_t width = in[2].size();
+  ScratchPlan plan;
+  const PartialSums partial(plan, ceil_div(in[3].size(), rows_together), 2 * width);
+  return plan.kernel([=, &in, &out = instruction.outputs](const Context& ctx) {
+    const NormedRows rows = {in[3].size(),  width,         ctx.at(in[1]),
                              ctx.at(in[2]), ctx.at(in[3]), ctx.at(in[4])};
-    const float* dy = ctx.at(in[0]);
-    float* dx = ctx.at(out[0]);
-    float* dweight = ctx.at(out[1]);
-    float* dbias = ctx.at(out[2]);
-    std::fill_n(dweight, rows.width, 0.0F);
-    std::fill_n(dbias, rows.width, 0.0F);
-    with_simd([=]<class V>() {
-      for (int64_t first = 0; first < rows.rows; first += rows_together) {
-        const int64_t end = std::min(rows.rows, first + rows_together);
-        backward_rows<V>(rows, first, end, dy, dx, dweight, dbias);
+    const auto add_rows = [&](const PartialSums::Step& step) {
+      if (!step.adds) {
+        std::fill_n(step.sums, 2 * width, 0.0F);
       }
-    });
-  }};
+      with_simd([rows, first = step.block * rows_together, dy = ctx.at(in[0]), dx = ctx.at(out[0]),
+                 sums = step.sums]<class V>() {
+        const int64_t end = std::min(rows.rows, first + rows_together);
+        backward_rows<V>(rows, first, end, dy, dx, sums, sums + rows.width);
+      });
+    };
+    const float* sums = partial.sum(ctx, 4 * rows_together * width, 1, add_rows);
+    std::copy_n(sums, width, ctx.at(out[1]));
+    std::copy_n(sums + width, width, ctx.at(out[2]));
+  });
 }
 
 }  // namespace lockstep::cpu

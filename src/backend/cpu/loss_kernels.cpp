@@ -37,10 +37,13 @@ float sum_from(float origin, const float* x, int64_t count) {
 }
 
 // y = factor * exp(x - origin) + shift
+template <bool is_gradient>
 void write_exp(const float* x, float origin, float factor, float shift, float* y, int64_t count) {
   with_simd([=]<class V>() {
     for_columns<V>(0, count, [&](auto columns) LOCKSTEP_INLINE_LAMBDA {
-      columns.set(y, mul_add(factor, softmax_exp(columns.of(x) - origin), splat<V>(shift)));
+      const V exponents = columns.of(x) - origin;
+      const V powers = is_gradient ? weight_exp(exponents) : softmax_exp(exponents);
+      columns.set(y, mul_add(factor, powers, splat<V>(shift)));
     });
   });
 }
@@ -48,7 +51,7 @@ void write_exp(const float* x, float origin, float factor, float shift, float* y
 void softmax_row(const Softmax& op, const float* x, float* y, int64_t width) {
   const Normaliser normaliser = normaliser_of(x, width);
   if (!op.logarithm) {
-    return write_exp(x, normaliser.largest, 1 / normaliser.sum, 0, y, width);
+    return write_exp<false>(x, normaliser.largest, 1 / normaliser.sum, 0, y, width);
   }
   const float log_sum = std::log(normaliser.sum);
   std::transform(x, x + width, y,
@@ -105,11 +108,21 @@ void loss_gradient_row(const float* logits, int64_t classes, int64_t label, Norm
     return;
   }
   const double spread = smoothing / double(classes);
-  write_exp(logits, normaliser.largest, seed / normaliser.sum, static_cast<float>(-seed * spread),
-            gradient, classes);
+  write_exp<true>(logits, normaliser.largest, seed / normaliser.sum,
+                  static_cast<float>(-seed * spread), gradient, classes);
   // In double, because a good prediction and its target cancel.
   const double probability = std::exp(double{logits[label]} - normaliser.largest) / normaliser.sum;
   gradient[label] = static_cast<float>(seed * (probability - spread - (1 - smoothing)));
+}
+
+template <class Body>
+void for_each_softmax_row(const Context& ctx, const Operand& rows, Body body) {
+  const int64_t width = rows.shape.back();
+  ctx.share(rows.size() / width, 4 * width + 64, [&](Piece piece) {
+    for (int64_t row = piece.first; row < piece.end; ++row) {
+      body(row);
+    }
+  });
 }
 
 }  // namespace
@@ -118,9 +131,9 @@ template <>
 Kernel make_kernel(const Softmax& op, const Instruction& instruction) {
   return {[&op, &x = instruction.inputs[0], &y = instruction.outputs[0]](const Context& ctx) {
     const int64_t width = x.shape.back();
-    for (int64_t first = 0, end = x.size(); first < end; first += width) {
-      softmax_row(op, ctx.at(x) + first, ctx.at(y) + first, width);
-    }
+    for_each_softmax_row(ctx, x, [&](int64_t row) {
+      softmax_row(op, ctx.at(x) + row * width, ctx.at(y) + row * width, width);
+    });
   }};
 }
 
@@ -128,10 +141,11 @@ template <>
 Kernel make_kernel(const SoftmaxGrad& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &dx = instruction.outputs[0]](const Context& ctx) {
     const int64_t width = dx.shape.back();
-    for (int64_t first = 0, end = dx.size(); first < end; first += width) {
+    for_each_softmax_row(ctx, dx, [&](int64_t row) {
+      const int64_t first = row * width;
       softmax_gradient_row(op.logarithm, ctx.at(in[0]) + first, ctx.at(in[1]) + first,
                            ctx.at(dx) + first, width);
-    }
+    });
   }};
 }
 
@@ -139,7 +153,7 @@ template <>
 Kernel make_kernel(const CrossEntropy& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     const int64_t classes = in[0].shape[1];
-    for (int64_t n = 0; n < in[0].shape[0]; ++n) {
+    for_each_softmax_row(ctx, in[0], [&](int64_t n) {
       const float* logits = ctx.at(in[0]) + n * classes;
       const int32_t label = ctx.at<int32_t>(in[1])[n];
       const Normaliser normaliser = normaliser_of(logits, classes);
@@ -150,7 +164,7 @@ Kernel make_kernel(const CrossEntropy& op, const Instruction& instruction) {
       ctx.at(out[3])[n] = loss.plain;
       ctx.at(out[4])[2 * n] = normaliser.largest;
       ctx.at(out[4])[2 * n + 1] = normaliser.sum;
-    }
+    });
   }};
 }
 
@@ -158,11 +172,11 @@ template <>
 Kernel make_kernel(const CrossEntropyGrad& op, const Instruction& instruction) {
   return {[&op, &in = instruction.inputs, &out = instruction.outputs](const Context& ctx) {
     const int64_t classes = in[1].shape[1];
-    for (int64_t n = 0; n < in[1].shape[0]; ++n) {
+    for_each_softmax_row(ctx, in[1], [&](int64_t n) {
       const Normaliser normaliser = {ctx.at(in[3])[2 * n], ctx.at(in[3])[2 * n + 1]};
       loss_gradient_row(ctx.at(in[1]) + n * classes, classes, ctx.at<int32_t>(in[2])[n], normaliser,
                         op.smoothing, ctx.at(in[0])[n], ctx.at(out[0]) + n * classes);
-    }
+    });
   }};
 }
 

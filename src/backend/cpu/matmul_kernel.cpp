@@ -29,7 +29,6 @@ Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeigh
     const float* bias = in.size() > 2 ? ctx.at(in[2]) : nullptr;
     return Product{m, n, k, ctx.at(c) + i * m * n, n, false, bias};
   };
-  constexpr int64_t scratch_bytes = multiply_scratch_floats * sizeof(float);
 
   if (b.region != Region::arena && stack == 1 && m <= max_rows_for_a_copy) {
     const int64_t band = round_up(ceil_div(floats_in_a_part, k), panel_width());
@@ -42,20 +41,32 @@ Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeigh
         packed.add(b, op.transpose_b ? "matmul, transposed" : "matmul", packed_floats(k, n), pack,
                    static_cast<int>(ceil_div(n, band)));
     const auto run = [=, &a](const Context& ctx) {
-      multiply(product(ctx, 0), factor_at(ctx.at(a), m, k, op.transpose_a),
-               packed_panels(source.find(ctx), k), reinterpret_cast<float*>(ctx.scratch));
+      multiply(ctx, product(ctx, 0), factor_at(ctx.at(a), m, k, op.transpose_a),
+               packed_panels(source.find(ctx), k));
     };
-    return {run, scratch_bytes};
+    return {run, 0, multiply_scratch_bytes};
   }
 
   const auto run = [=, &a, &b](const Context& ctx) {
-    for (int64_t i = 0; i < stack; ++i) {
-      multiply(product(ctx, i), factor_at(ctx.at(a) + i * m * k, m, k, op.transpose_a),
-               factor_at(ctx.at(b) + i * k * n, k, n, op.transpose_b),
-               reinterpret_cast<float*>(ctx.scratch));
+    const auto left = [&](int64_t i) {
+      return factor_at(ctx.at(a) + i * m * k, m, k, op.transpose_a);
+    };
+    const auto right = [&](int64_t i) {
+      return factor_at(ctx.at(b) + i * k * n, k, n, op.transpose_b);
+    };
+    if (stack < 2 * int64_t{ctx.team.size}) {
+      for (int64_t i = 0; i < stack; ++i) {
+        multiply(ctx, product(ctx, i), left(i), right(i));
+      }
+      return;
     }
+    ctx.share(stack, product_cost(m * n * k), [&](Piece piece) {
+      for (int64_t i = piece.first; i < piece.end; ++i) {
+        multiply(product(ctx, i), left(i), right(i), reinterpret_cast<float*>(piece.scratch));
+      }
+    });
   };
-  return {run, scratch_bytes};
+  return {run, 0, multiply_scratch_bytes};
 }
 
 }  // namespace lockstep::cpu

@@ -31,21 +31,24 @@ struct Bounds {
 // Calls visit(channel, offset in the pooled maps, offsets of the window's four values).
 template <class Visit>
 void for_each_pool_window(const Shape& shape, const ChannelStrips& strips, Visit visit) {
-  vectorised([=, samples = shape[0], channels = shape[1], height = shape[2], width = shape[3]] {
-    const int64_t row = width * channels;
-    int64_t pooled = 0;
-    for (int64_t n = 0; n < samples; ++n) {
-      for (int64_t h = 0; h + 1 < height; h += 2) {
+  const int64_t channels = shape[1];
+  const int64_t height = shape[2];
+  const int64_t width = shape[3];
+  const int64_t row = width * channels;
+  strips.context().share(shape[0] * (height / 2), 4 * row, [&](Piece pooled_rows) {
+    vectorised([=] {
+      int64_t pooled = pooled_rows.first * (width / 2) * channels;
+      for (int64_t p = pooled_rows.first; p < pooled_rows.end; ++p) {
+        const int64_t top = (p / (height / 2) * height + p % (height / 2) * 2) * row;
         for (int64_t w = 0; w + 1 < width; w += 2, pooled += channels) {
-          const int64_t corner = (n * height + h) * row + w * channels;
           LOCKSTEP_NO_OVERLAP
           for (int64_t c = 0; c < channels; ++c) {
-            const int64_t at = corner + c;
+            const int64_t at = top + w * channels + c;
             visit(strips.lane(c), pooled + c, {at, at + channels, at + row, at + row + channels});
           }
         }
       }
-    }
+    });
   });
 }
 
@@ -89,7 +92,7 @@ void set_norm(const ChannelStrips& strips, float epsilon, const float* weight, c
 void run_norm(const BatchNorm& op, const Instruction& instruction, const Context& ctx) {
   const std::vector<Operand>& in = instruction.inputs;
   const std::vector<Operand>& out = instruction.outputs;
-  const ChannelStrips strips(in[0].shape[1], ctx.scratch);
+  const ChannelStrips strips(in[0].shape[1], ctx);
   const int64_t pixels = in[0].size() / strips.channels();
   const Bounds bounds(op);
   const float* x = ctx.at(in[0]);
@@ -183,7 +186,7 @@ void unpool(const Shape& shape, const ChannelStrips& strips, Bounds bounds, cons
 void run_norm_grad(const BatchNorm& op, const Instruction& instruction, const Context& ctx) {
   const std::vector<Operand>& in = instruction.inputs;
   const std::vector<Operand>& out = instruction.outputs;
-  const ChannelStrips strips(in[1].shape[1], ctx.scratch);
+  const ChannelStrips strips(in[1].shape[1], ctx);
   const int64_t pixels = in[1].size() / strips.channels();
   const float* variance = ctx.at(in[5]);
   set_norm(strips, op.epsilon, ctx.at(in[2]), ctx.at(in[3]), ctx.at(in[4]), variance);
@@ -221,13 +224,13 @@ void run_norm_grad(const BatchNorm& op, const Instruction& instruction, const Co
 template <>
 Kernel make_kernel(const BatchNorm& op, const Instruction& instruction) {
   return {[&op, &instruction](const Context& ctx) { run_norm(op, instruction, ctx); },
-          ChannelStrips::scratch_bytes(instruction.inputs[0].shape[1])};
+          ChannelStrips::scratch_bytes(instruction.inputs[0])};
 }
 
 template <>
 Kernel make_kernel(const BatchNormGrad& op, const Instruction& instruction) {
   return {[&op, &instruction](const Context& ctx) { run_norm_grad(op.norm, instruction, ctx); },
-          ChannelStrips::scratch_bytes(instruction.inputs[1].shape[1])};
+          ChannelStrips::scratch_bytes(instruction.inputs[1])};
 }
 
 }  // namespace lockstep::cpu

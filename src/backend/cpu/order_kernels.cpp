@@ -85,8 +85,14 @@ void sort_row(const Sort& op, const T* x, std::span<KeyAndPlace> keys, T* y, int
 template <>
 Kernel make_kernel(const Reduce& op, const Instruction& instruction) {
   return {[&op, &x = instruction.inputs[0], &out = instruction.outputs](const Context& ctx) {
-    visit_dtype(x.dtype, [&]<class T>() {
-      reduce_lines(op.how, x.shape, ctx.at<T>(x), ctx.at<T>(out[0]), ctx.at<int32_t>(out[1]));
+    const int64_t block = x.shape[1] * x.shape[2];
+    ctx.share(x.shape[0], 4 * block, [&](Piece piece) {
+      const int64_t in_y = piece.first * x.shape[2];
+      visit_dtype(x.dtype, [&]<class T>() {
+        reduce_lines(op.how, {piece.count(), x.shape[1], x.shape[2]},
+                     ctx.at<T>(x) + piece.first * block, ctx.at<T>(out[0]) + in_y,
+                     ctx.at<int32_t>(out[1]) + in_y);
+      });
     });
   }};
 }
@@ -95,25 +101,34 @@ template <>
 Kernel make_kernel(const Scan& op, const Instruction& instruction) {
   const Operand& x = instruction.inputs[0];
   const auto run = [&op, &x, &y = instruction.outputs[0]](const Context& ctx) {
-    visit_dtype(x.dtype, [&]<class T>() {
-      scan_lines(op.how, x.shape, ctx.at<T>(x), ctx.at<T>(y), ctx.scratch);
+    const int64_t block = x.shape[1] * x.shape[2];
+    ctx.share(x.shape[0], 4 * block, [&](Piece piece) {
+      visit_dtype(x.dtype, [&]<class T>() {
+        scan_lines(op.how, {piece.count(), x.shape[1], x.shape[2]},
+                   ctx.at<T>(x) + piece.first * block, ctx.at<T>(y) + piece.first * block,
+                   piece.scratch);
+      });
     });
   };
-  return {run, x.shape[2] * int64_t{sizeof(double)}};
+  return {run, 0, x.shape[2] * int64_t{sizeof(double)}};
 }
 
 template <>
 Kernel make_kernel(const Sort& op, const Instruction& instruction) {
   const Operand& x = instruction.inputs[0];
   const auto run = [&op, &x, &out = instruction.outputs](const Context& ctx) {
-    const std::span keys(reinterpret_cast<KeyAndPlace*>(ctx.scratch), x.shape[1]);
-    visit_dtype(x.dtype, [&]<class T>() {
-      for (int64_t at = 0; at < x.size(); at += x.shape[1]) {
-        sort_row(op, ctx.at<T>(x) + at, keys, ctx.at<T>(out[0]) + at, ctx.at<int32_t>(out[1]) + at);
-      }
+    const int64_t length = x.shape[1];
+    ctx.share(x.shape[0], 64 * length, [&](Piece rows) {
+      const std::span keys(reinterpret_cast<KeyAndPlace*>(rows.scratch), length);
+      visit_dtype(x.dtype, [&]<class T>() {
+        for (int64_t at = rows.first * length; at < rows.end * length; at += length) {
+          sort_row(op, ctx.at<T>(x) + at, keys, ctx.at<T>(out[0]) + at,
+                   ctx.at<int32_t>(out[1]) + at);
+        }
+      });
     });
   };
-  return {run, x.shape[1] * int64_t{sizeof(KeyAndPlace)}};
+  return {run, 0, x.shape[1] * int64_t{sizeof(KeyAndPlace)}};
 }
 
 template <>

@@ -8,11 +8,13 @@ namespace lockstep::cpu {
 PackedWeights::Source PackedWeights::add(const Operand& weights, const std::string& format,
                                          int64_t floats, Pack pack, int parts) {
   if (weights.region == Region::arena) {
-    const auto pack_now = [&weights, parts, pack = std::move(pack)](const Context& ctx) {
+    const auto pack_now = [&weights, floats, parts, pack = std::move(pack)](const Context& ctx) {
       auto* copy = reinterpret_cast<float*>(ctx.scratch);
-      for (int part = 0; part < parts; ++part) {
-        pack(ctx.at(weights), copy, part);
-      }
+      ctx.share(parts, floats / parts, [&](Piece piece) {
+        for (int64_t part = piece.first; part < piece.end; ++part) {
+          pack(ctx.at(weights), copy, static_cast<int>(part));
+        }
+      });
       return copy;
     };
     return {pack_now, round_up(floats * byte_size(DType::f32), alignment_bytes)};

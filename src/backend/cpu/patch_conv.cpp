@@ -7,150 +7,156 @@
 #include "backend/cpu/blocks.hpp"
 #include "backend/cpu/conv.hpp"
 #include "backend/cpu/gemm.hpp"
+#include "backend/cpu/partial_sums.hpp"
 #include "backend/cpu/simd.hpp"
 
 namespace lockstep::cpu {
 namespace {
 
-// The work of one group. Patches are taken from a padded sample that holds this group alone.
+// The work of one group. Patches are taken from padded maps that hold this group alone.
 struct Patches {
   ConvSizes sizes;
   int64_t channels;
   int64_t filters;
   MapSizes padded;
   int64_t length;  // of a patch
-  int64_t run;     // floats of a patch that are contiguous in the sample too
+  int64_t run;     // floats of a patch that are contiguous in the maps too
   int64_t stride;  // between patches; runs are copied as whole vectors, which may reach past them
   int64_t pixels;  // of the output, in all samples
   int64_t block_size;
-  bool needs_copy;  // else x itself serves as the padded samples
+  bool needs_copy;  // else x itself serves as the padded maps
 
-  ScratchPlan::Part sample_copy;
-  ScratchPlan::Part block;
-  ScratchPlan::Part product_scratch;
+  ScratchPlan::Part copy;
+  ScratchPlan::ThreadPart product_scratch;
+  ScratchPlan::ThreadPart block;
 
   Patches(const ConvSizes& conv, ScratchPlan& plan)
       : sizes(conv),
         channels(conv.x.channels / conv.groups),
         filters(conv.y.channels / conv.groups),
-        padded({1, channels, conv.x.height + 2 * conv.window.rows.padding,
+        padded({conv.x.samples, channels, conv.x.height + 2 * conv.window.rows.padding,
                 conv.x.width + 2 * conv.window.columns.padding}),
         length(conv.taps() * channels),
         run(channels * (conv.window.columns.dilation == 1 ? conv.window.columns.size : 1)),
         stride(round_up(length - run + round_up(run, simd_lanes()), simd_lanes())),
         pixels(conv.y.samples * conv.y.pixels()),
-        block_size(std::clamp<int64_t>(round_up(ceil_div(3072, stride), 12), 96, 192)),
+        block_size(std::clamp<int64_t>(round_up(ceil_div(3072, length), 12), 96, 192)),
         needs_copy(padded.sample_floats() != conv.x.sample_floats() || conv.groups > 1 ||
                    run % simd_lanes() != 0),
-        sample_copy(plan.take(needs_copy ? padded.sample_floats() + simd_lanes() : 0)),
-        block(plan.take(block_size * stride)),
-        product_scratch(plan.take(multiply_scratch_floats)) {}
+        copy(plan.take(needs_copy ? padded.samples * padded.sample_floats() + max_lanes : 0)),
+        product_scratch(plan.take_per_thread(multiply_scratch_floats)),
+        block(plan.take_per_thread(block_size * stride)) {}
 
-  // Calls visit(offset in x, offset in the padded sample, floats) for a sample's values.
+  int64_t padded_rows() const { return padded.samples * padded.height; }
+  int64_t row_floats() const { return padded.width * channels; }
+  int64_t pixel_cost() const { return product_cost(length * filters) + length; }
+  int64_t in_y(int64_t pixel, int64_t group) const {
+    return pixel * sizes.y.channels + group * filters;
+  }
+
+  // Calls visit(offset in x, offset in the padded maps, floats) for the values of a padded row.
   template <class Visit>
-  void for_each_segment(int64_t sample, int64_t group, Visit visit) const {
-    const auto [rows, columns] = sizes.window;
+  void for_each_segment(int64_t row, int64_t group, Visit visit) const {
+    const int64_t h = row % padded.height - sizes.window.rows.padding;
     const int64_t step = sizes.groups == 1 ? sizes.x.width : 1;
-    for (int64_t h = 0; h < sizes.x.height; ++h) {
-      for (int64_t w = 0; w < sizes.x.width; w += step) {
-        visit(sizes.x.offset(sample, h, w) + group * channels,
-              padded.offset(0, h + rows.padding, w + columns.padding), step * channels);
+    for (int64_t w = 0; h >= 0 && h < sizes.x.height && w < sizes.x.width; w += step) {
+      visit(sizes.x.offset(row / padded.height, h, w) + group * channels,
+            padded.offset(0, row, w + sizes.window.columns.padding), step * channels);
+    }
+  }
+
+  const float* padded_maps(const Context& ctx, const float* x, int64_t group) const {
+    if (!needs_copy) {
+      return x;
+    }
+    float* maps = copy.in(ctx);
+    ctx.share(padded_rows(), row_floats(), [&](Piece rows) {
+      for (int64_t row = rows.first; row < rows.end; ++row) {
+        std::fill_n(maps + row * row_floats(), row_floats(), 0.0F);
+        for_each_segment(row, group, [&](int64_t in_x, int64_t in_maps, int64_t floats) {
+          std::copy_n(x + in_x, floats, maps + in_maps);
+        });
       }
-    }
+    });
+    return maps;
   }
 
-  // Calls visit(sample, row, first column, columns, offset in the block) for the pixels
-  // [first, first + count) of the output.
-  template <class Visit>
-  void for_each_row(int64_t first, int64_t count, Visit visit) const {
-    for (int64_t done = 0; done < count;) {
-      const int64_t row = (first + done) / sizes.y.width;
-      const int64_t q = (first + done) % sizes.y.width;
-      const int64_t columns = std::min(count - done, sizes.y.width - q);
-      visit(row / sizes.y.height, row % sizes.y.height, q, columns, done * stride);
-      done += columns;
-    }
-  }
-
-  // Calls visit(offset in the padded sample, offset in the patches) for each run of `count`
-  // patches from output row p and column q on. A patch's runs come first to last.
-  template <class Visit>
-  LOCKSTEP_INLINE void for_each_run(int64_t p, int64_t q, int64_t count, Visit visit) const {
+  // Calls visit(offset in the padded maps, offset in the block) for each run of the patches of the
+  // output's pixels [first, first + count).
+  //
+  // A gather needs a patch's runs first to last, since each may reach past its end. A scatter takes
+  // them last to first, so that each value of the maps meets the patches in the order of their
+  // pixels, wherever the blocks are cut.
+  template <bool scatters, class Visit>
+  LOCKSTEP_INLINE void for_each_run(int64_t first, int64_t count, Visit visit) const {
     const auto [rows, columns] = sizes.window;
     const int64_t step = columns.stride * channels;
     const int64_t patch_stride = stride;
-    const int64_t taps_in_run = columns.dilation == 1 ? columns.size : 1;
-    for (int64_t r = 0; r < rows.size; ++r) {
-      for (int64_t s = 0; s < columns.size; s += taps_in_run) {
-        const int64_t in_sample = padded.offset(0, p * rows.stride + r * rows.dilation,
+    const int64_t runs_across = columns.dilation == 1 ? 1 : columns.size;
+    int64_t n = first / sizes.y.pixels();
+    int64_t p = first % sizes.y.pixels() / sizes.y.width;
+    for (int64_t done = 0, q = first % sizes.y.width; done < count; q = 0) {
+      const int64_t in_row = std::min(count - done, sizes.y.width - q);
+      for (int64_t r = 0; r < rows.size; ++r) {
+        for (int64_t across = 0; across < runs_across; ++across) {
+          const int64_t s = scatters ? runs_across - 1 - across : across;
+          const int64_t in_maps = padded.offset(n, p * rows.stride + r * rows.dilation,
                                                 q * columns.stride + s * columns.dilation);
-        const int64_t in_patch = (r * columns.size + s) * channels;
-        for (int64_t i = 0; i < count; ++i) {
-          visit(in_sample + i * step, in_patch + i * patch_stride);
+          const int64_t in_block = done * patch_stride + (r * columns.size + s) * channels;
+          for (int64_t i = 0; i < in_row; ++i) {
+            visit(in_maps + i * step, in_block + i * patch_stride);
+          }
         }
       }
+      done += in_row;
+      if (++p == sizes.y.height) {
+        p = 0;
+        ++n;
+      }
     }
   }
 
-  // Blocks must come in order, since a sample is copied when its first pixel is reached.
-  void gather(const Context& ctx, const float* x, int64_t group, int64_t first,
-              int64_t count) const {
-    float* copy = sample_copy.in(ctx);
-    if (needs_copy && first == 0) {
-      std::fill_n(copy, padded.sample_floats(), 0.0F);
-    }
-    for_each_row(first, count, [&](int64_t n, int64_t p, int64_t q, int64_t columns, int64_t at) {
-      if (needs_copy && p == 0 && q == 0) {
-        for_each_segment(n, group, [&](int64_t in_x, int64_t in_copy, int64_t floats) {
-          std::copy_n(x + in_x, floats, copy + in_copy);
-        });
-      }
-      const float* sample = needs_copy ? copy : x + sizes.x.offset(n, 0, 0);
-      with_simd([=, this, floats = run, patches = block.in(ctx) + at]<class V>() {
-        for_each_run(p, q, columns, [=](int64_t from, int64_t to) {
-          int64_t i = 0;
-          do {
-            store(patches + to + i, load<V>(sample + from + i));
-            i += lanes_of<V>;
-          } while (i < floats);
-        });
+  void gather(const float* maps, int64_t first, int64_t count, float* patches) const {
+    with_simd([=, this, floats = run]<class V>() {
+      for_each_run<false>(first, count, [=](int64_t from, int64_t to) {
+        int64_t i = 0;
+        do {
+          store(patches + to + i, load<V>(maps + from + i));
+          i += lanes_of<V>;
+        } while (i < floats);
       });
     });
   }
 
-  // col2im: adds up the block's patches where they overlap.
-  void scatter(const Context& ctx, float* dx, int64_t group, int64_t first, int64_t count) const {
-    for_each_row(first, count, [&](int64_t n, int64_t p, int64_t q, int64_t columns, int64_t at) {
-      float* sample = needs_copy ? sample_copy.in(ctx) : dx + sizes.x.offset(n, 0, 0);
-      if (p == 0 && q == 0) {
-        std::fill_n(sample, padded.sample_floats(), 0.0F);
-      }
-      with_simd([=, this, floats = run, patches = block.in(ctx) + at]<class V>() {
-        for_each_run(p, q, columns, [=](int64_t to, int64_t from) {
-          int64_t i = 0;
-          for (; i + lanes_of<V> <= floats; i += lanes_of<V>) {
-            store(sample + to + i, load<V>(sample + to + i) + load<V>(patches + from + i));
-          }
-          for (; i < floats; ++i) {
-            sample[to + i] += patches[from + i];
-          }
-        });
+  // col2im: adds the patches to those values of the maps that lie in the padded `rows`.
+  void scatter(const float* patches, int64_t first, int64_t count, Piece rows, float* maps) const {
+    with_simd([=, this, floats = run, low = rows.first * row_floats(),
+               high = rows.end * row_floats()]<class V>() {
+      for_each_run<true>(first, count, [=](int64_t to, int64_t from) {
+        if (to < low || to >= high) {
+          return;
+        }
+        int64_t i = 0;
+        for (; i + lanes_of<V> <= floats; i += lanes_of<V>) {
+          store(maps + to + i, load<V>(maps + to + i) + load<V>(patches + from + i));
+        }
+        for (; i < floats; ++i) {
+          maps[to + i] += patches[from + i];
+        }
       });
-      if (needs_copy && p + 1 == sizes.y.height && q + columns == sizes.y.width) {
-        for_each_segment(n, group, [&](int64_t in_x, int64_t in_copy, int64_t floats) {
-          std::copy_n(sample + in_copy, floats, dx + in_x);
-        });
-      }
     });
   }
 
-  // Calls visit(first pixel, pixels, offset in y) for each block.
-  template <class Visit>
-  void for_each_block(int64_t group, Visit visit) const {
-    for (int64_t first = 0; first < pixels; first += block_size) {
-      visit(first, std::min(block_size, pixels - first),
-            first * sizes.y.channels + group * filters);
-    }
+  // The output's pixels whose windows reach into the padded `rows`.
+  std::pair<int64_t, int64_t> pixels_over(Piece rows) const {
+    const WindowDim window = sizes.window.rows;
+    const auto windows_before = [&](int64_t row, int64_t h) {
+      const int64_t p = std::min(ceil_div(std::max<int64_t>(h, 0), window.stride), sizes.y.height);
+      return (row / padded.height * sizes.y.height + p) * sizes.y.width;
+    };
+    const int64_t last_tap = (window.size - 1) * window.dilation;
+    return {windows_before(rows.first, rows.first % padded.height - last_tap),
+            windows_before(rows.end, rows.end % padded.height)};
   }
 };
 
@@ -188,62 +194,100 @@ struct PatchWeights {
   }
 };
 
+void convolve_patches(const Patches& patches, const Context& ctx, int64_t group, const float* x,
+                      Panels weights, float* y) {
+  const float* maps = patches.padded_maps(ctx, x, group);
+  // Whole blocks, unless that would leave a thread without one.
+  const int64_t size =
+      std::min(patches.block_size, round_up(ceil_div(patches.pixels, ctx.team.size), 6));
+  ctx.share(ceil_div(patches.pixels, size), size * patches.pixel_cost(), [&](Piece blocks) {
+    float* block = patches.block.in(blocks.scratch);
+    for (int64_t first = blocks.first * size; first < blocks.end * size; first += size) {
+      const int64_t count = std::min(size, patches.pixels - first);
+      patches.gather(maps, first, count, block);
+      multiply({count, patches.filters, patches.length, y + patches.in_y(first, group),
+                patches.sizes.y.channels},
+               {block, patches.stride}, weights, patches.product_scratch.in(blocks.scratch));
+    }
+  });
+}
+
+// A thread owns rows of dx. The patches that reach across their edge are computed on both sides.
+void spread_patches(const Patches& patches, const Context& ctx, int64_t group, const float* dy,
+                    Panels weights, float* dx) {
+  float* maps = patches.needs_copy ? patches.copy.in(ctx) : dx;
+  const int64_t all_rows = patches.padded_rows();
+  const int64_t bands = std::min<int64_t>(all_rows, ctx.team.size);
+  ctx.share(bands, patches.pixels * patches.pixel_cost() / bands, [&](Piece piece) {
+    const Piece rows = {piece.first * all_rows / bands, piece.end * all_rows / bands};
+    float* block = patches.block.in(piece.scratch);
+    std::fill_n(maps + rows.first * patches.row_floats(), rows.count() * patches.row_floats(), 0.F);
+    const auto [start, end] = patches.pixels_over(rows);
+    for (int64_t first = start; first < end; first += patches.block_size) {
+      const int64_t count = std::min(patches.block_size, end - first);
+      multiply({count, patches.length, patches.filters, block, patches.stride},
+               {dy + patches.in_y(first, group), patches.sizes.y.channels}, weights,
+               patches.product_scratch.in(piece.scratch));
+      patches.scatter(block, first, count, rows, maps);
+    }
+    for (int64_t row = rows.first; patches.needs_copy && row < rows.end; ++row) {
+      patches.for_each_segment(row, group, [&](int64_t in_x, int64_t in_maps, int64_t floats) {
+        std::copy_n(maps + in_maps, floats, dx + in_x);
+      });
+    }
+  });
+}
+
 Kernel multiply_patches(const ConvSizes& sizes, bool forward, const Instruction& instruction,
                         PackedWeights& packed) {
   const PatchWeights weights(sizes, instruction.inputs[1], forward, packed);
   ScratchPlan plan(weights.source.scratch_bytes);
   const Patches patches(sizes, plan);
-  const auto run = [=, &instruction](const Context& ctx) {
+  return plan.kernel([=, &instruction](const Context& ctx) {
     const float* copy = weights.source.find(ctx);
-    const float* in = ctx.at(instruction.inputs[0]);
-    float* out = ctx.at(instruction.outputs[0]);
-    float* block = patches.block.in(ctx);
-    float* scratch = patches.product_scratch.in(ctx);
     for (int64_t group = 0; group < sizes.groups; ++group) {
-      const Panels panels = packed_panels(copy + group * weights.group_floats, weights.depth);
-      patches.for_each_block(group, [&](int64_t first, int64_t count, int64_t in_y) {
-        if (forward) {
-          patches.gather(ctx, in, group, first, count);
-          multiply({count, patches.filters, patches.length, out + in_y, sizes.y.channels},
-                   {block, patches.stride}, panels, scratch);
-        } else {
-          multiply({count, patches.length, patches.filters, block, patches.stride},
-                   {in + in_y, sizes.y.channels}, panels, scratch);
-          patches.scatter(ctx, out, group, first, count);
-        }
-      });
+      (forward ? convolve_patches : spread_patches)(
+          patches, ctx, group, ctx.at(instruction.inputs[0]),
+          packed_panels(copy + group * weights.group_floats, weights.depth),
+          ctx.at(instruction.outputs[0]));
     }
-  };
-  return {run, plan.bytes()};
+  });
 }
 
 Kernel patch_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
   ScratchPlan plan;
   const Patches patches(sizes, plan);
-  const auto sums_part = plan.take(patches.length * patches.filters);
-  const auto run = [=, &instruction](const Context& ctx) {
-    const float* dy = ctx.at(instruction.inputs[1]);
-    const int64_t filters = patches.filters;
-    float* sums = sums_part.in(ctx);  // {patch, filters}
+  const int64_t filters = patches.filters;
+  const PartialSums partial(plan, ceil_div(patches.pixels, patches.block_size),
+                            patches.length * filters);
+  return plan.kernel([=, &instruction](const Context& ctx) {
     for (int64_t group = 0; group < sizes.groups; ++group) {
-      patches.for_each_block(group, [&](int64_t first, int64_t count, int64_t in_y) {
-        patches.gather(ctx, ctx.at(instruction.inputs[0]), group, first, count);
-        multiply({patches.length, filters, count, sums, filters, first > 0},
-                 {patches.block.in(ctx), 1, patches.stride}, Matrix{dy + in_y, sizes.y.channels},
-                 patches.product_scratch.in(ctx));
-      });
+      const float* maps = patches.padded_maps(ctx, ctx.at(instruction.inputs[0]), group);
+      const auto add_block = [&](const PartialSums::Step& step) {
+        const int64_t first = step.block * patches.block_size;
+        const int64_t count = std::min(patches.block_size, patches.pixels - first);
+        const int64_t filter = step.first_of(filters, widest_panel);
+        const int64_t own = step.end_of(filters, widest_panel) - filter;
+        float* block = patches.block.in(step.scratch);
+        patches.gather(maps, first, count, block);
+        const float* dy = ctx.at(instruction.inputs[1]) + patches.in_y(first, group) + filter;
+        multiply({patches.length, own, count, step.sums + filter, filters, step.adds},
+                 {block, 1, patches.stride}, Matrix{dy, sizes.y.channels},
+                 patches.product_scratch.in(step.scratch));
+      };
+      const float* sums = partial.sum(ctx, patches.block_size * patches.pixel_cost(),
+                                      ceil_div(filters, widest_panel), add_block);
+      // From {taps, channels, filters} to {filters, channels, taps}.
       float* gradient = ctx.at(instruction.outputs[0]) + group * filters * patches.length;
-      for (int64_t c = 0; c < patches.channels; ++c) {
-        for (int64_t filter = 0; filter < filters; ++filter) {
-          for (int64_t tap = 0; tap < sizes.taps(); ++tap) {
-            gradient[filter * patches.length + c * sizes.taps() + tap] =
-                sums[(tap * patches.channels + c) * filters + filter];
-          }
+      const int64_t taps = sizes.taps();
+      ctx.share(patches.channels, 4 * filters * taps, [&](Piece piece) {
+        for (int64_t c = piece.first; c < piece.end; ++c) {
+          copy_block({sums + c * filters, 1, patches.channels * filters}, filters, taps,
+                     gradient + c * taps, patches.length);
         }
-      }
+      });
     }
-  };
-  return {run, plan.bytes()};
+  });
 }
 
 }  // namespace

@@ -43,7 +43,8 @@ Kernel with_rounding(Kernel kernel, const Instruction& instruction) {
         output.rounded_to == DType::bf16 ? round_in_place<DType::bf16> : round_in_place<DType::f16>;
     kernel.run = [run = std::move(kernel.run), round, &output](const Context& ctx) {
       run(ctx);
-      round(ctx.at(output), output.size());
+      ctx.share(output.size(), 1,
+                [&](Piece piece) { round(ctx.at(output) + piece.first, piece.count()); });
     };
   }
   return kernel;
@@ -56,7 +57,9 @@ CpuProgram::CpuProgram(Schedule schedule, std::vector<size_t> bucket_ends, Packe
     : schedule_(std::move(schedule)), bucket_ends_(std::move(bucket_ends)), workers_(workers) {
   for (const Instruction& instruction : schedule_.instructions) {
     kernels_.push_back(with_rounding(kernel_for(instruction, packed), instruction));
-    scratch_bytes_ = std::max(scratch_bytes_, kernels_.back().scratch_bytes);
+    const Kernel& kernel = kernels_.back();
+    scratch_bytes_ = std::max(scratch_bytes_, round_up(kernel.scratch_bytes, alignment_bytes));
+    thread_bytes_ = std::max(thread_bytes_, round_up(kernel.thread_scratch_bytes, alignment_bytes));
   }
 }
 
@@ -65,7 +68,7 @@ CpuProgram::CpuProgram(Schedule schedule, std::vector<size_t> bucket_ends, Packe
 lockstep::CpuFootprint lockstep::cpu_footprint(Graph graph) {
   cpu::PackedWeights packed;
   const cpu::CpuProgram program(lower(std::move(graph), cpu::passes), {}, packed, 1);
-  CpuFootprint footprint = {packed.bytes(), program.worker_bytes()};
+  CpuFootprint footprint = {packed.bytes(), program.grain_bytes(), program.thread_bytes()};
   for (const Operand& input : program.schedule().inputs) {
     footprint.input_bytes += input.bytes();
   }

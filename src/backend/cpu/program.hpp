@@ -19,7 +19,9 @@ class CpuProgram : public Program {
   int64_t default_grains_in_flight() const override { return cpu_grains_per_worker * workers_; }
 
   const std::vector<Kernel>& kernels() const { return kernels_; }
-  int64_t worker_bytes() const { return schedule_.arena_bytes + scratch_bytes_; }
+  // A team's memory holds the arena, the grain's scratch, and then each thread's scratch.
+  int64_t grain_bytes() const { return schedule_.arena_bytes + scratch_bytes_; }
+  int64_t thread_bytes() const { return thread_bytes_; }
 
   // The number of gradient buckets to which no later kernel adds.
   size_t complete_buckets_after(size_t kernel) const {
@@ -32,6 +34,7 @@ class CpuProgram : public Program {
   int workers_;
   std::vector<Kernel> kernels_;
   int64_t scratch_bytes_ = 0;
+  int64_t thread_bytes_ = 0;
 };
 
 // The CPU's graph passes, for lower(); see passes.cpp.

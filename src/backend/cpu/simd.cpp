@@ -11,6 +11,9 @@ namespace {
 int64_t lanes_of_processor() {
 #ifdef LOCKSTEP_WIDE_VECTORS
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef LOCKSTEP_EMULATE_16_LANES
+    return 16;
+#endif
     const bool has_avx512 = __builtin_cpu_supports("avx512dq") &&
                             __builtin_cpu_supports("avx512vl") &&
                             __builtin_cpu_supports("avx512bw");

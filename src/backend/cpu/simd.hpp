@@ -3,20 +3,12 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "backend/cpu/vectors.hpp"
+
 // Run-time dispatch: with_simd() compiles a kernel once for each instruction set. The kernel is a
-// template on the vector type V, so its results may depend on the width. Plain loops use
-// vectorised() instead, which gives the same bits at every width.
+// template on the vector type V, and must give the same bits for every V: each lane computes an
+// output of its own, or a sum across lanes goes through lanes.hpp. Plain loops use vectorised().
 
-#if defined(__x86_64__) && defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)
-#define LOCKSTEP_WIDE_VECTORS
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
-// Wide vectors are passed only to functions that are inlined, so no calling convention applies.
-#pragma GCC diagnostic ignored "-Wpsabi"
-#define LOCKSTEP_INLINE [[gnu::always_inline]] inline
 // For a lambda that another lambda calls; write it after the parameters. Otherwise GCC may compile
 // the lambda out of line for the base instruction set, which is slow. The symptom is the symbol
 // add_product in the object file.
@@ -30,57 +22,15 @@
 
 namespace lockstep::cpu {
 
-using Floats4 [[gnu::vector_size(16)]] = float;
-using Floats8 [[gnu::vector_size(32)]] = float;
-using Floats16 [[gnu::vector_size(64)]] = float;
-
-template <class V>
-constexpr int64_t lanes_of = sizeof(V) / sizeof(float);
-
-LOCKSTEP_INLINE void fill_lanes(Floats4& to, float value) {
-  to = Floats4{value, value, value, value};
-}
-
-LOCKSTEP_INLINE void add_product(Floats4& sum, const Floats4& a, const Floats4& b) {
-#ifdef __aarch64__
-  sum = vfmaq_f32(sum, a, b);
-#else
-  sum += a * b;
-#endif
-}
-
-LOCKSTEP_INLINE void add_product(float& sum, float a, float b) {
-  sum += a * b;
-}
-
 #ifdef LOCKSTEP_WIDE_VECTORS
 
-[[gnu::target("avx2,fma")]] inline void fill_lanes(Floats8& to, float value) {
-  to = _mm256_set1_ps(value);
-}
-
-[[gnu::target("avx512f")]] inline void fill_lanes(Floats16& to, float value) {
-  to = _mm512_set1_ps(value);
-}
-
-[[gnu::target("avx2,fma")]] inline void add_product(Floats8& sum, const Floats8& a,
-                                                    const Floats8& b) {
-  sum = _mm256_fmadd_ps(a, b, sum);
-}
-
-[[gnu::target("avx512f")]] inline void add_product(Floats16& sum, const Floats16& a,
-                                                   const Floats16& b) {
-  sum = _mm512_fmadd_ps(a, b, sum);
-}
-
 template <class Body>
-[[gnu::target("avx512f,avx512dq,avx512vl,avx512bw,fma"), gnu::flatten]] void with_floats16(
-    Body body) {
+LOCKSTEP_AVX512 [[gnu::flatten]] void with_floats16(Body body) {
   body.template operator()<Floats16>();
 }
 
 template <class Body>
-[[gnu::target("avx2,fma"), gnu::flatten]] void with_floats8(Body body) {
+LOCKSTEP_AVX2 [[gnu::flatten]] void with_floats8(Body body) {
   body.template operator()<Floats8>();
 }
 
@@ -135,7 +85,7 @@ LOCKSTEP_INLINE V splat(float value) {
   return values;
 }
 
-// a * b + c, rounded once where the processor can.
+// a * b + c, rounded once.
 template <class V>
 LOCKSTEP_INLINE V mul_add(const V& a, const V& b, const V& c) {
   V sum = c;
@@ -144,7 +94,7 @@ LOCKSTEP_INLINE V mul_add(const V& a, const V& b, const V& c) {
 }
 
 template <class V>
-requires(lanes_of<V> > 1) LOCKSTEP_INLINE V mul_add(float a, const V& b, const V& c) {
+LOCKSTEP_INLINE V mul_add(float a, const V& b, const V& c) {
   return mul_add(splat<V>(a), b, c);
 }
 

@@ -58,6 +58,19 @@ void draw_sample(uint64_t key, uint64_t step, uint32_t position, int64_t first, 
   });
 }
 
+// Calls draw(sample, first element, count) for runs that start on a multiple of 4.
+template <class Draw>
+void share_draws(const Context& ctx, int64_t samples, int64_t elements, Draw draw) {
+  constexpr int64_t run = 64 * philox_blocks;
+  const int64_t runs = ceil_div(elements, run);
+  ctx.share(samples * runs, 8 * std::min(run, elements), [&](Piece piece) {
+    for (int64_t item = piece.first; item < piece.end; ++item) {
+      const int64_t first = item % runs * run;
+      draw(item / runs, first, std::min(run, elements - first));
+    }
+  });
+}
+
 }  // namespace
 
 void SampleDropout::draw(int64_t first, int64_t count, float* factors) const {
@@ -69,12 +82,12 @@ template <>
 Kernel make_kernel(const DropoutMask& op, const Instruction& instruction) {
   return {[&op, &mask = instruction.outputs[0]](const Context& ctx) {
     const int64_t elements = mask.size() / mask.shape[0];
-    for (int64_t sample = 0; sample < mask.shape[0]; ++sample) {
+    share_draws(ctx, mask.shape[0], elements, [&](int64_t sample, int64_t first, int64_t count) {
       const SampleDropout dropout = {op.key, op.probability,
                                      static_cast<uint64_t>(ctx.constants->step),
                                      static_cast<uint32_t>(ctx.span.position + sample)};
-      dropout.draw(0, elements, ctx.at(mask) + sample * elements);
-    }
+      dropout.draw(first, count, ctx.at(mask) + sample * elements + first);
+    });
   }};
 }
 
@@ -82,11 +95,11 @@ template <>
 Kernel make_kernel(const Uniform& op, const Instruction& instruction) {
   return {[&op, &y = instruction.outputs[0]](const Context& ctx) {
     const int64_t elements = y.size() / op.samples();
-    for (int64_t sample = 0; sample < op.samples(); ++sample) {
-      draw_sample(op.key, ctx.constants->step, op.per_sample ? ctx.span.position + sample : 0, 0,
-                  elements, ctx.at(y) + sample * elements,
+    share_draws(ctx, op.samples(), elements, [&](int64_t sample, int64_t first, int64_t count) {
+      draw_sample(op.key, ctx.constants->step, op.per_sample ? ctx.span.position + sample : 0,
+                  first, count, ctx.at(y) + sample * elements + first,
                   [](uint32_t word) { return unit_float(word); });
-    }
+    });
   }};
 }
 

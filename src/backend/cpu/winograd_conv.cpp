@@ -6,6 +6,7 @@
 
 #include "backend/cpu/conv.hpp"
 #include "backend/cpu/gemm.hpp"
+#include "backend/cpu/partial_sums.hpp"
 #include "backend/cpu/winograd_tiles.hpp"
 
 namespace lockstep::cpu {
@@ -57,14 +58,19 @@ struct Tiles {
 struct PointMatrices {
   int64_t row_stride;
   int64_t point_stride;
-  ScratchPlan::Part memory;
+  float* data = nullptr;
 
-  PointMatrices(ScratchPlan& plan, int64_t rows, int64_t columns)
-      : row_stride(round_up(columns, simd_lanes())),
-        point_stride(spread_out(rows * row_stride)),
-        memory(plan.take(points * point_stride)) {}
+  PointMatrices(int64_t rows, int64_t columns)
+      : row_stride(round_up(columns, max_lanes)), point_stride(spread_out(rows * row_stride)) {}
 
-  float* at(const Context& ctx, int point) const { return memory.in(ctx) + point * point_stride; }
+  int64_t floats() const { return points * point_stride; }
+  float* at(int point) const { return data + point * point_stride; }
+
+  PointMatrices in(float* memory) const {
+    PointMatrices placed = *this;
+    placed.data = memory;
+    return placed;
+  }
 };
 
 struct Margins {
@@ -78,18 +84,19 @@ struct TileBlock {
   int64_t size;
 };
 
-// Takes the square at each tile, moved up and left by the margins, to the points.
+// Takes the square at each tile, moved up and left by the margins, to the points. Of each pixel it
+// takes `channels`.
 template <class Rule>
-void to_points(const float* maps, MapSizes map, Margins margins, TileBlock block,
-               PointMatrices matrices, const Context& ctx) {
-  with_simd([=, first_point = matrices.at(ctx, 0)]<class V>() {
+void to_points(const float* maps, MapSizes map, int64_t channels, Margins margins, TileBlock block,
+               PointMatrices matrices) {
+  with_simd([=, first_point = matrices.data]<class V>() {
     const int64_t row_floats = map.width * map.channels;
     const auto visit = [&](int64_t at, int64_t sample, int64_t row, int64_t column) {
       const int64_t top = row - margins.top;
       const int64_t left = column - margins.left;
       const int64_t corner = map.offset(sample, top, left);
       const auto transform = [&](auto is_inside) {
-        for_each_vector<V>(map.channels, [&](int64_t c) {
+        for_each_vector<V>(channels, [&](int64_t c) {
           float* to = first_point + at * matrices.row_stride + c;
           transform_square<Rule, V>(
               [&](int64_t i, int64_t j) {
@@ -115,9 +122,8 @@ void to_points(const float* maps, MapSizes map, Margins margins, TileBlock block
   });
 }
 
-void from_points(PointMatrices matrices, const Context& ctx, TileBlock block, MapSizes map,
-                 float* maps) {
-  with_simd([=, first_point = matrices.at(ctx, 0)]<class V>() {
+void from_points(PointMatrices matrices, TileBlock block, MapSizes map, float* maps) {
+  with_simd([=, first_point = matrices.data]<class V>() {
     const auto visit = [&](int64_t at, int64_t sample, int64_t row, int64_t column) {
       const int64_t rows = map.height - row;
       const int64_t columns = map.width - column;
@@ -150,11 +156,13 @@ constexpr std::array<float, points> scale_by_point = [] {
 
 // The panels of a matrix {inputs, outputs} for each point. The input gradient is a convolution
 // too, with the weights transposed and flipped.
-void pack_points(const float* weights, int64_t inputs, int64_t outputs, bool backward, float* to) {
+void pack_points(const float* weights, int64_t inputs, int64_t outputs, bool backward, int64_t part,
+                 float* to) {
   const int64_t width = panel_width();
   const int64_t point_stride = spread_out(packed_floats(inputs, outputs));
   with_simd([=]<class V>() {
-    for (int64_t first = 0; first < outputs; first += lanes_of<V>) {
+    const int64_t end = std::min(outputs, (part + 1) * widest_panel);
+    for (int64_t first = part * widest_panel; first < end; first += lanes_of<V>) {
       const int64_t count = std::min(lanes_of<V>, outputs - first);
       for (int64_t input = 0; input < inputs; ++input) {
         float taps[9][lanes_of<V>] = {};
@@ -178,10 +186,9 @@ void pack_points(const float* weights, int64_t inputs, int64_t outputs, bool bac
 }
 
 // From a matrix {filters, channels} for each point.
-void points_to_filters(PointMatrices sums, const Context& ctx, int64_t filters, int64_t channels,
-                       float* gradient) {
-  with_simd([=, first_point = sums.at(ctx, 0)]<class V>() {
-    for (int64_t filter = 0; filter < filters; ++filter) {
+void points_to_filters(PointMatrices sums, Piece filters, int64_t channels, float* gradient) {
+  with_simd([=, first_point = sums.data]<class V>() {
+    for (int64_t filter = filters.first; filter < filters.end; ++filter) {
       for_each_vector<V>(channels, [&](int64_t c) {
         const float* from = first_point + filter * sums.row_stride + c;
         float taps[9][lanes_of<V>];
@@ -204,8 +211,13 @@ void points_to_filters(PointMatrices sums, const Context& ctx, int64_t filters, 
 }
 
 // Few enough for the block to stay in the cache, and enough to be worth a pass over the weights.
-int64_t tiles_in_block(const Tiles& tiles, int64_t most) {
-  return round_up(ceil_div(tiles.count, ceil_div(tiles.count, most)), 6);
+int64_t tiles_in_block(const Tiles& tiles, int64_t most, int64_t threads = 1) {
+  return round_up(ceil_div(tiles.count, round_up(ceil_div(tiles.count, most), threads)), 6);
+}
+
+int64_t tile_cost(const ConvSizes& sizes) {
+  return points *
+         (product_cost(sizes.x.channels * sizes.y.channels) + sizes.x.channels + sizes.y.channels);
 }
 
 Kernel convolve_by_points(const ConvSizes& sizes, bool forward, const Instruction& instruction,
@@ -215,32 +227,39 @@ Kernel convolve_by_points(const ConvSizes& sizes, bool forward, const Instructio
   const auto margin = [&](const WindowDim& dim) { return forward ? dim.padding : 2 - dim.padding; };
   const Margins margins = {margin(sizes.window.rows), margin(sizes.window.columns)};
   const int64_t weights_stride = spread_out(packed_floats(in.channels, out.channels));
-  const auto weights =
-      packed.add(instruction.inputs[1], forward ? "points" : "points, flipped",
-                 points * weights_stride, [=](const float* plain, float* copy, int /*part*/) {
-                   pack_points(plain, in.channels, out.channels, !forward, copy);
-                 });
-  const Tiles tiles(out);
-  const int64_t block_size = tiles_in_block(tiles, std::clamp<int64_t>(in.channels, 36, 96));
-  ScratchPlan plan(weights.scratch_bytes);
-  const PointMatrices inputs(plan, block_size, in.channels);
-  const PointMatrices outputs(plan, block_size, out.channels);
-  const auto run = [=, &instruction](const Context& ctx) {
-    const float* filters = weights.find(ctx);
-    for (int64_t first = 0; first < tiles.count; first += block_size) {
-      const TileBlock block = {tiles, first, std::min(block_size, tiles.count - first)};
-      to_points<winograd::InputToPoints>(ctx.at(instruction.inputs[0]), in, margins, block, inputs,
-                                         ctx);
-      for (int point = 0; point < points; ++point) {
-        multiply_small({block.size, outputs.row_stride, in.channels, outputs.at(ctx, point),
-                        outputs.row_stride},
-                       {inputs.at(ctx, point), inputs.row_stride},
-                       packed_panels(filters + point * weights_stride, in.channels));
-      }
-      from_points(outputs, ctx, block, out, ctx.at(instruction.outputs[0]));
-    }
+  const auto pack = [=](const float* plain, float* copy, int part) {
+    pack_points(plain, in.channels, out.channels, !forward, part, copy);
   };
-  return {run, plan.bytes()};
+  const auto weights = packed.add(instruction.inputs[1], forward ? "points" : "points, flipped",
+                                  points * weights_stride, pack,
+                                  static_cast<int>(ceil_div(out.channels, widest_panel)));
+  const Tiles tiles(out);
+  const int64_t most_tiles = std::clamp<int64_t>(in.channels, 36, 96);
+  const PointMatrices input_sizes(tiles_in_block(tiles, most_tiles), in.channels);
+  const PointMatrices output_sizes(tiles_in_block(tiles, most_tiles), out.channels);
+  ScratchPlan plan(weights.scratch_bytes);
+  const auto input_memory = plan.take_per_thread(input_sizes.floats());
+  const auto output_memory = plan.take_per_thread(output_sizes.floats());
+  return plan.kernel([=, &instruction](const Context& ctx) {
+    const float* filters = weights.find(ctx);
+    const int64_t size = tiles_in_block(tiles, most_tiles, ctx.team.size);
+    ctx.share(ceil_div(tiles.count, size), size * tile_cost(sizes), [&](Piece blocks) {
+      const PointMatrices inputs = input_sizes.in(input_memory.in(blocks.scratch));
+      const PointMatrices outputs = output_sizes.in(output_memory.in(blocks.scratch));
+      for (int64_t first = blocks.first * size; first < blocks.end * size; first += size) {
+        const TileBlock block = {tiles, first, std::min(size, tiles.count - first)};
+        to_points<winograd::InputToPoints>(ctx.at(instruction.inputs[0]), in, in.channels, margins,
+                                           block, inputs);
+        for (int point = 0; point < points; ++point) {
+          multiply_small(
+              {block.size, out.channels, in.channels, outputs.at(point), outputs.row_stride},
+              {inputs.at(point), inputs.row_stride},
+              packed_panels(filters + point * weights_stride, in.channels));
+        }
+        from_points(outputs, block, out, ctx.at(instruction.outputs[0]));
+      }
+    });
+  });
 }
 
 Kernel winograd_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
@@ -248,27 +267,40 @@ Kernel winograd_weight_grad(const ConvSizes& sizes, const Instruction& instructi
   const int64_t filters = sizes.y.channels;
   const int64_t channels = sizes.x.channels;
   const Tiles tiles(sizes.y);
-  const int64_t block_size = tiles_in_block(tiles, 96);
+  const int64_t size = tiles_in_block(tiles, 96);
+  const PointMatrices x_sizes(size, channels);
+  const PointMatrices dy_sizes(size, filters);
+  const PointMatrices sum_sizes(filters, channels);
   ScratchPlan plan;
-  const PointMatrices x(plan, block_size, channels);
-  const PointMatrices dy(plan, block_size, filters);
-  const PointMatrices sums(plan, filters, channels);
-  const auto run = [=, &instruction](const Context& ctx) {
-    for (int64_t first = 0; first < tiles.count; first += block_size) {
-      const TileBlock block = {tiles, first, std::min(block_size, tiles.count - first)};
-      to_points<winograd::InputToPoints>(ctx.at(instruction.inputs[0]), sizes.x, margins, block, x,
-                                         ctx);
-      to_points<winograd::Evaluate<tile_side>>(ctx.at(instruction.inputs[1]), sizes.y, {0, 0},
-                                               block, dy, ctx);
+  const auto x_memory = plan.take_per_thread(x_sizes.floats());
+  const auto dy_memory = plan.take_per_thread(dy_sizes.floats());
+  const PartialSums partial(plan, ceil_div(tiles.count, size), sum_sizes.floats());
+  return plan.kernel([=, &instruction](const Context& ctx) {
+    const auto add_block = [&](const PartialSums::Step& step) {
+      const int64_t first = step.block * size;
+      const TileBlock block = {tiles, first, std::min(size, tiles.count - first)};
+      const int64_t filter = step.first_of(filters, max_lanes);
+      const int64_t own = step.end_of(filters, max_lanes) - filter;
+      const PointMatrices x = x_sizes.in(x_memory.in(step.scratch));
+      const PointMatrices dy = dy_sizes.in(dy_memory.in(step.scratch));
+      const PointMatrices sums = sum_sizes.in(step.sums + filter * sum_sizes.row_stride);
+      to_points<winograd::InputToPoints>(ctx.at(instruction.inputs[0]), sizes.x, channels, margins,
+                                         block, x);
+      to_points<winograd::Evaluate<tile_side>>(ctx.at(instruction.inputs[1]) + filter, sizes.y, own,
+                                               {0, 0}, block, dy);
       for (int point = 0; point < points; ++point) {
-        multiply_small(
-            {filters, sums.row_stride, block.size, sums.at(ctx, point), sums.row_stride, first > 0},
-            {dy.at(ctx, point), 1, dy.row_stride}, panels_in_place(x.at(ctx, point), x.row_stride));
+        multiply_small({own, channels, block.size, sums.at(point), sums.row_stride, step.adds},
+                       {dy.at(point), 1, dy.row_stride},
+                       panels_in_place(x.at(point), x.row_stride));
       }
-    }
-    points_to_filters(sums, ctx, filters, channels, ctx.at(instruction.outputs[0]));
-  };
-  return {run, plan.bytes()};
+    };
+    // Each slice transforms all of x, and must hold a whole vector of filters.
+    const int64_t max_slices = std::max<int64_t>(filters / (2 * max_lanes), 1);
+    float* sums = partial.sum(ctx, size * tile_cost(sizes), max_slices, add_block);
+    ctx.share(filters, 2 * channels * points, [&](Piece piece) {
+      points_to_filters(sum_sizes.in(sums), piece, channels, ctx.at(instruction.outputs[0]));
+    });
+  });
 }
 
 // With fewer channels, smaller maps or fewer tiles, the transforms and the passes over four times

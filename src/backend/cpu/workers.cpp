@@ -1,62 +1,45 @@
 #include "backend/cpu/workers.hpp"
 
+#include <algorithm>
 #include <chrono>
+#include <exception>
+#include <numeric>
 #include <system_error>
-#include <utility>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 namespace lockstep::cpu {
-namespace {
 
-// Denormal numbers slow a kernel a hundredfold, so every worker flushes them to zero.
-#if defined(__x86_64__)
-constexpr uint64_t flush_bits = 0x8040;
-uint64_t float_mode() {
-  return _mm_getcsr();
-}
-void set_float_mode(uint64_t mode) {
-  _mm_setcsr(static_cast<unsigned>(mode));
-}
-#elif defined(__aarch64__)
-constexpr uint64_t flush_bits = 1 << 24;
-uint64_t float_mode() {
-  uint64_t mode = 0;
-  asm volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-void set_float_mode(uint64_t mode) {
-  asm volatile("msr fpcr, %0" : : "r"(mode));
-}
-#else
-constexpr uint64_t flush_bits = 0;
-uint64_t float_mode() {
-  return 0;
-}
-void set_float_mode(uint64_t /*mode*/) {}
-#endif
+struct Workers::Job {
+  const Task& task;
+  int64_t items;
+  int host;
+  std::atomic<int64_t> next_item = 0;
+  std::atomic<size_t> guests = 0;  // that are invited and have not left
+  std::atomic_flag has_failed;
+  std::exception_ptr error;  // the first, which the host throws once the guests have left
 
-// Waking a thread takes longer than many of the passes in a step, so a worker spins briefly before
-// it sleeps. It yields, so that the loader or another rank can use the core.
-template <class Condition>
-bool spin_until(Condition condition) {
-  constexpr double awake_seconds = 500e-6;
-  for (const Stopwatch waited; !condition(); std::this_thread::yield()) {
-    if (waited.seconds() > awake_seconds) {
-      return false;
+  template <class Action>
+  void attempt(const Action& action) {
+    try {
+      action();
+    } catch (...) {
+      if (!has_failed.test_and_set()) {
+        error = std::current_exception();
+      }
     }
   }
-  return true;
-}
 
-}  // namespace
+  void take_items(int worker) {
+    for (int64_t item = next_item++; item < items; item = next_item++) {
+      attempt([&] { task(item, worker); });
+    }
+  }
+};
 
-Workers::Workers(int count) : count_(count) {
+Workers::Workers(int count) : placement_(count, allowed_cores()), seats_(count), numbers_(count) {
+  std::iota(numbers_.begin(), numbers_.end(), 0);
   try {
     for (int worker = 1; worker < count; ++worker) {
       threads_.emplace_back([this, worker] { serve(worker); });
@@ -73,75 +56,91 @@ Workers::~Workers() {
 
 void Workers::stop() {
   stopping_ = true;
-  wake(work_ready_);
+  std::ranges::for_each(numbers_, [this](int worker) { wake(worker); });
   for (std::thread& thread : threads_) {
     thread.join();
   }
 }
 
-void Workers::for_each(int64_t items, const Task& task, const std::function<void()>& meanwhile) {
-  task_ = &task;
-  items_ = items;
-  unfinished_ = items;
-  untaken_ = items;
-  if (items > 1) {
-    wake(work_ready_);
+void Workers::lead(std::span<const Team> teams, int64_t items, const Task& task,
+                   const std::function<void()>& meanwhile) {
+  std::vector<int> leaders;
+  for (const Team& team : teams.subspan(1)) {
+    leaders.push_back(team.leader);
   }
-  take_items(0);
+  // Only for a while, because the threads that the caller starts later inherit its binding.
+  const NodeBinding binding(placement_, 0);
+  Job job = {task, items, 0};
+  run(job, leaders, meanwhile);
+}
 
-  const auto is_done = [&] { return unfinished_ == 0; };
+void Workers::share(Team team, int64_t items, const Task& task) {
+  const int64_t guests = std::clamp<int64_t>(items, 1, team.size) - 1;
+  Job job = {task, items, team.leader};
+  run(job, std::span(numbers_).subspan(team.leader + 1, guests), {});
+}
+
+void Workers::run(Job& job, std::span<const int> guests, const std::function<void()>& meanwhile) {
+  job.guests = guests.size();
+  for (const int guest : guests) {
+    seats_[guest].invitation = &job;
+    wake(guest);
+  }
+  job.take_items(job.host);
+  // A guest that has not come by now is not waited for.
+  for (const int guest : guests) {
+    job.guests -= seats_[guest].invitation.exchange(nullptr) == nullptr ? 0 : 1;
+  }
+
+  const auto is_done = [&] { return job.guests == 0; };
   while (meanwhile && !is_done()) {
-    run_catching(meanwhile);
-    std::unique_lock lock(mutex_);
-    work_done_.wait_for(lock, std::chrono::microseconds(20), is_done);
+    job.attempt(meanwhile);
+    std::unique_lock lock(seats_[job.host].mutex);
+    seats_[job.host].bell.wait_for(lock, std::chrono::microseconds(20), is_done);
   }
-  if (!spin_until(is_done)) {
-    std::unique_lock lock(mutex_);
-    work_done_.wait(lock, is_done);
-  }
-  if (error_) {
-    std::rethrow_exception(std::exchange(error_, nullptr));
+  wait_until(job.host, is_done);
+  if (job.error) {
+    std::rethrow_exception(job.error);
   }
 }
 
 void Workers::serve(int worker) {
-  const auto is_needed = [&] { return stopping_ || untaken_ > 0; };
+  const NodeBinding binding(placement_, worker);
+  std::atomic<Job*>& invitation = seats_[worker].invitation;
   while (!stopping_) {
-    take_items(worker);
-    if (!spin_until(is_needed)) {
-      std::unique_lock lock(mutex_);
-      work_ready_.wait(lock, is_needed);
+    wait_until(worker, [&] { return stopping_ || invitation != nullptr; });
+    if (Job* job = invitation.exchange(nullptr)) {
+      job->take_items(worker);
+      // The job may be gone as soon as its last guest has left.
+      const int host = job->host;
+      if (--job->guests == 0) {
+        wake(host);
+      }
     }
   }
 }
 
-void Workers::take_items(int worker) {
-  const uint64_t callers_mode = float_mode();
-  set_float_mode(callers_mode | flush_bits);
-  for (int64_t untaken = untaken_--; untaken > 0; untaken = untaken_--) {
-    run_catching([this, untaken, worker] { (*task_)(items_ - untaken, worker); });
-    if (--unfinished_ == 0 && worker != 0) {
-      wake(work_done_);
+// Waking a thread takes longer than many of the passes in a step, so a worker spins briefly before
+// it sleeps. It yields, so that the loader or another rank can use the core.
+template <class Condition>
+void Workers::wait_until(int worker, Condition condition) {
+  constexpr double awake_seconds = 2e-3;
+  if (condition()) {
+    return;
+  }
+  for (const Stopwatch waited; waited.seconds() < awake_seconds; std::this_thread::yield()) {
+    if (condition()) {
+      return;
     }
   }
-  set_float_mode(callers_mode);
+  std::unique_lock lock(seats_[worker].mutex);
+  seats_[worker].bell.wait(lock, condition);
 }
 
-// Stores the first exception, which for_each() rethrows once no worker is using the task.
-template <class Action>
-void Workers::run_catching(const Action& action) {
-  try {
-    action();
-  } catch (...) {
-    const std::lock_guard lock(mutex_);
-    error_ = error_ ? error_ : std::current_exception();
-  }
-}
-
-// Takes the lock, so that no thread is between testing its condition and going to sleep.
-void Workers::wake(std::condition_variable& sleepers) {
-  const std::lock_guard lock(mutex_);
-  sleepers.notify_all();
+// Takes the lock, so that the worker is not between testing its condition and going to sleep.
+void Workers::wake(int worker) {
+  const std::lock_guard lock(seats_[worker].mutex);
+  seats_[worker].bell.notify_one();
 }
 
 }  // namespace lockstep::cpu

@@ -108,4 +108,31 @@ BOOST_AUTO_TEST_CASE(sine_and_cosine_are_within_a_rounding_up_to_a_million_and_a
   BOOST_CHECK(std::isnan(Cos{}(INFINITY)));
 }
 
+BOOST_AUTO_TEST_CASE(the_software_multiply_add_rounds_once) {
+  RandomSequence random(8);
+  const std::vector<float> all = floats_of_every_size();
+  const auto any = [&] { return all[random.below(random.below(8) == 0 ? 26 : std::ssize(all))]; };
+  int64_t wrong = 0;
+  int64_t hard = 0;  // that a plain sum in double gets wrong
+  for (int draw = 0; draw < 50'000; ++draw) {
+    // Lane 1 cancels. In lanes 2 and 3 the product lies just beside half of c's last place.
+    const float x = any();
+    const float y = any();
+    const float step = 0x1p-23F * static_cast<float>(1 + random.below(64));
+    const float half = std::isnormal(x) ? std::ldexp(1.0F, std::ilogb(x) - 24) : 1;
+    const cpu::Floats4 a = {x, x, half * (1 + step), -half * (1 + step)};
+    const cpu::Floats4 b = {y, y, 1 - step, 1 - step};
+    const cpu::Floats4 c = {any(), -x * y, x, x};
+    const cpu::Floats4 got = cpu::fused_in_software(a, b, c);
+    for (int lane = 0; lane < 4; ++lane) {
+      const float exact = std::fma(a[lane], b[lane], c[lane]);
+      const bool is_same = same_bits<uint32_t>(float{got[lane]}) == same_bits<uint32_t>(exact);
+      wrong += is_same || (std::isnan(exact) && std::isnan(got[lane])) ? 0 : 1;
+      hard += std::isfinite(exact) && float(double{a[lane]} * b[lane] + c[lane]) != exact ? 1 : 0;
+    }
+  }
+  BOOST_CHECK_EQUAL(wrong, 0);
+  BOOST_CHECK_GT(hard, 1000);
+}
+
 BOOST_AUTO_TEST_SUITE_END()

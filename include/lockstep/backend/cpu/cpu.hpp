@@ -13,8 +13,13 @@ namespace lockstep {
 // memory of its inputs.
 inline constexpr int64_t cpu_grains_per_worker = 8;
 
-// `threads` workers, the calling thread among them.
-std::unique_ptr<Device> make_cpu_device(World& world, int threads);
+// How many of a micro-batch's grains a rank runs at once, each on a team of its threads.
+int64_t cpu_teams(int64_t threads, int64_t grains);
+
+// `threads` workers, the calling thread among them. A pass over fewer floats than `min_piece_cost`
+// takes less time than handing it to another core; tests lower it, so that small ops are shared
+// too.
+std::unique_ptr<Device> make_cpu_device(World& world, int threads, int64_t min_piece_cost = 16384);
 
 // Both structs hold totals since Device::load().
 struct CommCosts {
@@ -33,7 +38,8 @@ SumCosts cpu_sum_costs(const Device& device);
 // What a rank needs to run a graph, beside the model's state and the sums.
 struct CpuFootprint {
   int64_t packed_bytes = 0;  // copies of the weights packed for the kernels
-  int64_t worker_bytes = 0;  // the arena and the scratch of each busy worker
+  int64_t team_bytes = 0;    // the arena and the scratch of each grain that is running
+  int64_t thread_bytes = 0;  // each thread's own scratch
   int64_t input_bytes = 0;   // of each grain that waits its turn
 };
 
