@@ -185,6 +185,32 @@ def test_refusals(function, message):
         prepared(Net(function), (1, 2))
 
 
+def test_ops_with_shortcuts_for_small_selections():
+    def loss(net, h, y, mask):
+        z = h[mask]
+        soft = F.cross_entropy(z, z.detach().cos().softmax(1))
+        normal = torch.distributions.Normal(z[:, 0], z[:, 1].exp())
+        terms = z.prod(1) + z.logsumexp(1) + F.cosine_similarity(z, z.exp())
+        return soft + (terms - normal.log_prob(z[:, 2])).mean()
+
+    assert_gives_whole_batch(
+        loss, samples(), samples(mask=[[0, 1, 0], [0] * 3, [0] * 3, [1, 0, 0]])
+    )
+
+
+def test_a_count_that_a_loop_adds_up():
+    def loss(net, h, y, mask):
+        return (errors(h, y) * mask).sum() / sum(row.sum() for row in mask)
+
+    assert_gives_whole_batch(loss)
+
+
+def test_a_looped_divisor_that_is_no_count():
+    model = Net(lambda net, h, y, mask: h.square().sum() / sum(x.sum().clamp(1) for x in mask))
+    found = analyse(prepared(model, (1, 2, 3)), state_of(model), samples(mask=[[1] * 3] * 4))
+    assert "divides by a sum" in found.couples_samples
+
+
 # ---- Random numbers
 
 

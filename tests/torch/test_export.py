@@ -123,6 +123,48 @@ def test_sizes_that_follow_no_formula_are_each_traced(export):
         assert_step_is_right(file, model, batch_of(rows))
 
 
+@pytest.mark.filterwarnings("ignore:the model couples")
+def test_a_size_that_the_code_names_is_traced(export):
+    model = Net(lambda self, h, y: h.mean() if len(h) != self.special else h.sum(), special=4)
+    assert_step_is_right(export(model, grain=6), model, batch_of(4))
+
+
+def test_coupling_that_three_rows_hide(export):
+    model = Net(lambda self, h, y: h.sum(1).topk(min(len(h), 4)).values.mean())
+    with pytest.warns(UserWarning, match="couples its samples: on 5 rows"):
+        export(model, batch_of(5))
+
+
+def test_a_sum_behind_weights_of_zero_is_seen(export):
+    def step(self, h, y):
+        return h.mean() + (h * self.gate).square().sum() * 100
+
+    with pytest.raises(ExportError, match="adds a sum over the batch to a mean"):
+        export(Net(step, gate=nn.Parameter(torch.zeros(2))))
+
+
+def test_layers_and_frozen_parts_stay_in_evaluation_mode(export):
+    teacher = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(2, affine=False)).eval()
+    norm = nn.BatchNorm1d(2, affine=False).eval()
+    model = Net(
+        lambda self, h, y: (self.norm(h) * self.teacher(y)).mean(), norm=norm, teacher=teacher
+    )
+    assert_step_is_right(export(model), model, batch_of(2))
+
+
+def test_a_model_that_takes_a_dict_and_returns_a_tuple(export):
+    class Model(nn.Linear):
+        def forward(self, batch):
+            h = super().forward(batch["x"])
+            return h, F.mse_loss(h, batch["lambda"]), {"mean": h.mean()}
+
+    model, batch = Model(3, 2), {"x": batch_of(2)["x"], "lambda": batch_of(2)["y"]}
+    file, (h, loss, metrics) = export(model, batch), model(batch)
+    got = file.run("evaluate", batch)
+    torch.testing.assert_close((got["loss"]["loss"], got["metrics"]), (loss, metrics))
+    torch.testing.assert_close(file.run("predict", batch)["outputs"], {"output_0": h})
+
+
 def test_a_plain_classifier_needs_no_wrapper_and_is_left_as_it_was(export, capfd):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(True), nn.Linear(4, 3))
     model[3].bias.requires_grad_(False)
@@ -307,6 +349,10 @@ def length_of_selection(self, h, y):
     return h.mean() if len(h[y > 0]) else h.sum()  # here
 
 
+def empty_selection(self, h, y):
+    return h.mean() if h[y > 0].shape[0] > 0 else h.sum()  # here
+
+
 def packed(self, h, y):
     return nn.utils.rnn.pack_padded_sequence(h, [1] * len(h), True).data.mean()  # here
 
@@ -328,6 +374,7 @@ def packed(self, h, y):
         (item, "into Python"),
         (through_numpy, "into Python"),
         (length_of_selection, "size that depends on the data"),
+        (empty_selection, "size that depends on the data"),
         (packed, "packed sequence"),
     ],
 )
@@ -372,6 +419,10 @@ def test_wrong_arguments(export, tmp_path, monkeypatch):
         export(model, batch_of(2) | {"y": torch.ones(3)})
     with pytest.raises(ExportError, match="both loss= and targets="):
         export(model, loss=F.mse_loss)
+    with pytest.raises(ExportError, match="do not fit the arguments .* 'index'"):
+        export(model, batch_of(2) | {"index": torch.arange(2)})
+    with pytest.raises(ExportError, match="returns a tuple"):
+        export(Net(lambda self, h, y: (h.mean(), h.std())))
     with pytest.raises(ExportError, match="grain=0"):
         export(model, grain=0)
     with pytest.raises(ExportError, match="norm has momentum=None"):

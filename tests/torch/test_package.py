@@ -228,6 +228,17 @@ def test_check_keeps_coupled_samples_together_and_accepts_a_zero_gradient():
     assert_equal(all_tensors(model), before)
 
 
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_check_with_two_selections_whose_count_is_a_divisor(dtype, bound):
+    class Selective(nn.Linear):
+        def forward(self, x, valid):
+            return (super().forward(x)[valid] * x[valid]).sum() / valid.sum()
+
+    torch.manual_seed(0)
+    batch = {"x": X[:3].to(dtype), "valid": torch.tensor([True, False, True])}
+    assert lockstep.check(Selective(4, 4, dtype=dtype), batch, **QUICK).error < bound
+
+
 def test_check_finds_a_wrong_gradient_however_small(monkeypatch):
     class Faint(nn.Linear):
         def forward(self, x):

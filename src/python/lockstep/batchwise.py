@@ -23,6 +23,8 @@ from .stepping import Batch, Label
 # Above this many weights only losses and metrics are compared, which saves the backward passes.
 MOST_WEIGHTS_FOR_GRADIENTS = 200_000_000
 _COMPARED_ENTRIES = 4096  # of each gradient
+# Limits on the comparison at more than three rows: its rows, and the entries of all its values.
+_MOST_ROWS, _MOST_ENTRIES = 128, 200_000_000
 _LOSS = ("loss", "loss")
 
 
@@ -106,6 +108,17 @@ def _is_total(node: fx.Node) -> bool:
     return name_of(node) == "sum"
 
 
+def _tolerance(trace: Trace) -> float:
+    values = [value_of(node) for node in trace.module.graph.nodes]
+    types = {x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()}
+    return max([2e-5, *(4 * torch.finfo(dtype).eps for dtype in types)])
+
+
+def _flattened_streams(trace: Trace) -> set[int]:
+    """In an axis of T x N entries, or of selected ones, a row's draws vary with the grain."""
+    return {stream for stream, at in trace.module.meta["sample_axes"].items() if at.per_row > 1}
+
+
 class _Comparison:
     """Of one mode's graphs."""
 
@@ -115,14 +128,10 @@ class _Comparison:
         self.whole = traces[sum(trace.rows for trace in self.grains)]
         self.batch = _rows_of(batch, self.whole.rows)
         self.nodes = self.whole.named_results()
-        values = [value_of(node) for node in self.whole.module.graph.nodes]
-        types = {x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()}
-        self.tolerance = max([2e-5, *(4 * torch.finfo(dtype).eps for dtype in types)])
+        self.tolerance = _tolerance(self.whole)
         self.expected, self.got = self._run()
-        axes = self.whole.module.meta["sample_axes"]
-        flattened = {stream for stream, at in axes.items() if at.per_row > 1}
+        flattened = _flattened_streams(self.whole)
         if flattened and not self.exact(_LOSS):
-            # In an axis of T x N entries, or of selected ones, a row's draws vary with the grain.
             with placed(fixed_streams=flattened):
                 self.expected, self.got = self._run()
 
@@ -196,6 +205,34 @@ class _Comparison:
             return f"the loss, like '{inexact[0]}', is no mean or sum of the samples' own values"
         error = min(self.error(_LOSS, how) for how in self.got)
         return f"the loss is no mean or sum of the samples' own values (off by {error:.1g})"
+
+
+def coupling_in_many_rows(
+    traces: Sequence[Trace], state: Batch, batch: Batch, reduction: str
+) -> str | None:
+    """What three rows hide, as a loss on a batch's 8 hardest samples. It compares only the loss.
+
+    `traces` are the prepared training graphs, with those of 1, 2 and 3 rows.
+    """
+
+    def is_affordable(trace: Trace) -> bool:
+        values = map(value_of, trace.module.graph.nodes)
+        entries = sum(x.numel() for x in values if isinstance(x, Tensor))
+        return 3 < trace.rows <= _MOST_ROWS and entries <= _MOST_ENTRIES
+
+    by_rows = {trace.rows: trace for trace in traces}
+    whole = max(filter(is_affordable, traces), key=lambda trace: trace.rows, default=None)
+    if whole is None:
+        return None
+    grains = [by_rows[min(3, whole.rows - start)] for start in range(0, whole.rows, 3)]
+    batch = _rows_of(batch, whole.rows)
+    with placed(fixed_streams=_flattened_streams(whole)):
+        (expected,) = run_grains([whole], state, batch, ["loss"], _some_entries)
+        parts = run_grains(grains, state, batch, ["loss"], _some_entries)
+    error = _error(combined(grains, parts, reduction), expected, [_LOSS], floor=0.1)
+    if error <= 5 * _tolerance(whole):
+        return None
+    return f"on {whole.rows} rows, the loss is no {reduction} of the samples' own values"
 
 
 def analyse(traces: Sequence[Trace], state: Batch, batch: Batch) -> Combination:

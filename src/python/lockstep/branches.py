@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from .editing import ancestors, insert
 from .encoding import first_difference
 from .errors import ExportError
 from .graphs import Trace, assertions_in
-from .origins import Author, at, author_of, is_deliberate, line_in, line_of
+from .origins import Author, at, author_of, file_line, is_deliberate, line_in, line_of
 from .questions import MARKER, Alteration, Question
 
 aten = torch.ops.aten
@@ -66,13 +65,8 @@ def _other_numbers(value: Tensor, variant: int) -> Tensor:
     return torch.full_like(value, others[variant - 1])
 
 
-def _short(line: str) -> str:
-    """Without its folder, so that the file is the same wherever it is exported."""
-    return Path(line).name or "the model"
-
-
 def _claim(question: Question) -> str:
-    asker, users = _short(line_in(question.stack[:1])), _short(line_in(question.stack))
+    asker, users = file_line(line_in(question.stack[:1])), file_line(line_in(question.stack))
     return f"the check at {asker}" + (f", called from {users}" if users != asker else "")
 
 
@@ -107,11 +101,11 @@ class Branches:
         if new:
             self._is_asserted |= _Trial(draft, retrace, self.stored).judge(new, drawn)
         for node in set(assertions_in(trace)) - {node for node, _ in markers}:
-            node.update_arg(1, f"the check at {_short(line_of(node))} ({node.args[1]})")
+            node.update_arg(1, f"the check at {file_line(line_of(node))} ({node.args[1]})")
         graph = trace.module.graph
         for node in graph.find_nodes(op="call_function", target=aten._assert_async.default):
             with graph.inserting_before(node):
-                message = f"the check at {_short(line_of(node))}"
+                message = f"the check at {file_line(line_of(node))}"
                 graph.call_function(
                     aten._assert_async.msg, (node.args[0], message)
                 ).meta = node.meta

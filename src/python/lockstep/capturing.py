@@ -13,6 +13,7 @@ from .passes import prepare_all
 from .python_state import StateCheck
 from .results import select_results
 from .self_check import check_trace
+from .special_sizes import special_sizes
 from .stepping import Batch, run_step
 from .supported_ops import SUPPORTED_OPS
 from .templates import template
@@ -139,8 +140,9 @@ class Capture:
         grain, graphs = self._grain, Graphs()
         is_cheap = len(self._traces[1].module.graph.nodes) < _CHEAP_NODES
         middle = (grain + 3) // 2 | 1
+        between = special_sizes(self._example.model) | ({middle} if is_cheap else set())
         with in_mode(self._example.model, self._training):
-            self._add_all([middle, grain] if is_cheap and middle < grain else [grain])
+            self._add_all([*sorted(rows for rows in between if 3 < rows < grain), grain])
             for mode in self._modes:
                 own = self._graphs_of(mode, constants)
                 refuse_unsupported_ops(own.traces)

@@ -63,6 +63,10 @@ def _as_sum(node: fx.Node, named: dict[str, Any]) -> None:
     node.graph.erase_node(node)
 
 
+def _sum_of_all(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([part.reshape(-1).to(dtype) for part in parts]).sum()
+
+
 def _summed_entries(node: fx.Node) -> int:
     return int(value_of(node.all_input_nodes[0]).numel() // max(value_of(node).numel(), 1))
 
@@ -98,6 +102,7 @@ class Counts:
         self._find_sources()
         self._expose_divisors()
         self._find_sources()
+        self._join_loops()
         self._find_sums()
 
     def scalars(self) -> list[fx.Node]:
@@ -147,6 +152,26 @@ class Counts:
                     self._sources[whole] = self._sources[node]
                     whole.meta["is_extent"] = node.meta.get("is_extent")
                     replace(node, whole)
+
+    def _join_loops(self) -> None:
+        """Makes one sum of `count = 0` and then `count += mask[i].sum()` for each sample."""
+
+        def adds_data(node: fx.Node) -> bool:
+            is_add = name_of(node) == "add" and not node.kwargs
+            return is_add and value_of(node).dim() == 0 and self._is_data(node)
+
+        def adds_term(node: fx.Node) -> bool:
+            return adds_data(node) and sum(map(self._is_data, node.all_input_nodes)) == 2
+
+        for last in [x for x in self.graph.nodes if adds_data(x) and x.args[1] == 0]:
+            terms = last.all_input_nodes[:1]
+            while len(last.users) == 1 and adds_term(user := next(iter(last.users))):
+                terms += [x for x in user.all_input_nodes if x is not last]
+                last = user
+            parts = [x.all_input_nodes[0] if name_of(x) == "sum" else x for x in terms]
+            if last.users and not any(_is_sum(x) for x in ancestors(parts)):
+                replace(last, insert(last, _sum_of_all, parts, value_of(last).dtype))
+                self._find_sources()
 
     def formula(self, argument: Any) -> int:
         """A hash that is equal for arguments that are computed alike, in any trace."""

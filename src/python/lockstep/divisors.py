@@ -198,11 +198,40 @@ def _use_shares(
     counts.graph.output_node().args = (list(results.values()),)
 
 
+def _match_short_floats(shares: Iterable[fx.Node]) -> None:
+    """An integer count leaves a bfloat16 loss its type, but its share in float32 would not."""
+    for share in (x for x in shares if value_of(x).dtype == torch.float32):
+        for user in list(share.users):
+            dtype = getattr(value_of(user), "dtype", None)
+            if dtype in (torch.bfloat16, torch.float16) and name_of(user) != "_to_copy":
+                user.replace_input_with(share, insert(user, Tensor.to, share, dtype))
+
+
+def _divisors(counts: Counts) -> list[fx.Node]:
+    forward = ancestors([counts.trace.named_results()[_LOSS]])
+    divisions = (x for x in counts.graph.nodes if name_of(x) in ("div", "reciprocal"))
+    return [x.args[-1] for x in divisions if x in forward and isinstance(x.args[-1], fx.Node)]
+
+
+def _looped_divisor(every: Sequence[Counts]) -> fx.Node | None:
+    """One that a Python loop adds up over the samples, and that is no count."""
+
+    def cost(counts: Counts, node: fx.Node) -> int:
+        return sum(
+            name_of(x) in ("add", "cat") and len(x.all_input_nodes) for x in ancestors([node])
+        )
+
+    found = []
+    for counts in sorted(every, key=lambda counts: counts.trace.rows):
+        scalars = [x for x in _divisors(counts) if value_of(x).numel() == 1]
+        own = [x for x in scalars if counts.reads_data(x) and x not in counts.roots]
+        found.append(max(((cost(counts, x), x) for x in own), default=(0, None)))
+    return found[-1][1] if found[-1][0] > found[0][0] else None
+
+
 def _unshared_divisor(counts: Counts, keys: Iterable[Key]) -> fx.Node | None:
     """The first of these sums that is part of a divisor of the loss."""
-    forward = ancestors([counts.trace.named_results()[_LOSS]])
-    divisors = (x.args[-1] for x in forward if name_of(x) in ("div", "reciprocal"))
-    parts = ancestors(x for x in divisors if isinstance(x, fx.Node))
+    parts = ancestors(_divisors(counts))
     return next((counts.sums[key] for key in keys if counts.sums[key] in parts), None)
 
 
@@ -229,8 +258,11 @@ def share_divisors(traces: Sequence[Trace], parameters: Collection[str]) -> None
             f"{MOST_SHARES} are supported. Return fewer such metrics, or divide within each sample"
         )
     unshared = [key for key in keys if key not in wanted[_LOSS]]
+    looped = _looped_divisor(every)
     for counts in every:
-        counts.trace.module.meta["unshared_divisor"] = _unshared_divisor(counts, unshared)
+        counts.trace.module.meta["unshared_divisor"] = _unshared_divisor(counts, unshared) or looped
     fixed = set.intersection(*map(_constants, every))
     for counts in every if indices else ():
-        _use_shares(counts, _add_shares(counts, indices, fixed), wanted)
+        shares = _add_shares(counts, indices, fixed)
+        _use_shares(counts, shares, wanted)
+        _match_short_floats(shares.values())

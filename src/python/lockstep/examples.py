@@ -56,6 +56,20 @@ class Example:
         return KeptFirstAxis() if rows == 1 and self.keeps_first_axis else nullcontext()
 
 
+def _held_in_evaluation(module: nn.Module) -> Iterator[nn.Module]:
+    """The single layers and frozen parts of a training model that were switched with eval().
+
+    A part that is trained does not count, since from_pretrained() returns it in evaluation mode.
+    """
+    for child in module.children() if module.training else ():
+        is_layer = next(child.children(), None) is None
+        if not child.training and (
+            is_layer or not any(x.requires_grad for x in child.parameters())
+        ):
+            yield child
+        yield from _held_in_evaluation(child)
+
+
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """model.train(training), and afterwards all that an override of train() may have changed."""
@@ -67,10 +81,13 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
         )
 
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    held = list(_held_in_evaluation(model))
     with preserved(model):
         try:
             with WriteLog(refuse_write):
                 model.train(training)
+                for module in held:
+                    module.eval()
             yield
         finally:
             for parameter, flag in flags:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .batchwise import Combination, analyse
+from .batchwise import Combination, analyse, coupling_in_many_rows
 from .capturing import Capture, refuse_unsupported_ops
 from .container import as_real, write_file
 from .description import describe_tensors, tensor_entry
@@ -111,7 +111,12 @@ def _write(example: Example, grain: int, path: Path) -> Combination:
     graphs = [graph for part in parts for graph in part.encoded]
     combination = Combination()
     if len(small["train"]) > 1 and len(small["evaluate"]) > 1:
-        combination = analyse(small["train"] + small["evaluate"], example.state, example.batch)
+        # Weights that start at 0 would hide the terms of the loss that they multiply.
+        state = example.perturbed_state()
+        combination = analyse(small["train"] + small["evaluate"], state, example.batch)
+        combination.couples_samples = combination.couples_samples or coupling_in_many_rows(
+            parts[0].traces, state, example.batch, combination.reduction
+        )
     values = {**example.state, **constants.tensors}
     entries, tensors = describe_tensors(
         example.model, values, graphs, parts[0].traces, training.written()

@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .attention import tracing_context
 from .decompositions import DECOMPOSITIONS, with_declared_writes
-from .origins import Origins, label_new_nodes
+from .origins import Origins, blame, label_new_nodes, line_of
 from .randomness import own_draws
+from .size_guards import SizeGuards
 from .stepping import Label, plain_kernels
 
 aten = torch.ops.aten
@@ -75,7 +76,11 @@ def assertions_in(trace: Trace) -> list[fx.Node]:
 
 
 class _Shapes(FakeTensorMode):
-    """PyTorch's shape function for a batch norm divides by 0 if a channel has one value."""
+    """Mends PyTorch's shape functions.
+
+    That of a batch norm divides by 0 if a channel has one value. Those of in-place ops, and those
+    written in C++, need sizes that are numbers.
+    """
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _TRAINED_BATCH_NORMS and isinstance(size := args[0].numel(), int):
@@ -84,6 +89,12 @@ class _Shapes(FakeTensorMode):
                 with self:
                     results = func(x.new_empty(2, *x.shape[1:]), *args[1:], **(kwargs or {}))
                     return (torch.empty_like(x), *results[1:])
+        if self.shape_env.var_to_range:  # a size depends on the data
+            is_in_place = torch.Tag.pointwise in func.tags and func._schema.name.endswith("_")
+            if is_in_place and getattr(args[0], "_has_symbolic_sizes_strides", False):
+                return args[0]
+            with enable_python_dispatcher():
+                return super().dispatch(func, types, args, kwargs)
         return super().dispatch(func, types, args, kwargs)
 
 
@@ -111,7 +122,11 @@ def _rerun(joint: fx.GraphModule, *inputs: Tensor) -> Any:
             values[node] = values[node.args[0]]
         elif node.op == "call_function" and not _is_bookkeeping(node.target):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)
+            try:
+                values[node] = node.target(*args, **kwargs)
+            except Exception as error:
+                blame(error, line_of(node))
+                raise
             label_new_nodes(node.meta.get("custom", {}))
     return list(fx.node.map_arg(joint.graph.output_node().args[0], values.__getitem__))
 
@@ -127,11 +142,18 @@ def functional_graph(
     It returns a list of tensors. `module_names` has the name of each module by its id().
     """
 
-    def observed(*values: Tensor) -> list[Tensor]:
-        with Origins(module_names or {}), tracing_context(rows), own_draws():
-            return list(function(*values))
+    origins = Origins(module_names or {})
 
-    mode = _Shapes(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    def observed(*values: Tensor) -> list[Tensor]:
+        try:
+            with origins, tracing_context(rows), own_draws():
+                return list(function(*values))
+        except Exception as error:
+            blame(error, origins.last.get("line", ""))
+            raise
+
+    guards = SizeGuards(origins.note_current)
+    mode = _Shapes(shape_env=guards, static_shapes=True, allow_non_fake_inputs=True)
 
     def fakes() -> list[Tensor]:
         with mode:

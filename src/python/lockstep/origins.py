@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -23,6 +24,7 @@ Position = tuple[str, int]
 _PACKAGE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _STEP_FILE = str(_PACKAGE / "stepping.py")
+_LINE = "lockstep_line"  # the attribute of an error that blame() sets
 _MODULE_CALL = nn.Module._call_impl.__code__
 
 
@@ -49,12 +51,14 @@ def author_of(file: str) -> Author:
     return Author.PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else Author.USER
 
 
+def _calls_model(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "forward" and frame.f_code.co_filename == _STEP_FILE
+
+
 def _frames_of_step() -> Iterator[FrameType]:
     """From the innermost outwards, as far as the call of the model."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "forward" and frame.f_code.co_filename == _STEP_FILE:
-            return
+    while frame is not None and not _calls_model(frame):
         yield frame
         frame = frame.f_back
 
@@ -86,6 +90,11 @@ def line_in(stack: Iterable[Position]) -> str:
     return f"{best[0]}:{best[1]}" if best else ""
 
 
+def file_line(line: str) -> str:
+    """Without its folder, so that the file is the same wherever it is exported."""
+    return Path(line).name or "the model"
+
+
 def at(line: str) -> str:
     """The start of a refusal."""
     return f"{line}: " if line else ""
@@ -96,7 +105,24 @@ def here() -> str:
 
 
 def line_of_error(error: BaseException) -> str:
-    return line_in(reversed(_positions(traceback.walk_tb(error.__traceback__))))
+    if line := getattr(error, _LINE, ""):
+        return line
+    lines = dropwhile(lambda one: not _calls_model(one[0]), traceback.walk_tb(error.__traceback__))
+    return line_in(reversed(_positions(lines)))
+
+
+def blame(error: BaseException, line: str) -> None:
+    """For an error whose traceback has no line of the model, as in the backward pass."""
+    setattr(error, _LINE, line_of_error(error) or line)
+
+
+def pytorch_callers() -> Iterator[str]:
+    """The names of the running functions, outwards, as far as they are PyTorch's or ours."""
+    for frame in _frames_of_step():
+        path = Path(frame.f_code.co_filename)
+        if not path.is_relative_to(_TORCH) and not path.is_relative_to(_PACKAGE):
+            return
+        yield frame.f_code.co_name
 
 
 def is_deliberate(error: BaseException) -> bool:
@@ -130,6 +156,10 @@ class Origins(TorchDispatchMode):
         super().__init__()
         self._module_names = module_names  # by id()
         self._by_autograd_node: dict[int, Origin] = {}  # by sequence number
+        self.last: Origin = {}
+
+    def note_current(self) -> None:
+        self.last = self._current()
 
     def _current(self) -> Origin:
         module = None
@@ -148,7 +178,7 @@ class Origins(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":
             return func(*args, **(kwargs or {}))
-        origin = self._current()
+        origin = self.last = self._current()
         # Autograd has just made this op's backward node, if it needs one.
         self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
         result = func(*args, **(kwargs or {}))

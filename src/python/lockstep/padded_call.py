@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .editing import Recorder, by_name, call_by_name, name_of, value_of
-from .origins import line_of
+from .origins import file_line, line_of
 
 aten = torch.ops.aten
 
@@ -134,6 +134,12 @@ class PaddedCall:
             extent.meta["is_extent"] = True
         self._symbols[expression(number)] = Symbol(extent, value, bound)
 
+    def count(self, mask: Tensor) -> Tensor:
+        """The grain's own, even if the loss divides by the same sum."""
+        total = mask.sum()
+        self._recorder.nodes(total).meta["is_extent"] = True
+        return total
+
     def bound(self, numbers: Any) -> Any:
         """Replaces each symbolic integer with its largest value."""
 
@@ -184,7 +190,7 @@ class PaddedCall:
 
     def require(self, condition: Tensor, claim: str) -> None:
         """PyTorch would raise an error, so the run stops."""
-        aten._assert_async.msg(condition, f"the check at {self.line} that {claim}")
+        aten._assert_async.msg(condition, f"the check at {file_line(self.line)} that {claim}")
 
     def again(self, /, **changes: Any) -> Any:
         """The same op on the padded arguments, with the bounds as its sizes."""

@@ -26,7 +26,8 @@ def _positions(call: PaddedCall, mask: Tensor, count: Any) -> Tensor:
     if call.is_new(count):
         call.define(count, mask.sum, mask.numel())
     else:  # the trace has taken two sizes as equal
-        call.require(mask.sum() == call.extent(count), "a mask selects as many entries as needed")
+        is_equal = call.count(mask) == call.extent(count)
+        call.require(is_equal, "a mask selects as many entries as needed")
     return torch.nonzero_static(mask, size=call.bound(count), fill_value=0)
 
 
@@ -129,7 +130,7 @@ def _index_put(call: PaddedCall) -> Tensor:
             raise Unpaddable("it has both a mask and a list of indices")
         if is_broadcast:
             rows = torch.nonzero_static(mask, size=mask.numel(), fill_value=0)
-            return rows, torch.arange(len(rows)) < mask.sum()
+            return rows, torch.arange(len(rows)) < call.count(mask)
         rows = _positions(call, mask, count)
         return rows, torch.arange(len(rows)) < call.extent(count)
 

@@ -95,6 +95,7 @@ class PythonState:
     def __init__(self, model: nn.Module) -> None:
         self.places: dict[str, Place] = {}
         self.generators: set[str] = set()
+        self.codes: set[CodeType] = set()  # of the user's own functions
         self._undo: list[Callable[[], Any]] = []
         self._seen: set[int] = set()
         self._add_generator("Python's random", random.getstate, random.setstate)
@@ -194,6 +195,7 @@ class PythonState:
                 elif isinstance(read(), FunctionType):  # a decorator's
                     self._visit(name, read)
         if author_of(code.co_filename) == Author.USER:
+            self.codes.add(code)
             for name in sorted(_names_in(code) & scope.keys()):
                 write = partial(operator.setitem, scope, name)
                 self._visit_variable(name, partial(scope.get, name), write)

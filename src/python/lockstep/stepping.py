@@ -1,7 +1,7 @@
 """One step of a model on stand-ins for its tensors, as both a trace and an eager run take it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -39,15 +39,30 @@ def named_entries(output: Any) -> Mapping[Any, Any] | None:
     return vars(output) if dataclasses.is_dataclass(output) else None
 
 
+def _tuple_entries(output: Sequence[Any]) -> Mapping[Any, Any] | None:
+    """As (logits, loss) or (loss, metrics). Among several scalars, nothing says which is the loss."""
+    scalars = [x for x in output if isinstance(x, Tensor) and x.dim() == 0]
+    if len(scalars) != 1:
+        return None
+    entries: dict[Any, Any] = {}
+    for i, value in enumerate(output):
+        if value is not scalars[0]:
+            entries |= value if isinstance(value, Mapping) else {f"output_{i}": value}
+    return entries | {"loss": scalars[0]}
+
+
 def labelled_outputs(output: Any, training: bool) -> Results:
     entries = {"loss": output} if isinstance(output, Tensor) else named_entries(output)
+    if entries is None and isinstance(output, tuple | list):
+        entries = _tuple_entries(output)
     loss = (entries or {}).get("loss")
     if entries is None or not isinstance(loss, Tensor) or loss.numel() != 1:
         what = f"a {type(output).__name__}" if entries is None else 'no tensor under "loss"'
         what = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else what
         raise ExportError(
             f"in {'training' if training else 'evaluation'} mode the model returns {what}, where "
-            'a scalar loss or a dict with "loss" is needed. Put the labels in the batch, or call '
+            'a scalar loss, a dict with "loss" or a tuple with one scalar is needed. Put the '
+            "labels in the batch, and compute the loss in both modes, or call "
             "lockstep.export(model, x, path, loss=f, targets=y)"
         )
     found = {("loss", "loss"): loss.reshape(()) if loss.dim() else loss}

@@ -1,5 +1,6 @@
 """Turns export()'s arguments into a module that returns its loss, and a batch of CPU tensors."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,19 +31,32 @@ def _accuracy(scores: Tensor, labels: Tensor, ignored: int) -> Tensor | None:
     return None
 
 
-class Supervised(nn.Module):
-    """loss(model(x), y). It shares the model's tables, so the tensors keep their names."""
+class _Wrapper(nn.Module):
+    """It shares the model's tables, so the tensors keep their names."""
 
-    def __init__(self, model: nn.Module, loss: Loss) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
         self.__dict__.update({name: vars(model)[name] for name in shared})
-        self.__dict__.update(_wrapped=model, _loss=loss)
+        self.__dict__.update(_wrapped=model)
 
-    def train(self, mode: bool = True) -> "Supervised":
+    def train(self, mode: bool = True) -> "_Wrapper":
         self.training = mode
         self._wrapped.train(mode)
         return self
+
+
+class _TakesDict(_Wrapper):
+    def forward(self, /, **batch: Tensor) -> Any:
+        return self._wrapped(batch)
+
+
+class Supervised(_Wrapper):
+    """loss(model(x), y)"""
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        super().__init__(model)
+        self.__dict__.update(_loss=loss)
 
     def forward(self, y: Tensor, **inputs: Tensor) -> dict[str, Any]:
         output = self._wrapped(inputs["x"]) if list(inputs) == ["x"] else self._wrapped(**inputs)
@@ -96,6 +110,21 @@ def _as_batch(batch: Any) -> dict[str, Tensor]:
     return fields
 
 
+def _taking_fields(model: nn.Module, fields: Batch) -> nn.Module:
+    signature = inspect.signature(model.forward)
+    try:
+        signature.bind(**fields)
+    except TypeError as error:
+        if list(signature.parameters) in (["batch"], ["data"], ["sample"]):
+            return _TakesDict(model)
+        raise ExportError(
+            f"the batch's fields {list(fields)} do not fit the arguments of "
+            f"{type(model).__name__}.forward(), {list(signature.parameters)}: {error}. Name the "
+            "fields after the arguments, or call lockstep.export(model, x, path, loss=f, targets=y)"
+        ) from None
+    return model
+
+
 def _initialise_lazy_modules(model: nn.Module, batch: Batch) -> None:
     """By a first call, as PyTorch does. In evaluation mode, so that no statistics move."""
     tensors = state_of(model).values()
@@ -132,5 +161,6 @@ def wrapped(
             raise ExportError("the targets become the field y, so no input can have that name")
         module, batch = Supervised(module, loss), {**inputs, "y": targets}
     fields = _as_batch(batch)
+    module = _taking_fields(module, fields)
     _initialise_lazy_modules(module, fields)
     return module, fields
