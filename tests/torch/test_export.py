@@ -165,6 +165,15 @@ def test_a_model_that_takes_a_dict_and_returns_a_tuple(export):
     torch.testing.assert_close(file.run("predict", batch)["outputs"], {"output_0": h})
 
 
+def test_activations_of_a_selection_and_a_weight_norm(export):
+    def step(self, h, y):
+        z = self.normed(h)[y[:, 0] > 0]
+        return (F.silu(z) + F.mish(z)).sum()
+
+    model = Net(step, normed=nn.utils.parametrizations.weight_norm(nn.Linear(2, 3)))
+    assert_step_is_right(export(model), model, batch_of(2))
+
+
 def test_a_plain_classifier_needs_no_wrapper_and_is_left_as_it_was(export, capfd):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(True), nn.Linear(4, 3))
     model[3].bias.requires_grad_(False)

@@ -14,7 +14,7 @@ from .complex_rules import LINEAR, LINEAR_ARGUMENTS, RULES, part_of
 from .container import as_real
 from .errors import ExportError
 from .fft_pruning import prune_transforms
-from .padded_call import line_of
+from .origins import line_of
 from .tracing import Trace
 
 aten = torch.ops.aten

@@ -84,10 +84,12 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in (aten.clone.default, aten.alias.default, aten.detach.default):
             return self.tensor(self.nodes(args[0]))
-        with self:  # decompose() takes composite ops apart, which arrive whole from within a rule
-            result = DECOMPOSITIONS.get(func, func.decompose)(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
+        # Composite ops arrive whole from within a rule. As in a trace, one with a kernel stays so.
+        if func in DECOMPOSITIONS or not func.has_kernel_for_dispatch_key(torch.DispatchKey.CPU):
+            with self:
+                result = DECOMPOSITIONS.get(func, func.decompose)(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         result = func(*args, **kwargs)
         node = self._add(func, self.nodes(args), self.nodes(kwargs), result)
         for k, part in enumerate(result if isinstance(result, list | tuple) else ()):

@@ -1,6 +1,7 @@
 """Traces a function into a functional graph of ATen ops, and holds a step's graph as a Trace."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -78,8 +79,8 @@ def assertions_in(trace: Trace) -> list[fx.Node]:
 class _Shapes(FakeTensorMode):
     """Mends PyTorch's shape functions.
 
-    That of a batch norm divides by 0 if a channel has one value. Those of in-place ops, and those
-    written in C++, need sizes that are numbers.
+    That of a batch norm divides by 0 if a channel has one value. Those written in C++ need
+    sizes that are numbers.
     """
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,9 +91,6 @@ class _Shapes(FakeTensorMode):
                     results = func(x.new_empty(2, *x.shape[1:]), *args[1:], **(kwargs or {}))
                     return (torch.empty_like(x), *results[1:])
         if self.shape_env.var_to_range:  # a size depends on the data
-            is_in_place = torch.Tag.pointwise in func.tags and func._schema.name.endswith("_")
-            if is_in_place and getattr(args[0], "_has_symbolic_sizes_strides", False):
-                return args[0]
             with enable_python_dispatcher():
                 return super().dispatch(func, types, args, kwargs)
         return super().dispatch(func, types, args, kwargs)
@@ -110,6 +108,13 @@ def _have_one_type(a: fx.Node, b: Any) -> bool:
     return x.dtype == y.dtype and str(x.shape) == str(y.shape)
 
 
+def _writes_selection(node: fx.Node) -> bool:
+    """functionalize() calls the shape function of an in-place op itself, bypassing _Shapes."""
+    is_in_place = torch.Tag.inplace in getattr(node.target, "tags", ())
+    shape = getattr(node.meta.get("val"), "shape", ())
+    return is_in_place and any(isinstance(extent, torch.SymInt) for extent in shape)
+
+
 def _rerun(joint: fx.GraphModule, *inputs: Tensor) -> Any:
     """Runs a graph within another trace, whose nodes inherit the origins."""
     values: dict[fx.Node, Any] = dict(
@@ -123,7 +128,8 @@ def _rerun(joint: fx.GraphModule, *inputs: Tensor) -> Any:
         elif node.op == "call_function" and not _is_bookkeeping(node.target):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             try:
-                values[node] = node.target(*args, **kwargs)
+                with enable_python_dispatcher() if _writes_selection(node) else nullcontext():
+                    values[node] = node.target(*args, **kwargs)
             except Exception as error:
                 blame(error, line_of(node))
                 raise

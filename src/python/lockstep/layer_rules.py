@@ -40,7 +40,14 @@ def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
+def _weight_norm_backward(dw: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    others = [axis for axis in range(v.dim()) if axis != dim % v.dim()]
+    dg = ((dw * v).sum(others, keepdim=True) if others else dw * v) / norms
+    return (g / norms * (dw - v * dg / norms)).to(v.dtype), dg.to(g.dtype)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
     **get_decompositions([aten._weight_norm_interface]),
     aten.addbmm.default: _addbmm,
 }

@@ -44,7 +44,7 @@ def _randint(draw: Draw, size: Size, a: Arguments) -> Tensor:
 
 
 def _bernoulli(draw: Draw, size: Size, a: Arguments) -> Tensor:
-    p = a.get("p", a["self"])
+    p: Any = a.get("p", a["self"])
     if isinstance(p, Tensor):
         return draw(size) < p
     # The rounding recovers a dropout's rate, which PyTorch has subtracted from 1.

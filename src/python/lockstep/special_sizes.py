@@ -34,7 +34,7 @@ def special_sizes(model: nn.Module) -> set[int]:
     """The integers on the right of a comparison or a %, in functions that also read a size."""
     state = PythonState(model)
     sizes = set()
-    for code in (inner for code in state.codes for inner in _with_inner(code)):
+    for code in (inner for outer in state.codes for inner in _with_inner(outer)):
         if _SIZE_READERS.isdisjoint(code.co_names) or code.co_name == "__init__":
             continue
         for operand, op in pairwise(dis.get_instructions(code)):

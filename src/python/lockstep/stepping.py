@@ -40,7 +40,7 @@ def named_entries(output: Any) -> Mapping[Any, Any] | None:
 
 
 def _tuple_entries(output: Sequence[Any]) -> Mapping[Any, Any] | None:
-    """As (logits, loss) or (loss, metrics). Among several scalars, nothing says which is the loss."""
+    """As (logits, loss) or (loss, metrics). Of several scalars, any could be the loss."""
     scalars = [x for x in output if isinstance(x, Tensor) and x.dim() == 0]
     if len(scalars) != 1:
         return None
