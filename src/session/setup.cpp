@@ -168,6 +168,11 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
   world_.together([&] {
     if (stored) {
       inherit(*stored, recipe);
+      // The model's file gives the default grain, and a run outlives that file.
+      if (recipe.grain == 0 && recipe.model.is_captured() &&
+          !std::filesystem::exists(recipe.model.name)) {
+        recipe.grain = stored->recipe.grain;
+      }
     }
     grains_in_flight_ = complete_recipe(recipe, layout());
     open_inputs(recipe, inherited);
