@@ -33,7 +33,7 @@ include tests/cuda_double/build.mk
 # The data module and what it uses, for programs that test it alone.
 DATA_SOURCES := $(call find,src/core src/formats src/config src/data,*.cpp)
 
-$(BUILD)/loader-bench: $(call objects,tests/bench/loader_bench.cpp $(DATA_SOURCES))
+$(BUILD)/loader-bench: $(call objects,tests/bench/loader_bench.cpp) $(call units,$(DATA_SOURCES))
 	@echo "link $@"
 	@$(LINK) -o $@ $^ $(LIBRARY_LIBS) $(LDLIBS)
 

@@ -2,24 +2,32 @@
 """Measures the data path: packed sets of 400 MB and 4 GB, the wait of a cnn step, and JPEG.
 
 Build first with `make all build/loader-bench`. It needs NumPy, Pillow and 10 GB in FOLDER.
+`--only-jpeg` just compares JPEG loading with Pillow's, which needs only loader-bench.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import os
 import statistics
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from random import Random
 
 import numpy as np
+import PIL
+from numpy.typing import NDArray
 from PIL import Image
 
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD", Path(__file__).resolve().parents[2] / "build"))
-CROP = ["crop-size=224", "mean=0.485,0.456,0.406", "std=0.229,0.224,0.225"]
+IMAGE_SIZE, CROP_SIZE, GRAIN = 256, 224, 16
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CROP = [f"crop-size={CROP_SIZE}", "mean={},{},{}".format(*MEAN), "std={},{},{}".format(*STD)]
 Figures = dict[str, float]
 
 
@@ -46,17 +54,72 @@ def packed_sets(folder: Path, shape: tuple[int, ...]) -> list[Path]:
     return paths
 
 
-def jpeg_folder(folder: Path) -> Path:
-    """Images of 500x375 and about 110 kB, which is typical of ImageNet."""
-    root = folder / "jpeg"
+def photo(random: np.random.Generator, width: int, height: int, detail: float) -> Image.Image:
+    """As in a photograph, every octave has contrast, mostly in brightness and in some regions."""
+
+    def noise(cell: int) -> NDArray[np.float32]:
+        shape = (height // cell + 1, width // cell + 1)
+        coarse = Image.fromarray(random.standard_normal(shape, dtype=np.float32))
+        return np.asarray(coarse.resize((width, height), Image.Resampling.BILINEAR))
+
+    texture = detail * np.abs(1 + noise(width // 6)) * sum(noise(cell) for cell in (1, 2, 4, 8))
+    brightness = 128 + texture + 20 * sum(noise(cell) for cell in (16, 32, 64, 128))
+    colours = [brightness + 20 * noise(64) + detail * noise(3) for _ in range(3)]
+    return Image.fromarray(np.stack(colours, axis=2).clip(0, 255).astype(np.uint8))
+
+
+def jpeg_folder(folder: Path, width: int, height: int, detail: float, count: int) -> Path:
+    root = folder / f"jpeg-{width}x{height}"
     random = np.random.default_rng(0)
-    for number in range(0 if root.exists() else 200):
-        coarse = Image.fromarray(random.integers(0, 256, (40, 50, 3), dtype=np.uint8))
-        pixels = np.asarray(coarse.resize((500, 375))) + random.normal(0, 17, (375, 500, 3))
-        path = root / f"class{number % 10}" / f"{number}.jpg"
+    for number in range(0 if root.exists() else count):
+        path = root / f"class{number % 4}" / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=92)
+        photo(random, width, height, detail).save(path, quality=92)
     return root
+
+
+def random_box(random: Random) -> tuple[int, int, int, int]:
+    """The left, top, width and height that resized-crop draws."""
+    for _ in range(10):
+        area = IMAGE_SIZE**2 * random.uniform(0.08, 1)
+        aspect = (4 / 3) ** random.uniform(-1, 1)
+        width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if max(width, height) <= IMAGE_SIZE:
+            left, top = (random.randint(0, IMAGE_SIZE - side) for side in (width, height))
+            return left, top, width, height
+    return 0, 0, IMAGE_SIZE, IMAGE_SIZE
+
+
+def pillow_crop(path: Path, random: Random, resizes: int) -> Image.Image:
+    """With 2 resizes these are the loader's steps; with 1 the crop comes straight from the file."""
+    bilinear = Image.Resampling.BILINEAR
+    left, top, width, height = random_box(random)
+    with Image.open(path) as file:
+        file.draft("RGB", (IMAGE_SIZE, IMAGE_SIZE))  # decodes at a reduced size, as the loader does
+        scale = min(file.size) / IMAGE_SIZE
+        x, y = ((side - min(file.size)) / 2 for side in file.size)
+        right, bottom = left + width, top + height
+        box = (x + left * scale, y + top * scale, x + right * scale, y + bottom * scale)
+        if resizes == 1:
+            image = file.resize((CROP_SIZE, CROP_SIZE), bilinear, box)
+        else:
+            image = file.resize((width, height), bilinear, box)
+            image = image.resize((CROP_SIZE, CROP_SIZE), bilinear)
+    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
+
+
+def load_with_pillow(paths: list[Path], samples: int, resizes: int) -> float:
+    """Samples per second of processor time, into grains of normalised float32, channels first."""
+    random = Random(0)
+    grain = np.empty((GRAIN, 3, CROP_SIZE, CROP_SIZE), np.float32)
+    start = time.process_time()
+    for sample in range(samples):
+        image = pillow_crop(paths[sample % len(paths)], random, resizes)
+        for plane, band, mean, std in zip(grain[sample % GRAIN], "RGB", MEAN, STD, strict=True):
+            plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
+            plane *= np.float32(1 / (255 * std))
+            plane -= np.float32(mean / std)
+    return samples / (time.process_time() - start)
 
 
 @contextlib.contextmanager
@@ -119,9 +182,33 @@ def measure_wait(path: Path) -> None:
     )
 
 
+def compare_with_pillow(jpegs: Path, samples: int, repeats: int) -> None:
+    """In processor time and in alternating rounds, so that other load affects both alike."""
+    paths = sorted(jpegs.glob("*/*.jpg"))
+    options = ["augment=resized-crop,flip", f"image-size={IMAGE_SIZE}", *CROP]
+    ours: list[float] = []
+    pillow: dict[int, list[float]] = {2: [], 1: []}
+    load_with_pillow(paths, GRAIN, 1)  # imports the JPEG plugin
+    for _ in range(repeats):
+        ours.append(load(jpegs, samples, options)["per_core_second"])
+        for resizes, rates in pillow.items():
+            rates.append(load_with_pillow(paths, samples, resizes))
+    size = statistics.mean(path.stat().st_size for path in paths) / 1000
+    print(f"{jpegs.name}, {size:.0f} kB: {statistics.median(ours):,.0f} per core second")
+    for resizes, rates in pillow.items():
+        ratios = sorted(our / rate for our, rate in zip(ours, rates, strict=True))
+        print(
+            f"  Pillow {PIL.__version__}, resizing {'once' if resizes == 1 else 'twice'}: "
+            f"{statistics.median(rates):,.0f}, ratio {statistics.median(ratios):.2f} "
+            f"({ratios[0]:.2f} to {ratios[-1]:.2f})",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="keeps the generated sets for another run")
+    parser.add_argument("--only-jpeg", action="store_true")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument(
         "--pairs", type=int, default=25, help="of runs on the two sizes; at least 2"
@@ -130,10 +217,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
+        jpegs = jpeg_folder(folder, 500, 375, 19, 64)  # about 110 kB, as is typical of ImageNet
+        compare_with_pillow(jpegs, 320, arguments.repeats)
+        compare_with_pillow(jpeg_folder(folder, 1600, 1200, 4, 16), 64, arguments.repeats)
+        if arguments.only_jpeg:
+            return
+
         large_images = packed_sets(folder, (3, 256, 256))
         small_images = packed_sets(folder, (1, 28, 28))
-        jpegs = jpeg_folder(folder)
-
         measure_growth(large_images, 2000, ["augment=crop,flip", *CROP], arguments.pairs)
         measure_growth(small_images, 40_000, [], arguments.pairs)
         measure_wait(small_images[1])

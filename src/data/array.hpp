@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/box.hpp"
 #include "lockstep/core/dtype.hpp"
 #include "lockstep/core/shape.hpp"
 #include "lockstep/formats/input_file.hpp"
@@ -46,6 +47,12 @@ class Array {
 
   // Reads the indices [first, first + count) of one axis and all of the others, in stored order.
   virtual void read(int axis, int64_t first, int64_t count, std::byte* out) const = 0;
+
+  // Reads one index of the first axis, but may leave `out` as it is outside this box of the last
+  // two axes.
+  virtual void read_box(int64_t index, const Box& /*box*/, std::byte* out) const {
+    read(0, index, 1, out);
+  }
 
   // A hint that this index of the first axis will be read soon.
   virtual void prefetch(int64_t /*index*/) const {}

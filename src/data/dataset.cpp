@@ -134,13 +134,21 @@ class ArrayDataset final : public DatasetBase {
     return grain_rows(span, shuffles_, info_.samples, source_.info().values(0), seed_);
   }
 
+  void read_for_crop(size_t index, int64_t row, const Crop& crop, std::byte* out) const {
+    if (const std::optional<Box> box = transforms_[index].needed_box(crop)) {
+      source_.read_box(index, row, *box, out);
+    } else {
+      source_.read_stored(index, row, 1, out);
+    }
+  }
+
   Tensor read_unscaled_samples(const std::vector<int64_t>& rows,
                                const std::vector<Crop>& crops) const {
     Tensor tensor = {DType::u8, batched(std::ssize(rows), info_.schema[0].shape)};
     tensor.bytes.reserve(element_count(tensor.shape));
     std::vector<std::byte> stored(source_.info().bytes(0));
     for (size_t i = 0; i < rows.size(); ++i) {
-      source_.read_stored(0, rows[i], 1, stored.data());
+      read_for_crop(0, rows[i], crops[i], stored.data());
       transforms_[0].append_unscaled(stored.data(), crops[i], tensor.bytes);
     }
     return tensor;
@@ -167,7 +175,7 @@ class ArrayDataset final : public DatasetBase {
     } else {
       std::vector<std::byte> stored(source_.info().bytes(index));
       for (size_t i = 0; i < rows.size(); ++i) {
-        source_.read_stored(index, rows[i], 1, stored.data());
+        read_for_crop(index, rows[i], crops[i], stored.data());
         transforms_[index].append(stored.data(), crops[i], tensor.bytes);
       }
     }

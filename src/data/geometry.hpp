@@ -1,21 +1,14 @@
 #pragma once
 
+#include "data/box.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/data/dataset.hpp"
 
 namespace lockstep::data {
 
-// In the stored image's pixels. It may reach into the padding.
-struct Box {
-  int64_t top = 0;
-  int64_t left = 0;
-  int64_t height = 0;
-  int64_t width = 0;
-};
-
 // The part of one sample's image that the model sees. Every per-pixel field gets the same one.
 struct Crop {
-  Box box;
+  Box box;               // in the stored image's pixels; it may reach into the padding
   bool resizes = false;  // the box is scaled to the crop size
   bool flips = false;
 };

@@ -104,6 +104,14 @@ void Rows::read(int64_t first, int64_t count, std::byte* out) const {
   }
 }
 
+void Rows::read_box(int64_t row, const Box& box, std::byte* out) const {
+  if (slab_rows_ == 1 && std::ranges::is_sorted(axes_) && !array_->header.big_endian) {
+    array_->read_box(row, box, out);
+  } else {
+    read(row, 1, out);
+  }
+}
+
 void Rows::prefetch(int64_t row) const {
   if (axes_[0] == 0) {
     array_->prefetch(row);

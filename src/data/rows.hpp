@@ -44,8 +44,9 @@ class Rows {
   DType dtype() const { return array_->header.dtype; }
   const std::string& place() const { return array_->header.place; }
 
-  // Both may be called from several threads at once.
+  // These may be called from several threads at once.
   void read(int64_t first, int64_t count, std::byte* out) const;
+  void read_box(int64_t row, const Box& box, std::byte* out) const;  // see Array::read_box
   void prefetch(int64_t row) const;
 
   // Keeps a block-wise shuffle from decoding a slab for every row. It makes room in the cache for a

@@ -279,6 +279,18 @@ void Source::read_stored(size_t field, int64_t first, int64_t count, std::byte* 
   });
 }
 
+void Source::read_box(size_t field, int64_t row, const Box& box, std::byte* out) const {
+  const Field& wanted = info_.fields[field];
+  for_each_run(row, 1, [&](const Shard& shard, int64_t within, int64_t, int64_t) {
+    const Rows& rows = shard.rows[field];
+    if (rows.dtype() == wanted.stored_dtype && rows.shape() == wanted.shape) {
+      rows.read_box(within, box, out);
+    } else {
+      read_stored(field, row, 1, out);
+    }
+  });
+}
+
 std::vector<int32_t> Source::read_integers(size_t field, int64_t first, int64_t count) const {
   const int64_t width = info_.values(field);
   std::vector<int32_t> integers(count * width);

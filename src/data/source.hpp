@@ -48,6 +48,8 @@ class Source {
 
   // As Field::stored_dtype. Class labels need read_labels().
   void read_stored(size_t field, int64_t first, int64_t count, std::byte* out) const;
+  // One row, of which only this box of the last two axes is needed.
+  void read_box(size_t field, int64_t row, const Box& box, std::byte* out) const;
   // Refuses a value that is no int32, naming its row.
   std::vector<int32_t> read_integers(size_t field, int64_t first, int64_t count) const;
   // Class indices, or -1 for the void label. Refuses a bad label, naming its row.

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "data/avx2_clone.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/decode.hpp"
@@ -52,6 +53,13 @@ void append_bytes(std::span<const std::byte> bytes, std::vector<std::byte>& out)
   out.insert(out.end(), bytes.begin(), bytes.end());
 }
 
+LOCKSTEP_AVX2_CLONE
+void flip_row(std::span<float> row) {
+  for (size_t x = 0; x < row.size() / 2; ++x) {
+    std::swap(row[x], row[row.size() - 1 - x]);
+  }
+}
+
 }  // namespace
 
 Scaler::Scaler(DType dtype, double divisor, const std::vector<double>& mean,
@@ -67,11 +75,7 @@ Scaler::Scaler(DType dtype, double divisor, const std::vector<double>& mean,
   }
 }
 
-// Most of the loader's time goes here. Wider vectors round each value as narrow ones do.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
-    !defined(__SANITIZE_THREAD__)
-[[gnu::target_clones("avx2", "default")]]
-#endif
+LOCKSTEP_AVX2_CLONE
 void Scaler::convert(int64_t channel, const std::byte* stored, std::span<float> out) const {
   const Channel scale = of(channel);
   if (dtype_ == DType::u8 && divisor_ == 255) {
@@ -79,7 +83,12 @@ void Scaler::convert(int64_t channel, const std::byte* stored, std::span<float> 
                    [scale](std::byte byte) { return scale.normalized(over_255(byte)); });
     return;
   }
-  decode(dtype_, stored, out);
+  if (dtype_ == DType::u8) {
+    std::transform(stored, stored + out.size(), out.begin(),
+                   [](std::byte byte) { return static_cast<float>(byte); });
+  } else {
+    decode(dtype_, stored, out);
+  }
   if (const float divisor = divisor_; divisor != 1) {
     std::ranges::transform(out, out.begin(), [divisor](float value) { return value / divisor; });
   }
@@ -152,6 +161,15 @@ Box Transform::zoomed(const Box& box) const {
   return {box.top * zoom_, box.left * zoom_, box.height * zoom_, box.width * zoom_};
 }
 
+std::optional<Box> Transform::needed_box(const Crop& crop) const {
+  if (!follows_crop() || output_shape_.size() == 1) {
+    return std::nullopt;
+  }
+  const Box box = zoomed(crop.box).within(shape_[1], shape_[2]);
+  // A crop of padding alone uses no pixel, but a damaged image must still be refused.
+  return box.height > 0 && box.width > 0 ? std::optional(box) : std::nullopt;
+}
+
 bool Transform::moves_pixels(const Crop& crop) const {
   return follows_crop() && (crop.resizes || crop.flips || crop.box.top != 0 || crop.box.left != 0 ||
                             height_ != shape_[1] || width_ != shape_[2]);
@@ -169,7 +187,7 @@ void Transform::append(const std::byte* stored, const Crop& crop,
   const RowWriter write = [&out](std::span<float> row) { append_bytes(std::as_bytes(row), out); };
   const RowWriter flip_and_write = [&](std::span<float> row) {
     if (crop.flips) {
-      std::ranges::reverse(row);
+      flip_row(row);
     }
     append_bytes(std::as_bytes(row), out);
   };
@@ -195,17 +213,13 @@ void Transform::append_unscaled(const std::byte* stored, const Crop& crop,
   }
   out.resize(out.size() + size);  // the padding stays 0
   std::byte* row = out.data() + out.size() - size;
-  const auto finish_row = [&] {
-    if (crop.flips) {
-      std::reverse(row, row + width_);
-    }
-    row += width_;
-  };
   const Box box = zoomed(crop.box);
   if (crop.resizes) {
     scale_box(stored, box, Scaler(DType::u8, 1), [&](std::span<float> values) {
-      store_row(values, DType::u8, row);
-      finish_row();
+      if (crop.flips) {
+        flip_row(values);
+      }
+      row = store_row(values, DType::u8, row);
     });
     return;
   }
@@ -215,7 +229,10 @@ void Transform::append_unscaled(const std::byte* stored, const Crop& crop,
       if (y >= 0 && y < shape_[1] && begin < end) {
         std::copy_n(pixel(stored, channel, y, box.left + begin), end - begin, row + begin);
       }
-      finish_row();
+      if (crop.flips) {
+        std::reverse(row, row + width_);
+      }
+      row += width_;
     }
   }
 }

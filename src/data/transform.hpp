@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <utility>
 
 #include "data/geometry.hpp"
@@ -54,6 +55,9 @@ class Transform {
   bool follows_crop() const { return zoom_ > 0; }
 
   const Scaler& scaler() const { return scaler_; }
+
+  // The stored pixels that a crop uses, if they are a box of the field's last two axes.
+  std::optional<Box> needed_box(const Crop& crop) const;
 
   // Each appends one sample to `out`: values are interpolated, and integers never mix. A resize of
   // u8 is rounded to u8, as in Pillow, so append() gives append_unscaled()'s bytes, scaled.

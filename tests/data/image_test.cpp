@@ -53,7 +53,7 @@ std::string outcome_of(const std::string& file) {
     ImageFormat format = image_format(file, "a.tif", Pixels::shown);
     format.shape = {format.shape[0], 3, 2};
     std::vector<std::byte> sample(element_count(format.shape) * byte_size(format.dtype));
-    decode_image(file, "a.tif", Pixels::shown, format, sample.data());
+    decode_image(file, "a.tif", Pixels::shown, format, {0, 0, 3, 2}, sample.data());
   });
 }
 
@@ -87,6 +87,42 @@ BOOST_AUTO_TEST_CASE(a_changed_tiff_is_read_or_refused_by_name) {
       const std::string outcome = outcome_of(changed);
       BOOST_TEST((outcome == "(no error)" || outcome.starts_with("a.tif")), outcome);
     }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(resampling_has_the_bits_of_plain_sums_in_the_order_of_the_taps) {
+  std::mt19937 random(2);
+  const auto side = [&] { return static_cast<int64_t>(1 + random() % 40); };
+  for (int trial = 0; trial < 200; ++trial) {
+    const int64_t height = side();
+    const int64_t width = side();
+    const AxisFilter rows(height, 0, static_cast<double>(height), side());
+    const AxisFilter columns(width, 0, static_cast<double>(width), side());
+    std::vector<float> plane(height * width);
+    std::ranges::generate(plane, [&] { return static_cast<float>(random() % 2000) / 7 - 100; });
+
+    std::vector<float> expected;
+    for (int64_t y = 0; y < std::ssize(rows.first); ++y) {
+      for (int64_t x = 0; x < std::ssize(columns.first); ++x) {
+        float sum = 0;
+        for (int64_t j = 0; j < columns.taps; ++j) {
+          float column = 0;
+          for (int64_t i = 0; i < rows.taps; ++i) {
+            column += rows.weights[y * rows.taps + i] *
+                      plane[(rows.first[y] + i) * width + columns.first[x] + j];
+          }
+          sum += columns.weights[x * columns.taps + j] * column;
+        }
+        expected.push_back(sum);
+      }
+    }
+    std::vector<float> found;
+    const auto read_row = [&](int64_t y, int64_t x, std::span<float> row) {
+      std::copy_n(&plane[y * width + x], row.size(), row.begin());
+    };
+    resample(read_row, rows, columns,
+             [&](std::span<float> row) { found.insert(found.end(), row.begin(), row.end()); });
+    BOOST_REQUIRE(found == expected);
   }
 }
 

@@ -88,6 +88,35 @@ def test_images_are_scaled_to_cover_the_size_as_pillow_scales_them(read, folder)
     assert np.abs(grey - planes(expected_wide.convert("L"))[:1]).max() <= 2
 
 
+@pytest.mark.parametrize("size", [150, 80, 40, 20])
+def test_jpegs_train_alike_packed_and_without_the_simd_of_libjpeg(lockstep, folder, size):
+    """The sizes make libjpeg decode at 1, 1/2, 1/4 and 1/8. Packing decodes every block."""
+    random = np.random.default_rng(2)
+    for number in range(6):
+        pixels = np.asarray(picture(181, 170)) + random.normal(0, 20, (170, 181, 3))
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+            folder / ("cat", "dog")[number % 2] / f"{number}.jpg",
+            quality=100 - 10 * number,
+            subsampling=number % 3,
+        )
+    packed = folder.parent / "packed.h5"
+    lockstep("pack", data=folder, image_size=size, out=packed)
+    recipe = {
+        "model": "mlp",
+        "batch": 6,
+        "steps": 4,
+        "augment": "resized-crop,flip",
+        "crop_size": 16,
+    }
+    plain_c = {"JSIMD_FORCENONE": "1"}
+    hashes = [
+        lockstep.train(folder.parent / "a", data=packed, **recipe),
+        lockstep.train(folder.parent / "b", data=folder, image_size=size, **recipe),
+        lockstep.train(folder.parent / "c", data=folder, image_size=size, env=plain_c, **recipe),
+    ]
+    assert len(set(hashes)) == 1
+
+
 def test_a_large_jpeg_is_decoded_at_a_reduced_size_to_the_same_picture(read, folder):
     picture(400, 400).save(folder / "cat" / "large.jpg", quality=95)
     expected = planes(Image.open(folder / "cat" / "large.jpg").resize((40, 40), Image.BILINEAR))

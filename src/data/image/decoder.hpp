@@ -22,9 +22,12 @@ struct Bitmap {
   Shape shape;  // {channels, height, width}
   // {height, width, channels}
   std::variant<std::vector<uint8_t>, std::vector<uint16_t>, std::vector<float>> samples;
+  int64_t top = 0;  // of a part, within the whole image
+  int64_t left = 0;
 };
 
-// Reads one file, which must outlive it. Call read_header() once, and then decode() at most once.
+// Reads one file, which must outlive it. Call read_header() once, then reduce() and decode()
+// at most once.
 class Decoder {
  public:
   Decoder(std::string_view file, const std::string& place, Pixels pixels)
@@ -34,8 +37,12 @@ class Decoder {
   virtual ~Decoder() = default;
 
   virtual ImageHeader read_header() = 0;
-  // The result may be smaller than the image, but by no more than the factor `max_reduction`.
-  virtual Bitmap decode(const ImageHeader& header, int64_t max_reduction) = 0;
+  // May shrink what decode() gives, by no more than the factor `max_reduction`. Returns its shape.
+  virtual Shape reduce(const ImageHeader& header, int64_t /*max_reduction*/) {
+    return header.format.shape;
+  }
+  // Any part of the reduced image that holds the box `needed`.
+  virtual Bitmap decode(const ImageHeader& header, const Box& needed) = 0;
 
  protected:
   // libjpeg and libpng report errors with longjmp, which must not skip a destructor. `calls` may

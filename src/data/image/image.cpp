@@ -6,6 +6,7 @@
 #include <cstring>
 #include <limits>
 
+#include "data/avx2_clone.hpp"
 #include "data/image/decoder.hpp"
 #include "lockstep/core/error.hpp"
 
@@ -98,21 +99,46 @@ void check_is_grey(const std::vector<Sample>& rgb, const std::string& place) {
   }
 }
 
-// An orientation from 2 to 8 names the stored corner that is shown at the top left, and whether
+// An orientation from 1 to 8 names the stored corner that is shown at the top left, and whether
 // stored rows are shown as columns.
+struct Turn {
+  explicit Turn(int orientation)
+      : from_right(orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8),
+        from_bottom(orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7),
+        swaps_axes(orientation >= 5 && orientation <= 8) {}
+
+  bool moves_pixels() const { return from_right || from_bottom || swaps_axes; }
+
+  // Between the stored image, which has this shape, and the upright one.
+  Box to_upright(const Box& box, const Shape& stored) const {
+    return swapped(mirrored(box, stored));
+  }
+  Box to_stored(const Box& box, const Shape& stored) const {
+    return mirrored(swapped(box), stored);
+  }
+
+  Box swapped(const Box& box) const {
+    return swaps_axes ? Box{box.left, box.top, box.width, box.height} : box;
+  }
+  Box mirrored(const Box& box, const Shape& stored) const {
+    return {from_bottom ? stored[1] - box.bottom() : box.top,
+            from_right ? stored[2] - box.right() : box.left, box.height, box.width};
+  }
+
+  bool from_right;
+  bool from_bottom;
+  bool swaps_axes;
+};
+
 template <class Sample>
-void turn_upright(std::vector<Sample>& samples, Shape& shape, const ImageHeader& header) {
-  const int orientation = header.orientation;
-  const bool from_right = orientation == 2 || orientation == 3 || orientation >= 7;
-  const bool from_bottom =
-      orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
+void turn_upright(std::vector<Sample>& samples, Shape& shape, const Turn& turn) {
   const int64_t channels = shape[0];
   const int64_t row = channels * shape[2];
   const int64_t corner =
-      (from_right ? row - channels : 0) + (from_bottom ? (shape[1] - 1) * row : 0);
-  int64_t x_step = from_right ? -channels : channels;
-  int64_t y_step = from_bottom ? -row : row;
-  if (header.swaps_axes()) {
+      (turn.from_right ? row - channels : 0) + (turn.from_bottom ? (shape[1] - 1) * row : 0);
+  int64_t x_step = turn.from_right ? -channels : channels;
+  int64_t y_step = turn.from_bottom ? -row : row;
+  if (turn.swaps_axes) {
     std::swap(x_step, y_step);
     std::swap(shape[1], shape[2]);
   }
@@ -147,34 +173,69 @@ AxisFilter covering_filter(const Shape& from, const Shape& to, int axis, Pixels 
   return filter;
 }
 
+// A constant stride lets the common cases vectorise.
 template <class Sample>
-void resize_and_crop(const std::vector<Sample>& samples, const Shape& shape, Pixels pixels,
-                     const ImageFormat& format, std::byte* out) {
-  const AxisFilter rows = covering_filter(shape, format.shape, 1, pixels);
-  const AxisFilter columns = covering_filter(shape, format.shape, 2, pixels);
+LOCKSTEP_AVX2_CLONE void read_channel(const Sample* pixels, int64_t channels,
+                                      std::span<float> out) {
+  const auto read = [&](auto stride) {
+    for (size_t i = 0; i < out.size(); ++i) {
+      out[i] = pixels[i * stride];
+    }
+  };
+  if (channels == 1) {
+    read(std::integral_constant<size_t, 1>());
+  } else if (channels == 3) {
+    read(std::integral_constant<size_t, 3>());
+  } else {
+    read(channels);
+  }
+}
+
+// How a box of the sample is made from the upright image.
+struct Resize {
+  Resize(const Shape& upright, const Shape& sample, const Box& wanted, Pixels pixels)
+      : box(wanted),
+        rows(covering_filter(upright, sample, 1, pixels)),
+        columns(covering_filter(upright, sample, 2, pixels)) {
+    rows.keep(box.top, box.height);
+    columns.keep(box.left, box.width);
+  }
+
+  Box needed() const { return {rows.first[0], columns.first[0], rows.reach(), columns.reach()}; }
+
+  Box box;
+  AxisFilter rows;
+  AxisFilter columns;
+};
+
+// `samples` are the box `part` of the upright image.
+template <class Sample>
+void resize_and_crop(const std::vector<Sample>& samples, int64_t channels, const Box& part,
+                     const Resize& resize, Pixels pixels, const ImageFormat& format,
+                     std::byte* out) {
   // 255 * 257 is 65535, so white stays white among 16-bit images.
   const bool stretches =
       sizeof(Sample) == 1 && format.dtype == DType::u16 && pixels != Pixels::labels;
-  const auto write_row = [&](std::span<float> row) {
-    for (size_t i = 0; stretches && i < row.size(); ++i) {
-      row[i] *= 257;
-    }
-    out = store_row(row, format.dtype, out);
-  };
-  const int64_t channels = shape[0];
-  const int64_t plane_bytes = format.shape[1] * format.shape[2] * byte_size(format.dtype);
-  for (int64_t channel = 0; channel < format.shape[0]; ++channel) {
+  const int64_t value_bytes = byte_size(format.dtype);
+  const int64_t row_bytes = format.shape[2] * value_bytes;
+  const int64_t plane_bytes = format.shape[1] * row_bytes;
+  const int64_t repeats = channels == 1 ? format.shape[0] : 1;  // of a grey image's plane
+  for (int64_t channel = 0; channel < std::min(channels, format.shape[0]); ++channel) {
     const auto read_row = [&](int64_t y, int64_t x, std::span<float> row) {
-      const Sample* pixel = &samples[(y * shape[2] + x) * channels + channel];
-      for (size_t i = 0; i < row.size(); ++i) {
-        row[i] = pixel[i * channels];
-      }
+      const int64_t pixel = (y - part.top) * part.width + x - part.left;
+      read_channel(&samples[pixel * channels + channel], channels, row);
     };
-    if (channel < channels) {
-      resample(read_row, rows, columns, write_row);
-    } else {
-      out = std::copy_n(out - plane_bytes, plane_bytes, out);  // repeats a grey image's plane
-    }
+    int64_t at = channel * plane_bytes + resize.box.top * row_bytes + resize.box.left * value_bytes;
+    const auto write_row = [&](std::span<float> row) {
+      for (size_t i = 0; stretches && i < row.size(); ++i) {
+        row[i] *= 257;
+      }
+      for (int64_t repeat = 0; repeat < repeats; ++repeat) {
+        store_row(row, format.dtype, out + at + repeat * plane_bytes);
+      }
+      at += row_bytes;
+    };
+    resample(read_row, resize.rows, resize.columns, write_row);
   }
 }
 
@@ -206,12 +267,20 @@ ImageFormat image_format(std::string_view file, const std::string& place, Pixels
 }
 
 void decode_image(std::string_view file, const std::string& place, Pixels pixels,
-                  const ImageFormat& format, std::byte* out) {
+                  const ImageFormat& format, const Box& box, std::byte* out) {
   const std::unique_ptr<Decoder> decoder = open_decoder(file, place, pixels);
   const ImageHeader header = decoder->read_header();
   const Shape full = upright_format(header, pixels).shape;
   const int64_t reduction = std::min(full[1] / format.shape[1], full[2] / format.shape[2]);
-  Bitmap bitmap = decoder->decode(header, pixels == Pixels::labels ? 1 : reduction);
+  const Shape stored = decoder->reduce(header, pixels == Pixels::labels ? 1 : reduction);
+  const Turn turn(pixels == Pixels::raw ? 1 : header.orientation);
+  const Box whole = turn.swapped({0, 0, stored[1], stored[2]});
+  const Resize resize({stored[0], whole.height, whole.width}, format.shape, box, pixels);
+  // Every pixel of a mask is checked.
+  const Box needed = pixels == Pixels::labels ? whole : resize.needed();
+  Bitmap bitmap = decoder->decode(header, turn.to_stored(needed, stored));
+  const Box part =
+      turn.to_upright({bitmap.top, bitmap.left, bitmap.shape[1], bitmap.shape[2]}, stored);
   if (pixels == Pixels::raw) {
     round_to_bytes(bitmap);
   }
@@ -227,10 +296,10 @@ void decode_image(std::string_view file, const std::string& place, Pixels pixels
       }
       make_grey(samples, bitmap.shape);
     }
-    if (header.orientation != 1 && pixels != Pixels::raw) {
-      turn_upright(samples, bitmap.shape, header);
+    if (turn.moves_pixels()) {
+      turn_upright(samples, bitmap.shape, turn);
     }
-    resize_and_crop(samples, bitmap.shape, pixels, format, out);
+    resize_and_crop(samples, bitmap.shape[0], part, resize, pixels, format, out);
   };
   std::visit(finish, bitmap.samples);
 }

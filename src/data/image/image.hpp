@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "data/box.hpp"
 #include "lockstep/core/dtype.hpp"
 #include "lockstep/core/shape.hpp"
 
@@ -35,8 +36,9 @@ ImageFormat image_format(std::string_view file, const std::string& place, Pixels
 
 // Resizes the image until it covers `format`, and writes the centre crop. Grey and colour convert
 // to each other, and a dtype widens. Any other channels or dtype must be the image's own.
+// Only the pixels in `box` are written; neither their values nor a refusal depend on the box.
 void decode_image(std::string_view file, const std::string& place, Pixels pixels,
-                  const ImageFormat& format, std::byte* out);
+                  const ImageFormat& format, const Box& box, std::byte* out);
 
 // resample.cpp: bilinear resizing. When an image shrinks, the triangle filter widens to cover every
 // pixel, as in Pillow and in PyTorch with antialias=True.
@@ -45,6 +47,11 @@ void decode_image(std::string_view file, const std::string& place, Pixels pixels
 struct AxisFilter {
   // Resizes the range [start, start + length) of an axis of `extent` pixels to `outputs` pixels.
   AxisFilter(int64_t extent, double start, double length, int64_t outputs);
+
+  // Drops all outputs but these.
+  void keep(int64_t begin, int64_t count);
+  // The number of pixels from the first tap to the last.
+  int64_t reach() const { return first.back() + taps - first.front(); }
 
   int64_t taps;
   std::vector<int64_t> first;  // {outputs}: the pixel under the first tap

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "data/image/decoder.hpp"
+#include "data/image/jpeg_crop.hpp"
 
 namespace lockstep::data {
 namespace {
@@ -38,30 +39,68 @@ class JpegDecoder final : public Decoder {
             .orientation = orientation()};
   }
 
-  Bitmap decode(const ImageHeader& header, int64_t max_reduction) override {
-    // Decoding at a half, quarter or eighth of the size skips most of the work.
-    for (unsigned next = 2; next <= 8 && next <= max_reduction; next *= 2) {
-      jpeg_.scale_num = 1;
-      jpeg_.scale_denom = next;
+  // Decoding at a half, quarter or eighth of the size skips most of the inverse DCT.
+  Shape reduce(const ImageHeader& header, int64_t max_reduction) override {
+    while (reduction_ < 8 && 2 * reduction_ <= max_reduction) {
+      reduction_ *= 2;
     }
+    const Shape& shape = header.format.shape;
+    return {shape[0], ceil_div(shape[1], reduction_), ceil_div(shape[2], reduction_)};
+  }
+
+  Bitmap decode(const ImageHeader& header, const Box& needed) override {
+    const std::optional<CroppedJpeg> crop = crop_jpeg(jpeg_, with_context(needed));
+    if (crop) {
+      switch_to(crop->file);
+    }
+    jpeg_.scale_num = 1;
+    jpeg_.scale_denom = reduction_;
+    // The accurate integer DCT gives the same pixels in plain C and with every SIMD extension.
+    jpeg_.dct_method = JDCT_ISLOW;
     guarded([&] { jpeg_start_decompress(&jpeg_); });
     const Shape shape = {header.format.shape[0], jpeg_.output_height, jpeg_.output_width};
-    std::vector<uint8_t> row(shape[2] * jpeg_.output_components);
-    std::vector<uint8_t> samples;
-    samples.reserve(std::min<int64_t>(element_count(shape), 16 << 20));
-    for (int64_t y = 0; y < shape[1]; ++y) {
-      uint8_t* start = row.data();
-      guarded([&] { jpeg_read_scanlines(&jpeg_, &start, 1); });
-      if (jpeg_.out_color_space == JCS_CMYK) {
-        append_as_rgb(row, samples);
-      } else {
-        samples.insert(samples.end(), row.begin(), row.end());
-      }
-    }
-    return {shape, std::move(samples)};
+    const Box part = crop ? crop->box : Box();
+    return {shape, read_rows(shape), part.top / reduction_, part.left / reduction_};
   }
 
  private:
+  // The file's pixels that a box of the reduced image depends on. libjpeg interpolates subsampled
+  // colours from their neighbours, but only in an image that is at least 5 pixels wide.
+  Box with_context(const Box& box) const {
+    return Box{(box.top - 1) * reduction_, (box.left - 4) * reduction_,
+               (box.height + 2) * reduction_, (box.width + 8) * reduction_}
+        .within(jpeg_.image_height, jpeg_.image_width);
+  }
+
+  // libjpeg keeps the tables of the file that it read before.
+  void switch_to(const std::string& crop) {
+    const J_COLOR_SPACE stored = jpeg_.jpeg_color_space;
+    guarded([&] {
+      jpeg_abort_decompress(&jpeg_);
+      jpeg_mem_src(&jpeg_, reinterpret_cast<const unsigned char*>(crop.data()), crop.size());
+      jpeg_read_header(&jpeg_, TRUE);
+    });
+    jpeg_.jpeg_color_space = stored;
+  }
+
+  // The result grows row by row, so that a truncated file touches little memory.
+  std::vector<uint8_t> read_rows(const Shape& shape) {
+    const bool is_cmyk = jpeg_.out_color_space == JCS_CMYK;
+    const int64_t row_bytes = shape[0] * shape[2];
+    std::vector<uint8_t> cmyk(is_cmyk ? 4 * shape[2] : 0);
+    std::vector<uint8_t> samples;
+    samples.reserve(std::min<int64_t>(element_count(shape), 16 << 20));
+    for (int64_t y = 0; y < shape[1]; ++y) {
+      samples.resize((y + 1) * row_bytes);
+      uint8_t* row = is_cmyk ? cmyk.data() : &samples[y * row_bytes];
+      guarded([&] { jpeg_read_scanlines(&jpeg_, &row, 1); });
+      if (is_cmyk) {
+        convert_to_rgb(cmyk, &samples[y * row_bytes]);
+      }
+    }
+    return samples;
+  }
+
   [[noreturn]] static void on_error(j_common_ptr jpeg) {
     char reason[JMSG_LENGTH_MAX];
     jpeg->err->format_message(jpeg, reason);
@@ -92,16 +131,17 @@ class JpegDecoder final : public Decoder {
   }
 
   // JPEG stores CMYK inverted, following Photoshop: 255 is no ink.
-  static void append_as_rgb(const std::vector<uint8_t>& cmyk, std::vector<uint8_t>& rgb) {
+  static void convert_to_rgb(const std::vector<uint8_t>& cmyk, uint8_t* rgb) {
     for (size_t at = 0; at < cmyk.size(); at += 4) {
       for (int colour = 0; colour < 3; ++colour) {
-        rgb.push_back((cmyk[at + colour] * cmyk[at + 3] + 127) / 255);
+        *rgb++ = (cmyk[at + colour] * cmyk[at + 3] + 127) / 255;
       }
     }
   }
 
   jpeg_decompress_struct jpeg_ = {};
   jpeg_error_mgr errors_ = {};
+  int64_t reduction_ = 1;
 };
 
 }  // namespace

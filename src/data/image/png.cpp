@@ -62,7 +62,7 @@ class PngDecoder final : public Decoder {
             .orientation = exif_orientation(png_chunk(file_, "eXIf"))};
   }
 
-  Bitmap decode(const ImageHeader& header, int64_t /*max_reduction*/) override {
+  Bitmap decode(const ImageHeader& header, const Box& /*needed*/) override {
     int passes = 1;
     guarded([&] {
       if (pixels_ == Pixels::labels) {

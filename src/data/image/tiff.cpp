@@ -56,7 +56,7 @@ class TiffDecoder final : public Decoder {
     return header;
   }
 
-  Bitmap decode(const ImageHeader& header, int64_t /*max_reduction*/) override {
+  Bitmap decode(const ImageHeader& header, const Box& /*needed*/) override {
     const Shape& shape = header.format.shape;
     if (needs_conversion()) {
       return {shape, read_as_rgb(shape, header.orientation)};

@@ -125,14 +125,18 @@ class ImageArray final : public Array {
 
   void read(int /*axis*/, int64_t first, int64_t count, std::byte* out) const override {
     for (int64_t row = first; row < first + count; ++row) {
-      const std::string file = read_image_file(path(row));
-      const ImageFormat found = image_format(file, path(row), format_.pixels);
-      check_size(row, found.shape);
-      check_channels(path(row), found.shape[0]);
-      check_depth(path(row), found.dtype);
-      decode_image(file, path(row), format_.pixels, format_, out);
+      read_box(row, {0, 0, format_.shape[1], format_.shape[2]}, out);
       out += element_count(format_.shape) * byte_size(format_.dtype);
     }
+  }
+
+  void read_box(int64_t row, const Box& box, std::byte* out) const override {
+    const std::string file = read_image_file(path(row));
+    const ImageFormat found = image_format(file, path(row), format_.pixels);
+    check_size(row, found.shape);
+    check_channels(path(row), found.shape[0]);
+    check_depth(path(row), found.dtype);
+    decode_image(file, path(row), format_.pixels, format_, box, out);
   }
 
   const std::string& path(int64_t row) const { return paths_[row]; }
