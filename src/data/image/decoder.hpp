@@ -14,8 +14,6 @@ struct ImageHeader {
   int64_t alpha = -1;  // the channel, if there is one
   bool is_premultiplied = false;
   int orientation = 1;  // as EXIF and TIFF number them
-
-  bool swaps_axes() const { return orientation >= 5 && orientation <= 8; }
 };
 
 struct Bitmap {

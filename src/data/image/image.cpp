@@ -8,6 +8,7 @@
 
 #include "data/avx2_clone.hpp"
 #include "data/image/decoder.hpp"
+#include "data/image/turn.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::data {
@@ -26,7 +27,7 @@ std::unique_ptr<Decoder> open_decoder(std::string_view file, const std::string& 
 ImageFormat upright_format(const ImageHeader& header, Pixels pixels) {
   ImageFormat format = header.format;
   format.shape[0] -= header.alpha >= 0 ? 1 : 0;
-  if (pixels != Pixels::raw && header.swaps_axes()) {
+  if (pixels != Pixels::raw && Turn(header.orientation).swaps_axes) {
     std::swap(format.shape[1], format.shape[2]);
   }
   if (pixels == Pixels::raw && format.dtype == DType::u16) {
@@ -97,59 +98,6 @@ void check_is_grey(const std::vector<Sample>& rgb, const std::string& place) {
           place);
     }
   }
-}
-
-// An orientation from 1 to 8 names the stored corner that is shown at the top left, and whether
-// stored rows are shown as columns.
-struct Turn {
-  explicit Turn(int orientation)
-      : from_right(orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8),
-        from_bottom(orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7),
-        swaps_axes(orientation >= 5 && orientation <= 8) {}
-
-  bool moves_pixels() const { return from_right || from_bottom || swaps_axes; }
-
-  // Between the stored image, which has this shape, and the upright one.
-  Box to_upright(const Box& box, const Shape& stored) const {
-    return swapped(mirrored(box, stored));
-  }
-  Box to_stored(const Box& box, const Shape& stored) const {
-    return mirrored(swapped(box), stored);
-  }
-
-  Box swapped(const Box& box) const {
-    return swaps_axes ? Box{box.left, box.top, box.width, box.height} : box;
-  }
-  Box mirrored(const Box& box, const Shape& stored) const {
-    return {from_bottom ? stored[1] - box.bottom() : box.top,
-            from_right ? stored[2] - box.right() : box.left, box.height, box.width};
-  }
-
-  bool from_right;
-  bool from_bottom;
-  bool swaps_axes;
-};
-
-template <class Sample>
-void turn_upright(std::vector<Sample>& samples, Shape& shape, const Turn& turn) {
-  const int64_t channels = shape[0];
-  const int64_t row = channels * shape[2];
-  const int64_t corner =
-      (turn.from_right ? row - channels : 0) + (turn.from_bottom ? (shape[1] - 1) * row : 0);
-  int64_t x_step = turn.from_right ? -channels : channels;
-  int64_t y_step = turn.from_bottom ? -row : row;
-  if (turn.swaps_axes) {
-    std::swap(x_step, y_step);
-    std::swap(shape[1], shape[2]);
-  }
-  std::vector<Sample> upright(samples.size());
-  Sample* out = upright.data();
-  for (int64_t y = 0; y < shape[1]; ++y) {
-    for (int64_t x = 0; x < shape[2]; ++x) {
-      out = std::copy_n(&samples[corner + y * y_step + x * x_step], channels, out);
-    }
-  }
-  samples = std::move(upright);
 }
 
 // For the axis of the rows (1) or columns (2), the filter that resizes and centre-crops. At equal
