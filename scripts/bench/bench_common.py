@@ -1,4 +1,4 @@
-"""What benchmark.py and bench_ranks.py share: their options, and running lockstep."""
+"""What the benchmarks share: their options, and running lockstep."""
 
 import argparse
 import json
@@ -24,7 +24,7 @@ Result = dict[str, Any]
 
 
 def recipe_file(name: str) -> Path:
-    for path in (ROOT / f"jobs/bench/{name}.ini", Path(name)):
+    for path in (ROOT / f"jobs/bench/{name}.ini", ROOT / f"jobs/bench/large/{name}.ini", Path(name)):
         if path.is_file():
             return path
     raise argparse.ArgumentTypeError(f"{name} is neither a file nor a recipe in jobs/bench")
@@ -42,7 +42,7 @@ def option_parser(description: str, recipes: list[str]) -> argparse.ArgumentPars
         "recipes",
         nargs="*",
         type=recipe_file,
-        default=[ROOT / f"jobs/bench/{name}.ini" for name in recipes],
+        default=[recipe_file(name) for name in recipes],
         help=f"files, or names in jobs/bench (default: {' '.join(recipes)})",
     )
     parser.add_argument("--lockstep", default=str(ROOT / "build/lockstep"))
@@ -54,11 +54,20 @@ def option_parser(description: str, recipes: list[str]) -> argparse.ArgumentPars
     return parser
 
 
+def exported_unet(folder: Path) -> Path:
+    file = folder / "unet3d.lockstep"
+    if not file.exists():
+        subprocess.run([sys.executable, ROOT / "scripts/reference/torch_unet.py", file], check=True)
+    return file
+
+
 def lockstep_command(options: argparse.Namespace, name: str, recipe: Path) -> list[str]:
     command = [options.lockstep, name, str(recipe), "--json"]
     command += ["--grain", str(options.grain)] if options.grain else []
     command += ["--batch", str(options.batch)] if options.batch else []
     command += ["--precision", options.precision] if options.precision else []
+    if recipe.stem == "unet3d":
+        command += ["--model", str(exported_unet(Path(options.lockstep).parent))]
     return command
 
 

@@ -2,7 +2,7 @@
 
 Run it with a Python that has PyTorch, on an otherwise idle machine. Each side first tries its
 configurations; then the best of each are run in turns, so that a drift of the machine hits both.
-On a GPU, PyTorch runs both eagerly and compiled.
+PyTorch runs both eagerly and, in its best eager configuration, compiled.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from bench_common import (
     CORES,
     ROOT,
     Result,
+    count,
     lockstep_command,
     median_of,
     option_parser,
@@ -30,8 +31,7 @@ from bench_common import (
     speed_ratio,
 )
 
-RECIPES = ["mlp", "cnn", "resnet20", "mobilenet_v1", "gpt"]
-TRIALS = 3
+RECIPES = ["mlp", "cnn", "resnet20", "mobilenet_v1", "gpt", "resnet50", "gpt2", "unet3d"]
 WITHOUT_FEATURE_MAPS = {"mlp", "gpt"}
 # Keeps glibc from handing PyTorch's large tensors back to the kernel after every op.
 FAST_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
@@ -52,6 +52,7 @@ class Peer:
     def __init__(
         self, device: str, recipe: dict[str, str], layout: Layout, channels_last: bool, mode: str
     ):
+        self.layout, self.channels_last = layout, channels_last
         self.name = f"{layout}{', DDP' * (layout.ranks > 1)}{', channels_last' * channels_last}"
         command = [
             sys.executable,
@@ -99,9 +100,9 @@ class Comparison:
     their_peak_bytes: int
 
 
-def try_in_turns(label: str, runs: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
+def try_in_turns(label: str, runs: Mapping[str, Callable[[], Result]], trials: int) -> dict[str, Result]:
     """Each configuration's fastest trial: other load on the machine only ever slows one."""
-    rounds = [{name: run() for name, run in runs.items()} for _ in range(TRIALS)]
+    rounds = [{name: run() for name, run in runs.items()} for _ in range(trials)]
     best = {name: max((results[name] for results in rounds), key=speed_of) for name in runs}
     for name, result in best.items():
         print(f"{speed_of(result):10,.0f} samples/s  {label}, {name}", file=sys.stderr, flush=True)
@@ -145,25 +146,26 @@ def compare(options: argparse.Namespace, path: Path) -> Comparison:
     our_trials = try_in_turns(
         f"{path.stem}: lockstep",
         {str(layout): partial(time_lockstep, options, path, layout) for layout in candidates},
-    )
+ options.trials,   )
     our_layout = max(candidates, key=lambda layout: speed_of(our_trials[str(layout)]))
 
     orders = [False] if recipe["model"] in WITHOUT_FEATURE_MAPS else [False, True]
-    peers: list[Peer] = []
-    their_trials: list[Result] = []
-    best: dict[str, Peer] = {}
-    for mode in ["eager", "compiled"] if options.compile else ["eager"]:
-        rivals = [
-            Peer(options.device, recipe, layout, order, mode)
-            for layout in candidates
-            for order in orders
-        ]
-        runs = {peer.name: partial(peer.run, options.seconds) for peer in rivals}
-        trials = try_in_turns(f"{path.stem}: {mode} PyTorch", runs)
-        speeds = [speed_of(trials[peer.name]) for peer in rivals]
-        best[mode] = rivals[speeds.index(max(speeds))]
-        peers += rivals
-        their_trials += trials.values()
+    peers = [
+        Peer(options.device, recipe, layout, order, "eager")
+        for layout in candidates
+        for order in orders
+    ]
+    runs = {peer.name: partial(peer.run, options.seconds) for peer in peers}
+    their_trials = try_in_turns(f"{path.stem}: PyTorch", runs, options.trials)
+    eager = max(peers, key=lambda peer: speed_of(their_trials[peer.name]))
+    for peer in peers:
+        if peer is not eager:
+            peer.stop()
+    best = {"eager": eager}
+    if options.compile:
+        best["compiled"] = Peer(
+            options.device, recipe, eager.layout, eager.channels_last, "compiled"
+        )
 
     ours = []
     theirs: dict[str, list[Result]] = {mode: [] for mode in best}
@@ -171,7 +173,7 @@ def compare(options: argparse.Namespace, path: Path) -> Comparison:
         ours.append(time_lockstep(options, path, our_layout))
         for mode, peer in best.items():
             theirs[mode].append(peer.run(options.seconds))
-    for peer in peers:
+    for peer in best.values():
         peer.stop()
     return Comparison(
         name=path.stem,
@@ -183,7 +185,7 @@ def compare(options: argparse.Namespace, path: Path) -> Comparison:
         theirs=theirs,
         our_launch=our_launch,
         their_launch=min(peer.launch_seconds for peer in peers),
-        their_peak_bytes=min(result["peak_memory_bytes"] for result in their_trials),
+        their_peak_bytes=min(result["peak_memory_bytes"] for result in their_trials.values()),
     )
 
 
@@ -218,9 +220,11 @@ def cost_row(case: Comparison) -> dict[str, str]:
 def main() -> None:
     parser = option_parser(__doc__, RECIPES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--compile", action="store_true", help="add torch.compile on a CPU too")
+    parser.add_argument("--trials", type=count, default=3, help="of each configuration")
+    parser.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, default=True, help="add torch.compile"
+    )
     options = parser.parse_args()
-    options.compile |= options.device == "cuda"
 
     cases = [compare(options, path) for path in options.recipes]
     peaks = [result.get("fma_peak_gflop_per_s", 0) for case in cases for result in case.ours]

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 import torch_models
 import torch_text_models
+import torch_unet
 
 Recipe = dict[str, str]
 Batch = tuple[torch.Tensor, torch.Tensor]
@@ -55,6 +56,10 @@ def text_workload(recipe: Recipe, samples: int) -> tuple[torch.nn.Module, list[B
     return torch_text_models.Gpt(**sizes, bias=recipe["bias"] == "true"), batches
 
 
+def volume_workload(_: Recipe, samples: int) -> tuple[torch.nn.Module, list[Batch]]:
+    return torch_unet.UNet3d(), [torch_unet.volumes(samples) for _ in range(BATCHES)]
+
+
 def make_optimizer(recipe: Recipe, model: torch.nn.Module) -> torch.optim.Optimizer:
     common = {
         "lr": float(recipe["lr"]),
@@ -75,9 +80,12 @@ class Trainer:
             sys.exit(f"the peer has fp32 and bf16, not {options.recipe['precision']}")
         self.in_bf16 = options.recipe["precision"] == "bf16"
         self.samples = int(options.recipe["batch"])
+        self.has_volumes = options.recipe["model"].endswith("unet3d.lockstep")
         workload = text_workload if options.recipe["model"] == "gpt" else image_workload
+        workload = volume_workload if self.has_volumes else workload
         model, batches = workload(options.recipe, self.samples // options.ranks)
-        order = torch.channels_last if options.channels_last else torch.preserve_format
+        order = torch.channels_last_3d if self.has_volumes else torch.channels_last
+        order = order if options.channels_last else torch.preserve_format
         self.model = model.to(self.device, memory_format=order)
         self.batches = [
             (x.to(self.device, memory_format=order), targets.to(self.device))
@@ -93,6 +101,8 @@ class Trainer:
         self.step_seconds = math.inf
 
     def eager_loss(self, x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if self.has_volumes:
+            return torch.nn.functional.cross_entropy(self.model(x), targets)
         return torch.nn.functional.cross_entropy(self.model(x).flatten(0, -2), targets.flatten())
 
     def run(self, steps: int) -> None:
@@ -139,7 +149,8 @@ def serve(rank: int, options: argparse.Namespace, meeting_file: str) -> None:
     # The first step creates kernels, and in the second DDP sorts its buckets.
     trainer.run(1)
     trainer.run_for(0.1)
-    trainer.run_for(0.1)  # now with a true time for a step
+    if of_first_rank(trainer.step_seconds) < 1:
+        trainer.run_for(0.1)  # now with a true time for a step
     say(warm=True)
     # multiprocessing replaces sys.stdin, but leaves its descriptor.
     with open(0, closefd=False) as requests:

@@ -25,10 +25,12 @@ BenchResult time_steps(Session& session, int64_t steps, double seconds) {
 
 // The median of several runs for each instruction.
 std::vector<BenchResult::OpTime> profile_ops(Device& device, Program& program, const Grain& grain) {
-  constexpr int runs = 7;
+  constexpr int max_runs = 7;
+  constexpr double max_seconds = 3;
   const std::vector<Instruction>& instructions = program.schedule().instructions;
   std::vector<std::vector<double>> samples(instructions.size());
-  for (int run = 0; run < runs; ++run) {
+  int runs = 0;
+  for (const Stopwatch spent; runs < max_runs && spent.seconds() < max_seconds; ++runs) {
     const std::vector<double> seconds = device.time_instructions(program, grain);
     for (size_t i = 0; i < seconds.size(); ++i) {
       samples[i].push_back(seconds[i]);

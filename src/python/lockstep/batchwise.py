@@ -110,8 +110,10 @@ def _is_total(node: fx.Node) -> bool:
 
 def _tolerance(trace: Trace) -> float:
     values = [value_of(node) for node in trace.module.graph.nodes]
-    types = {x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()}
-    return max([2e-5, *(4 * torch.finfo(dtype).eps for dtype in types)])
+    floats = [x for x in values if isinstance(x, Tensor) and x.is_floating_point()]
+    # The rounding of a sum grows with the root of its length, as over the voxels of a volume.
+    long_sums = min(4e-8 * math.sqrt(max((x.numel() for x in floats), default=0)), 2e-4)
+    return max([2e-5, long_sums, *(4 * torch.finfo(x.dtype).eps for x in floats)])
 
 
 def _flattened_streams(trace: Trace) -> set[int]:
