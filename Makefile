@@ -162,7 +162,7 @@ $(COLD_OBJECTS): | $(PRECOMPILED)/cold.hpp.gch
 $(call objects,$(HOT_SOURCES)): KIND = hot
 $(call objects,$(HOT_SOURCES)): | $(PRECOMPILED)/hot.hpp.gch
 
-# The promise holds for one build, so checkpoints record which: a hash of the sources and flags.
+# --version names the build by a hash of the sources and flags.
 PRODUCT_FILES := $(filter-out src/python/%,$(call find,src include,*))
 BUILD_HASH = $(shell echo '$(subst ',,$(CXXFLAGS))' | cat - $(PRODUCT_FILES) | sha256sum | cut -c-8)
 VERSION_FLAGS = -DLOCKSTEP_VERSION='"$(VERSION)"' -DLOCKSTEP_BUILD='"$(BUILD_HASH)"'

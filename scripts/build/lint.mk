@@ -8,11 +8,12 @@ CPP_FILES = $(call find,include src tests,*.cpp *.hpp *.cu *.cuh)
 LINT_TOOLS := $(BUILD)/lint-tools
 
 .PHONY: lint lint-tools format check-format check-layers check-shell check-python check-tidy \
-	check-files
+	check-files check-numerics
 lint:
 	@$(call need,build test lint $(CUDA_TEST_NEEDS))
 	@+$(fetch_frontend) || [ -z '$(LOCKSTEP_REQUIRE_TOOLS)' ]
-	@$(MAKE) --keep-going check-format check-layers check-shell check-python check-tidy
+	@$(MAKE) --keep-going check-format check-layers check-numerics check-shell check-python \
+		check-tidy
 
 lint-tools: $(LINT_TOOLS)/installed
 $(LINT_TOOLS)/installed: scripts/build/lint-requirements.txt
@@ -30,6 +31,9 @@ check-format:
 
 check-layers:
 	$(PYTHON) scripts/build/check_layers.py
+
+check-numerics:
+	$(PYTHON) scripts/build/check_numerics.py
 
 # A unity build hides a missing #include, so this parses each file alone.
 check-files: $(patsubst %,$(BUILD)/parse/%,$(COMMON_SOURCES) src/cli/main.cpp $(UNIT_SOURCES))

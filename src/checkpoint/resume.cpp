@@ -131,6 +131,16 @@ std::string advice_for_older_run(const RunRecord& stored, const RunRecord& next)
          "to go on with today's reading, or finish the run with that release";
 }
 
+std::string machine_change(const std::string& stored, const std::string& next) {
+  if (!stored.starts_with("numerics ")) {
+    return fmt::format(
+        "an earlier release, which rounded differently, trained the steps so far [{}]. The run "
+        "goes on with [{}]",
+        stored, next);
+  }
+  return fmt::format("the numerics version or the device changed from [{}] to [{}]", stored, next);
+}
+
 }  // namespace
 
 RunRecord new_record(const TrainingPlan& plan, const std::string& data_fingerprint) {
@@ -231,9 +241,8 @@ void record_machines(RunRecord& record, const std::vector<std::string>& fingerpr
          "the result depends on the layout, because the ranks differ: " + fingerprint});
   } else if (record.step > 0 && fingerprint != record.machine_fingerprint) {
     record.departures.push_back(
-        {record.step, fmt::format("the bits may differ from an undisturbed run's, because the "
-                                  "machine or build changed from [{}] to [{}]",
-                                  record.machine_fingerprint, fingerprint)});
+        {record.step, "the bits may differ from an undisturbed run's, because " +
+                          machine_change(record.machine_fingerprint, fingerprint)});
   }
   if (fingerprint != record.machine_fingerprint) {
     record.kernel_plans.clear();

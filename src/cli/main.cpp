@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "cli/command_line.hpp"
+#include "lockstep/core/numerics.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/core/version.hpp"
 #include "lockstep/train/stopping.hpp"
@@ -57,7 +58,7 @@ const Command& find_command(const std::string& name) {
     throw SharedError(ExitCode::finished, overview());
   }
   if (name == "--version") {
-    throw SharedError(ExitCode::finished, build_fingerprint());
+    throw SharedError(ExitCode::finished, build_description());
   }
   std::vector<std::string> names;
   for (const Command& command : commands) {
@@ -151,6 +152,7 @@ int main(int argc, char** argv) {
   std::string message;
   try {
     world = World::join();
+    use_default_float_environment();  // MPI has loaded its plugins by now
     return static_cast<int>(run_and_finalize(arguments, *world, since_start));
   } catch (const Error& error) {
     code = error.code();

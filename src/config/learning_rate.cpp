@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep {
@@ -44,19 +45,19 @@ double LearningRate::after_warmup(int64_t step) const {
   switch (recipe_.schedule) {
     case LrSchedule::exponential: {
       const int64_t counted = recipe_.staircase ? step - step % decay_steps_ : step;
-      return base() * std::pow(recipe_.decay, ratio(counted, decay_steps_));
+      return base() * elementary::pow(recipe_.decay, ratio(counted, decay_steps_));
     }
     case LrSchedule::piecewise: {
       const auto changes = std::ranges::upper_bound(change_steps_, step) - change_steps_.begin();
       if (changes == 0 || recipe_.values.empty()) {
-        return base() * std::pow(recipe_.decay, static_cast<double>(changes));
+        return base() * elementary::pow(recipe_.decay, static_cast<double>(changes));
       }
       return recipe_.values[changes - 1] * scale_;
     }
     case LrSchedule::cosine: {
       const int64_t length = std::max<int64_t>(total_steps_ - warmup_steps_, 1);
       const double done = std::min(ratio(step - warmup_steps_, length), 1.0);
-      const double left = (1 + std::cos(std::numbers::pi * done)) / 2;
+      const double left = (1 + elementary::cos(std::numbers::pi * done)) / 2;
       return recipe_.min_lr + left * (base() - recipe_.min_lr);
     }
     case LrSchedule::inverse_sqrt:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::data {
@@ -61,7 +62,7 @@ Box Geometry::choose_resized_box(RandomSequence& random) const {
   const auto min_area = static_cast<float>(augmentation_.min_area);
   for (int attempt = 0; attempt < 10; ++attempt) {
     const double area = static_cast<double>(shape_[1] * shape_[2]) * random.uniform(min_area, 1);
-    const double aspect = std::pow(widest, random.uniform(-1, 1));
+    const double aspect = elementary::pow(widest, double{random.uniform(-1, 1)});
     const int64_t height = std::llround(std::sqrt(area / aspect));
     const int64_t width = std::llround(std::sqrt(area * aspect));
     if (height > 0 && height <= shape_[1] && width > 0 && width <= shape_[2]) {

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <functional>
 
+#include "lockstep/core/cast.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -29,7 +31,7 @@ void decode_as(const std::byte* stored, std::span<Out> out) {
   for (size_t i = 0; i < out.size(); ++i) {
     Stored bits;
     std::memcpy(&bits, stored + i * sizeof(bits), sizeof(bits));
-    out[i] = static_cast<Out>(+value_of(bits));
+    out[i] = cast_to<Out>(+value_of(bits));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "generate/decoding.hpp"
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep {
@@ -88,7 +89,7 @@ class Beam {
     if (++finished_ > options_.beam) {
       return;
     }
-    score /= std::pow(static_cast<double>(tokens.size() + 1), options_.length_penalty);
+    score /= elementary::pow(static_cast<double>(tokens.size() + 1), options_.length_penalty);
     if (score > best_.score) {
       best_ = {tokens, score};
     }

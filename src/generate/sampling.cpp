@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "generate/decoding.hpp"
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 
@@ -31,7 +32,7 @@ int32_t sampled_token(std::span<const float> logits, const Sampling& sampling, d
   std::vector<double> sums;
   double sum = 0;
   for (const int32_t token : allowed) {
-    sum += std::exp((logits[token] - *best) / sampling.temperature);
+    sum += elementary::exp((logits[token] - *best) / sampling.temperature);
     sums.push_back(sum);
   }
   return allowed.at(std::ranges::upper_bound(sums, uniform * sum) - sums.begin());

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 #include "models/architectures.hpp"
 #include "models/student_process.hpp"
@@ -41,7 +42,7 @@ class Flow {
     const ValueId log_u = log_of_inner(x);
     const ValueId log_rest = log_of_inner(net_.shift(net_.scale(x, -1), 1));
     log_determinant_ = sum_by_image(
-        net_.shift(net_.scale(net_.add(log_u, log_rest), -1), std::log((1 - a) / 256)));
+        net_.shift(net_.scale(net_.add(log_u, log_rest), -1), elementary::log((1 - a) / 256)));
     return net_.subtract(log_u, log_rest);
   }
 
@@ -187,13 +188,15 @@ StudentProcess add_process(Net& net, int64_t width) {
   const auto raw = [&](const char* name, double start) {
     return net.parameter(name, {width}, constant_init(static_cast<float>(start)));
   };
-  const ValueId stddev = net.map(Softplus{}, raw("process.v", std::log(std::numbers::e - 1)));
-  const ValueId correlation = net.map(Sigmoid{}, raw("process.corr", std::log(0.1 / 0.9)));
-  const ValueId nu = net.shift(net.map(Exp{}, raw("process.nu", std::log(998))), 2);
+  const ValueId stddev =
+      net.map(Softplus{}, raw("process.v", elementary::log(std::numbers::e - 1)));
+  const ValueId correlation = net.map(Sigmoid{}, raw("process.corr", elementary::log(0.1 / 0.9)));
+  const ValueId nu = net.shift(net.map(Exp{}, raw("process.nu", elementary::log(998.0))), 2);
   const ValueId variance = net.multiply(stddev, stddev);
-  net.traits.views = {{"corr", "process.corr", logistic<double>, {0.01, 0.1, 0.2, 0.3, 0.5, 0.7}},
-                      {"v", "process.v", [](double x) { return std::pow(Softplus{}(x), 2); }},
-                      {"nu", "process.nu", [](double x) { return 2 + std::exp(x); }}};
+  net.traits.views = {
+      {"corr", "process.corr", logistic<double>, {0.01, 0.1, 0.2, 0.3, 0.5, 0.7}},
+      {"v", "process.v", [](double x) { return elementary::pow(Softplus{}(x), 2.0); }},
+      {"nu", "process.nu", [](double x) { return 2 + elementary::exp(x); }}};
   return {variance, net.multiply(correlation, variance), nu};
 }
 

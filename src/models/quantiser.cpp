@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/optim/optimizer.hpp"
@@ -74,12 +75,13 @@ std::vector<Metric> quantiser_metrics(std::span<const double> losses, std::span<
   for (const double count : usage) {
     if (count > 0) {
       used += 1;
-      entropy -= count / vectors * std::log(count / vectors);
+      entropy -= count / vectors * elementary::log(count / vectors);
     }
   }
-  return {{"vq_nearest_loss", {losses[0] / samples}}, {"vq_all_codes_loss", {losses[1] / samples}},
-          {"vq_coulomb_loss", {losses[2] / samples}}, {"vq_codes_used", {used}},
-          {"vq_perplexity", {std::exp(entropy)}},     {"vq_usage", {usage.begin(), usage.end()}}};
+  return {
+      {"vq_nearest_loss", {losses[0] / samples}},    {"vq_all_codes_loss", {losses[1] / samples}},
+      {"vq_coulomb_loss", {losses[2] / samples}},    {"vq_codes_used", {used}},
+      {"vq_perplexity", {elementary::exp(entropy)}}, {"vq_usage", {usage.begin(), usage.end()}}};
 }
 
 // The indices of the `count` lowest values, lowest first. Ties go to the lowest index, so the

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/models/decoding.hpp"
 #include "lockstep/nn/text_layers.hpp"
@@ -33,11 +34,11 @@ class TranslatorBuilder {
     const auto last = static_cast<double>(std::max<int64_t>(half - 1, 1));
     std::vector<float> table(length * width_);
     for (int64_t i = 0; i < half; ++i) {
-      const double frequency = std::pow(10000, -static_cast<double>(i) / last);
+      const double frequency = elementary::pow(10000.0, -static_cast<double>(i) / last);
       for (int64_t position = 0; position < length; ++position) {
         const double angle = static_cast<double>(position) * frequency;
-        table[position * width_ + i] = static_cast<float>(std::sin(angle));
-        table[position * width_ + half + i] = static_cast<float>(std::cos(angle));
+        table[position * width_ + i] = static_cast<float>(elementary::sin(angle));
+        table[position * width_ + half + i] = static_cast<float>(elementary::cos(angle));
       }
     }
     return net_.literal({length, width_}, table);

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/format.hpp"
 
 namespace lockstep {
@@ -143,7 +144,7 @@ struct AlertRules {
     const double scale = std::max(std::abs(high), min_scale);
     // A mean of few terms is noisy: the factor grows 1,000 times for 2 targets, 1.5 times for 32.
     const double noise =
-        std::pow(1e6, 1 / static_cast<double>(std::max<int64_t>(report.targets, 1)));
+        elementary::pow(1e6, 1 / static_cast<double>(std::max<int64_t>(report.targets, 1)));
     const double shortness = static_cast<double>(batch) / static_cast<double>(report.samples);
     return scale > 0 && value > high + (factor * noise * shortness - 1) * scale;
   }

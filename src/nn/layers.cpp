@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/nn/net.hpp"
 
@@ -71,11 +72,12 @@ WeightInit normal_init(double stddev) {
   return [stddev](std::span<float> values, uint64_t key) {
     RandomSequence random(key);
     for (size_t i = 0; i < values.size(); i += 2) {
-      const double radius = stddev * std::sqrt(-2 * std::log((random.word() + 0.5) * 0x1p-32));
+      const double radius =
+          stddev * std::sqrt(-2 * elementary::log((random.word() + 0.5) * 0x1p-32));
       const double angle = 2 * std::numbers::pi * random.word() * 0x1p-32;
-      values[i] = static_cast<float>(radius * std::cos(angle));
+      values[i] = static_cast<float>(radius * elementary::cos(angle));
       if (i + 1 < values.size()) {
-        values[i + 1] = static_cast<float>(radius * std::sin(angle));
+        values[i + 1] = static_cast<float>(radius * elementary::sin(angle));
       }
     }
   };

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep {
@@ -71,7 +72,7 @@ ValueId add_token_loss(Net& net, ValueId logits, bool reports_nll) {
       metrics.push_back({"nll_loss", {nll}});
       metrics.push_back({"nll_loss_bits", {nll / std::numbers::ln2}});
     }
-    metrics.push_back({"ppl", {std::exp(nll)}});
+    metrics.push_back({"ppl", {elementary::exp(nll)}});
     return metrics;
   });
   return net.reshape(out[2], label_shape);

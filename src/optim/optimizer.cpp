@@ -1,5 +1,7 @@
 #include "lockstep/optim/optimizer.hpp"
 
+#include "lockstep/core/elementary.hpp"
+
 // An OptimizerKind without a case in update_rule() must not compile.
 #pragma GCC diagnostic error "-Wswitch"
 
@@ -24,8 +26,8 @@ UpdateRule update_rule(const OptimizerRecipe& recipe, double lr, int64_t updates
     case OptimizerKind::adamw: {
       const auto t = static_cast<double>(updates + 1);
       return Adam{rounded_lr,
-                  static_cast<float>(lr / (1 - std::pow(recipe.beta1, t))),
-                  static_cast<float>(1 / std::sqrt(1 - std::pow(recipe.beta2, t))),
+                  static_cast<float>(lr / (1 - elementary::pow(recipe.beta1, t))),
+                  static_cast<float>(1 / std::sqrt(1 - elementary::pow(recipe.beta2, t))),
                   average_with_decay(recipe.beta1),
                   of_square,
                   epsilon,

@@ -5,6 +5,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include "lockstep/core/elementary.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -42,7 +44,7 @@ double QuantumRule::next_magnitude(double magnitude, double largest) const {
   if (largest == 0 || magnitude <= ceiling) {
     return std::max(magnitude, largest);
   }
-  return magnitude * std::pow(ceiling / magnitude, fall_rate);
+  return magnitude * elementary::pow(ceiling / magnitude, fall_rate);
 }
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/report/console.hpp"
@@ -107,8 +108,9 @@ std::string draw_chart(const std::string& title, const std::vector<ChartPoint>& 
   const double high = std::ranges::max_element(means, {}, mean_of)->second;
   const bool is_logarithmic = low > 0 && high >= 100 * low;
   const auto y_of = [&](double value) {
-    const double fraction = is_logarithmic ? std::log(high / value) / std::log(high / low)
-                                           : (high - value) / (high - low);
+    const double fraction = is_logarithmic
+                                ? elementary::log(high / value) / elementary::log(high / low)
+                                : (high - value) / (high - low);
     return static_cast<int>(std::lround((low < high ? fraction : 0) * (canvas.height() - 1)));
   };
   std::pair<int, double> last = *means.begin();

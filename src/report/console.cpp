@@ -10,6 +10,7 @@
 #include <fstream>
 #include <utility>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -230,7 +231,7 @@ std::string Console::metrics_text() const {
     return fmt::format(
         "loss {}  nll_loss {}  ppl {}  wps {:.0f}  ups {:.2f}  wpb {:.1f}  bsz {:.1f}",
         or_dash("{:.3f}", recent_.metric("loss_bits")), or_dash("{:.3f}", nll_bits),
-        or_dash("{:.2f}", std::exp2(nll_bits)), recent_.metric("wpb") * updates, updates,
+        or_dash("{:.2f}", elementary::pow(2.0, nll_bits)), recent_.metric("wpb") * updates, updates,
         recent_.metric("wpb"), recent_.metric("bsz"));
   }
   std::string text = "loss " + or_dash("{:.4f}", recent_.loss.value());

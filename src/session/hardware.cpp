@@ -9,8 +9,8 @@
 
 #include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/error.hpp"
+#include "lockstep/core/numerics.hpp"
 #include "lockstep/core/text.hpp"
-#include "lockstep/core/version.hpp"
 
 namespace lockstep {
 namespace {
@@ -119,6 +119,7 @@ Hardware open_hardware(World& world, const HardwareOptions& options, Precision p
     cuda.tf32 = precision == Precision::tf32;
     cuda.bf16 = precision == Precision::bf16;
     hardware.device = make_cuda_device(world, cuda);
+    use_default_float_environment();  // NCCL may have loaded a site's plugins
   } else {
     world.together(
         [&] { hardware.device = make_cpu_device(world, static_cast<int>(hardware.threads)); });
@@ -147,10 +148,7 @@ Hardware open_hardware(World& world, const HardwareOptions& options, Precision p
 }
 
 std::string machine_fingerprint(const Device& device) {
-  // The C library computes exp, log, pow and cos.
-  char c_library[64] = {};
-  confstr(_CS_GNU_LIBC_VERSION, c_library, sizeof(c_library));
-  return fmt::format("{}, {}, {}", build_fingerprint(), c_library, device.info().fingerprint);
+  return fmt::format("numerics {}, {}", numerics_version(), device.info().fingerprint);
 }
 
 int64_t default_cpu_grains_in_flight(int64_t threads) {

@@ -1,10 +1,12 @@
 #include "lockstep/session/scaling.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
 #include "lockstep/config/layout.hpp"
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/shape.hpp"
 #include "lockstep/graph/graph.hpp"
 #include "lockstep/optim/optimizer.hpp"
@@ -110,7 +112,7 @@ double ScalingModel::exposed_seconds(int64_t ranks, double round_seconds) const 
     clock += double(ranks - 1) * (2 * latency + shard_bytes / bytes_per_second);
   }
   // The totals, the largest magnitudes and the agreement to go on each take a tree all-reduce.
-  const double small_sums = 3 * 2 * std::ceil(std::log2(double(ranks))) * latency;
+  const double small_sums = 3 * 2 * double(std::bit_width(uint64_t(ranks - 1))) * latency;
   return std::max(clock - round_seconds, 0.0) + small_sums;
 }
 
@@ -134,7 +136,7 @@ StepEstimate ScalingModel::step_at_best_grain(int64_t ranks) const {
   const double fastest = std::ranges::min(steps, {}, &StepEstimate::seconds).seconds;
   std::erase_if(steps, [&](const StepEstimate& other) { return other.seconds > 1.03 * fastest; });
   return std::ranges::min(steps, {}, [&](const StepEstimate& other) {
-    return std::abs(std::log(double(other.grain) / double(workload_.grain)));
+    return std::abs(elementary::log(double(other.grain) / double(workload_.grain)));
   });
 }
 

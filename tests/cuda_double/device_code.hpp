@@ -20,6 +20,9 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __CUDA_ARCH_LIST__ 750, 900
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
+#define __CUDACC_VER_BUILD__ 88
 #define KERNEL_ASSERT(condition) ((condition) ? void() : __builtin_trap())
 #define cudaLaunchKernelEx cuda_double::launch_kernel
 

@@ -47,7 +47,12 @@ def test_a_released_run_gives_the_releases_results(lockstep, case):
 
 def test_a_released_run_resumes_with_its_own_command(lockstep, case):
     for run, data in {"run": case["data"], "packed-run": "packed.h5"}.items():
-        lockstep.train(run, *case["options"], data=data)
+        step = lockstep.json("inspect", run)["step"]
+        resumed = lockstep("train", *case["options"], out=run, data=data)
+        [departure] = lockstep.json("inspect", run)["departures"]
+        assert departure["step"] == step
+        assert "an earlier release, which rounded differently" in departure["text"]
+        assert f"warning: from step {step}: {departure['text']}" in resumed.stderr
         weights = read_hdf5(checkpoints(run)[-1], "model")
         # Another release may round the gradients' sum differently.
         for name, expected in case["final_weights"].items():

@@ -1,7 +1,6 @@
 """What may change between two jobs of a run, and what may not."""
 
 import json
-import platform
 import signal
 
 import numpy as np
@@ -150,14 +149,12 @@ def test_changed_data_is_refused_until_it_is_accepted(lockstep, tmp_path):
     assert [departure["step"] for departure in departures(lockstep, run)] == [10]
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 instruction set")
-def test_another_machine_carries_on_with_a_recorded_warning(lockstep, tmp_path):
-    lockstep.train(tmp_path, **tiny(stop_at_step=10))
-    resumed = lockstep("train", out=tmp_path, env={"LOCKSTEP_MAX_LANES": "4"}, **tiny())
-    [departure] = departures(lockstep, tmp_path)
-    assert departure["step"] == 10
-    assert "machine or build changed" in departure["text"]
-    assert f"warning: from step 10: {departure['text']}" in resumed.stderr
+def test_another_processor_carries_on_with_the_same_bits(lockstep, tmp_path):
+    lockstep.train(tmp_path / "whole", **tiny())
+    lockstep.train(tmp_path / "moved", **tiny(stop_at_step=10))
+    lockstep("train", out=tmp_path / "moved", env={"LOCKSTEP_MAX_LANES": "4"}, **tiny())
+    assert departures(lockstep, tmp_path / "moved") == []
+    assert lockstep.json("diff", tmp_path / "whole", tmp_path / "moved")["identical"]
 
 
 def test_a_finished_run_can_be_made_longer(lockstep, tmp_path):

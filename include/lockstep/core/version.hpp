@@ -6,8 +6,8 @@ namespace lockstep {
 
 std::string version();
 
-// The version, a hash of the sources and CXXFLAGS, and the compiler: the part of the fingerprint
-// that all back ends share.
-std::string build_fingerprint();
+// For --version: the release, a hash of the sources and CXXFLAGS, the numerics version and the
+// compiler.
+std::string build_description();
 
 }  // namespace lockstep

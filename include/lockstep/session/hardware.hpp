@@ -35,7 +35,7 @@ struct Hardware {
 // Collective.
 Hardware open_hardware(World& world, const HardwareOptions& options, Precision precision);
 
-// The build, the C library and the device: all that must match for equal bits.
+// The numerics version and the device: all that must match for equal bits.
 std::string machine_fingerprint(const Device& device);
 
 // The micro-batch of a CPU rank whose layout leaves it open.

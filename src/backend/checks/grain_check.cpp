@@ -58,7 +58,7 @@ Spread spread_of(std::span<const float> got, std::span<const float> expected, do
   for (size_t i = 0; i < expected.size(); ++i) {
     const double off = gap(got[i], expected[i]);
     spread.error += off * off;
-    spread.outliers += off > far * std::fmax(typical, std::abs(expected[i])) ? 1 : 0;
+    spread.outliers += off > far * std::max<double>(std::abs(expected[i]), typical) ? 1 : 0;
   }
   spread.error = spread.error == 0 ? 0 : std::sqrt(spread.error / squares);
   return spread;

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "lockstep/backend/checks/op_checks.hpp"
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/format.hpp"
 
 namespace lockstep {
@@ -9,7 +10,7 @@ namespace {
 ValueId looked_up(OpCaseBuilder& builder, const Shape& shape, int64_t table_rows) {
   std::vector<float> table(table_rows * Lookup::entries);
   for (size_t i = 0; i < table.size(); ++i) {
-    table[i] = std::sin(static_cast<float>(i));
+    table[i] = static_cast<float>(elementary::sin(static_cast<double>(i)));
   }
   const ValueId bytes = builder.integers(shape, DType::u8, 0, Lookup::entries);
   return builder.apply(Lookup{}, {bytes, builder.literal({table_rows, Lookup::entries}, table)});

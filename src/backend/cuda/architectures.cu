@@ -1,4 +1,4 @@
-// Only nvcc knows which architectures the kernels are built for.
+// Only nvcc knows its own version, and which architectures the kernels are built for.
 
 #include <algorithm>
 
@@ -8,6 +8,10 @@ namespace lockstep::cuda {
 
 int oldest_built_architecture() {
   return std::min({__CUDA_ARCH_LIST__}) / 10;
+}
+
+Release kernel_compiler() {
+  return {__CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__, __CUDACC_VER_BUILD__};
 }
 
 }  // namespace lockstep::cuda

@@ -43,8 +43,9 @@ std::string uuid_text(const cudaUUID_t& uuid) {
 // NCCL is left out: it only moves values and adds integers.
 std::string fingerprint(const cudaDeviceProp& gpu, const LibraryVersions& versions,
                         FastPaths paths) {
-  std::string text = fmt::format("{}, sm_{}{}, {} SMs, {}", gpu.name, gpu.major, gpu.minor,
-                                 gpu.multiProcessorCount, versions.text());
+  std::string text =
+      fmt::format("{}, sm_{}{}, {} SMs, nvcc {}, {}", gpu.name, gpu.major, gpu.minor,
+                  gpu.multiProcessorCount, kernel_compiler().text(), versions.text());
   paths.graphs = true;  // they change no bit
   if (fast_paths_text(paths) != fast_paths_text({})) {
     text += ", --kernels " + fast_paths_text(paths);

@@ -35,6 +35,9 @@ LibraryVersions loaded_versions();
 // The lowest of the build's CUDA_ARCHS, such as 80.
 int oldest_built_architecture();
 
+// The nvcc that compiled the kernels, and so supplied their exp, log and pow.
+Release kernel_compiler();
+
 // Each refusal names the version needed.
 void refuse_old_gpu(const cudaDeviceProp& gpu, bool needs_bf16);
 void refuse_old_libraries(const cudaDeviceProp& gpu, const LibraryVersions& versions);

@@ -9,6 +9,7 @@
 #include <numbers>
 
 #include "import/aten/term.hpp"
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::aten::pointwise {
@@ -37,7 +38,7 @@ struct Transform {
   std::complex<double> root(int64_t power, int64_t order) const {
     power %= order;
     const double angle = sign * 2 * std::numbers::pi * double(power) / double(order);
-    const std::complex<double> z = std::polar(1.0, angle);
+    const std::complex<double> z(elementary::cos(angle), elementary::sin(angle));
     // Quarter turns are exact, so that a real signal's mean has no imaginary part.
     return 4 * power % order == 0 ? std::complex(std::round(z.real()), std::round(z.imag())) : z;
   }

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "import/aten/term.hpp"
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::aten::pointwise {
@@ -125,9 +126,10 @@ Term lgamma_of(const Term& x) {
   const Term is_small = a < 4;
   const Term z = a + keep_where(4, is_small);
   const Term series = polynomial(1 / (z * z), {-1 / 1680.0, 1 / 1260.0, -1 / 360.0, 1 / 12.0}) / z;
-  const Term stirling = (z - 0.5) * (log_of(z) - 1) + (series + (std::log(2 * pi) - 1) / 2);
+  const Term stirling = (z - 0.5) * (log_of(z) - 1) + (series + (elementary::log(2 * pi) - 1) / 2);
   const Term y = stirling - keep_where(log_of(a * (a + 1) * (a + 2) * (a + 3)), is_small);
-  const Term mirrored = std::log(pi) - log_of(abs_of(compute(Sin{}, angle_from_pole(x)))) - y;
+  const Term mirrored =
+      elementary::log(pi) - log_of(abs_of(compute(Sin{}, angle_from_pole(x)))) - y;
   return where((x < 0) * (x > -INFINITY), mirrored, y);
 }
 

@@ -9,6 +9,7 @@
 
 #include "import/aten/lines.hpp"
 #include "import/aten/picks.hpp"
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -179,7 +180,7 @@ float cubic_weight(float distance) {
 
 float lanczos3_weight(float distance) {
   const float angle = std::numbers::pi_v<float> * distance;
-  return angle == 0 ? 1 : 3 * std::sin(angle) * std::sin(angle / 3) / (angle * angle);
+  return angle == 0 ? 1 : 3 * elementary::sin(angle) * elementary::sin(angle / 3) / (angle * angle);
 }
 
 // One element of an axis's interpolation matrix.

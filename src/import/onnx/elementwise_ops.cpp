@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "import/onnx/node_context.hpp"
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::importing {
@@ -64,7 +65,7 @@ Proxy power(NodeContext& ctx) {
     return broadcast(ctx.multiply(x, x), shape);
   }
   if (x.dtype != DType::f32 || (x.constant && exponent.constant)) {
-    return ctx.fold([](double a, double b) { return std::pow(a, b); }, x, exponent, x.dtype);
+    return ctx.fold([](double a, double b) { return elementary::pow(a, b); }, x, exponent, x.dtype);
   }
   if (const std::optional<double> only = uniform(exponent)) {
     return broadcast(ctx.map(Power{static_cast<float>(*only)}, x), shape);

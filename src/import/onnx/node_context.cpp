@@ -12,7 +12,7 @@ namespace {
 Ints clamped_ints(const std::vector<double>& values) {
   Ints numbers(values.size());
   std::ranges::transform(values, numbers.begin(), [](double value) {
-    return static_cast<int64_t>(std::fmin(std::fmax(value, -0x1p31), 0x1p31));
+    return static_cast<int64_t>(value > -0x1p31 ? std::min(value, 0x1p31) : -0x1p31);
   });
   return numbers;
 }

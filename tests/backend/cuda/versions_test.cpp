@@ -96,6 +96,7 @@ BOOST_AUTO_TEST_CASE(the_fingerprint_holds_all_that_changes_bits) {
                                             {"CUDA_DOUBLE_CUDNN_VERSION", "92001"},
                                             {"CUDA_DOUBLE_NVRTC_VERSION", "13010"}});
   CHECK_CONTAINS(versions, "driver for 13.2, cuBLAS 13.4.1, cuDNN 9.20.1, NVRTC 13.1");
+  CHECK_CONTAINS(versions, "nvcc 13.0.88");
   const std::string fused = opened_with({});
   BOOST_CHECK_EQUAL(opened_with({}, {.paths = parse_fast_paths("no-graphs")}), fused);
   BOOST_CHECK_EQUAL(opened_with({}, {.paths = parse_fast_paths("no-norms,no-graphs")}),

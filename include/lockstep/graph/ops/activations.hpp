@@ -34,7 +34,7 @@ struct Clip {
   float high = 0.5F;
   template <class T>
   LOCKSTEP_PORTABLE T operator()(T a) const {
-    return a < low ? T(low) : (a > high ? T(high) : a);
+    return a < low ? cast_to<T>(low) : (a > high ? cast_to<T>(high) : a);
   }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
@@ -93,7 +93,7 @@ struct Softplus {
   static constexpr FunctionInfo info = {"softplus", 1, Signature::floats,
                                         Autocast::fp32_before_product};
   LOCKSTEP_PORTABLE auto operator()(auto a) const {
-    return (a > 0 ? a : 0) + std::log1p(exponential(-std::fabs(a)));
+    return (a > 0 ? a : 0) + math::log1p(exponential(-std::fabs(a)));
   }
   LOCKSTEP_PORTABLE auto derivative(auto a) const { return logistic(a); }
 };

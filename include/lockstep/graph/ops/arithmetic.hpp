@@ -36,7 +36,7 @@ struct Scale {
   double factor = -1;
   template <class T>
   LOCKSTEP_PORTABLE T operator()(T a) const {
-    return wrapping(a) * static_cast<T>(factor);
+    return wrapping(a) * cast_to<T>(factor);
   }
 
   ValueId vjp(auto& b, int /*i*/) const { return b.scale(b.dy, factor); }
@@ -47,7 +47,7 @@ struct Shift {
   double amount = 1;
   template <class T>
   LOCKSTEP_PORTABLE T operator()(T a) const {
-    return wrapping(a) + static_cast<T>(amount);
+    return wrapping(a) + cast_to<T>(amount);
   }
 
   ValueId vjp(auto& b, int /*i*/) const { return b.dy; }

@@ -61,18 +61,4 @@ auto visit_function(const Elementwise& op, Visit visit) {
   return std::visit(choose, op.function);
 }
 
-// The conversion of Cast, and of every result to its output's type. Integers wrap around. Floats
-// are cut towards zero; NaN and those beyond 2^31 (2^63 for int64_t) give the largest value.
-template <class To, class From>
-LOCKSTEP_PORTABLE To cast_to(From value) {
-  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
-                !std::is_same_v<To, bool>) {
-    constexpr int64_t largest = sizeof(To) == 8 ? INT64_MAX : INT32_MAX;
-    const bool fits = std::fabs(value) < (sizeof(To) == 8 ? 0x1p63F : 0x1p31F);
-    return static_cast<To>(fits ? static_cast<int64_t>(value) : largest);
-  } else {
-    return static_cast<To>(value);
-  }
-}
-
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "lockstep/core/cast.hpp"
 #include "lockstep/graph/op_facts.hpp"
 
 // An element-wise function is a struct, written once for the CPU, CUDA and the float64 reference:
@@ -49,7 +50,7 @@ LOCKSTEP_PORTABLE T evaluate(const Function& function, T a, T b) {
   } else if constexpr (requires { function(a); }) {
     return function(a);
   } else {
-    return static_cast<T>(function());
+    return cast_to<T>(function());
   }
 }
 

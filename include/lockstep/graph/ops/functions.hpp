@@ -91,11 +91,11 @@ struct Power {
   float exponent = 2.5F;
   template <class T>
   LOCKSTEP_PORTABLE T operator()(T a) const {
-    return std::pow(a, T(exponent));
+    return math::pow(a, T(exponent));
   }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {
-    return exponent == 0 ? T(0) : exponent * std::pow(a, T(exponent) - 1);
+    return exponent == 0 ? T(0) : exponent * math::pow(a, T(exponent) - 1);
   }
 };
 
@@ -111,7 +111,7 @@ struct Expm1 {
   template <class T>
   LOCKSTEP_PORTABLE T operator()(T a) const {
     if constexpr (std::is_same_v<T, double>) {
-      return std::expm1(a);
+      return math::expm1(a);
     } else {
       const T tail = 1 / 24.0F + a * (1 / 120.0F + a * (1 / 720.0F + a * (1 / 5040.0F)));
       const T near_zero = a + a * a * (0.5F + a * (1 / 6.0F + a * tail));
@@ -125,7 +125,7 @@ struct Expm1 {
 struct Log {
   static constexpr FunctionInfo info = {"log", 1, Signature::floats, Autocast::fp32_before_product};
   static constexpr float checked_near = 2;
-  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::log(a); }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return math::log(a); }
   LOCKSTEP_PORTABLE auto derivative(auto a) const { return 1 / a; }
 };
 
@@ -133,7 +133,7 @@ struct Log1p {
   static constexpr FunctionInfo info = {"log1p", 1, Signature::floats,
                                         Autocast::fp32_before_product};
   static constexpr float checked_near = 1;
-  LOCKSTEP_PORTABLE auto operator()(auto a) const { return std::log1p(a); }
+  LOCKSTEP_PORTABLE auto operator()(auto a) const { return math::log1p(a); }
   LOCKSTEP_PORTABLE auto derivative(auto a) const { return 1 / (1 + a); }
 };
 
@@ -146,12 +146,12 @@ struct Erf {
   }
 };
 
-// sin(x + quarters * pi / 2). In float it does not call the C library, whose bits vary by version:
-// x is reduced to a fraction of a turn in double, which adds an error of |x| * 2^-52.
+// sin(x + quarters * pi / 2). In float it has no branches: x is reduced to a fraction of a turn in
+// double, which adds an error of |x| * 2^-52.
 template <class T>
 LOCKSTEP_PORTABLE T shifted_sine(T x, int quarters) {
   if constexpr (std::is_same_v<T, double>) {
-    return quarters == 0 ? std::sin(x) : std::cos(x);
+    return quarters == 0 ? math::sin(x) : math::cos(x);
   } else {
     const double turns = x * (0.5 * M_1_PI) + 0.25 * quarters;
     const double fraction = turns - std::rint(turns);
@@ -180,7 +180,7 @@ struct Raise {
   static constexpr FunctionInfo info = {"raise", 2, Signature::numbers,
                                         Autocast::fp32_before_product};
   static constexpr float checked_near = 2;
-  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return std::pow(a, b); }
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return math::pow(a, b); }
   LOCKSTEP_PORTABLE int64_t operator()(int64_t a, int64_t b) const {
     uint64_t result = b >= 0 || a == 1 || a == -1 ? 1 : 0;
     uint64_t square = a;
@@ -200,7 +200,7 @@ struct Raise {
 struct Atan2 {
   static constexpr FunctionInfo info = {"atan2", 2, Signature::floats, Autocast::promote};
   static constexpr float checked_near = 2;
-  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return std::atan2(a, b); }
+  LOCKSTEP_PORTABLE auto operator()(auto a, auto b) const { return math::atan2(a, b); }
   ValueId vjp(auto& b, int i) const {
     const ValueId square = b.add(b.multiply(b.in(0), b.in(0)), b.multiply(b.in(1), b.in(1)));
     return b.divide(b.multiply(b.dy, i == 0 ? b.in(1) : b.scale(b.in(0), -1)), square);
@@ -224,7 +224,7 @@ struct LogStudentPeak {
     }
     const double s = 1 / (x * x);
     const double series = (-1 / 8.0 + s * (1 / 192.0 + s * (-1 / 640.0 + s * 17 / 14336.0))) / x;
-    return T(std::log(product * product * x / ((a - 2.0) * M_PI)) / 2 + series);
+    return T(math::log(product * product * x / ((a - 2.0) * M_PI)) / 2 + series);
   }
   template <class T>
   LOCKSTEP_PORTABLE T derivative(T a) const {

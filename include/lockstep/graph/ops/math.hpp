@@ -3,15 +3,23 @@
 #include <cmath>
 #include <cstdint>
 
+#include "lockstep/core/elementary.hpp"
 #include "lockstep/core/portable.hpp"
 
-// Functions that the C library cannot vectorise. For float they are plain arithmetic, within a few
-// units in the last place; for double, which only the reference uses, they are the library's.
+// For float, these functions are plain arithmetic that vectorises, within a few units in the last
+// place. Double is for the reference and for constants.
 
 namespace lockstep {
 
+// CUDA's functions are compiled into the kernels, and the GPU's fingerprint names the compiler.
+#ifdef __CUDA_ARCH__
+namespace math = std;
+#else
+namespace math = elementary;
+#endif
+
 LOCKSTEP_PORTABLE double exponential(double x) {
-  return std::exp(x);
+  return math::exp(x);
 }
 
 // exp(x) = 2^n exp(r), with |r| at most ln(2) / 2 and a Taylor polynomial for exp(r).
@@ -35,7 +43,7 @@ LOCKSTEP_PORTABLE T logistic(T x) {
 }
 
 LOCKSTEP_PORTABLE double hyperbolic_tangent(double x) {
-  return std::tanh(x);
+  return math::tanh(x);
 }
 
 LOCKSTEP_PORTABLE float hyperbolic_tangent(float x) {
@@ -47,7 +55,7 @@ LOCKSTEP_PORTABLE float hyperbolic_tangent(float x) {
 }
 
 LOCKSTEP_PORTABLE double error_function(double x) {
-  return std::erf(x);
+  return math::erf(x);
 }
 
 // Its series near zero, and formula 7.1.26 of Abramowitz and Stegun elsewhere.
