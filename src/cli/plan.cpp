@@ -213,7 +213,7 @@ void print_costs(const PlanReport& report) {
       stdout, "grain cost",
       fmt::format("at most {} busy; each grain moves {} to add its gradient, beside {:.3g} "
                   "GFLOP of work",
-                  counted(report.split.grains, "worker"), bytes_text(pass_bytes), flops / 1e9));
+                  counted(report.split.grains, "rank"), bytes_text(pass_bytes), flops / 1e9));
 }
 
 void print_as_text(const PlanReport& report) {

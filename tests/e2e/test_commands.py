@@ -164,7 +164,7 @@ def test_plan_shows_memory_and_the_costs_of_the_grain(lockstep, folder):
     text = lockstep("plan", folder / "recipe.ini", ranks=6).stdout
     assert "2 of 6 workers idle" in text
     assert "memory" in text
-    assert "at most 4 workers busy" in text
+    assert "at most 4 ranks busy" in text
 
 
 def test_eval_repeats_the_last_validation(lockstep, folder):

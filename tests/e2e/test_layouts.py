@@ -38,6 +38,7 @@ def one_worker(lockstep, tmp_path_factory):
         [{"threads": 2}],
         [{"threads": 1, "micro_batch": 4}],
         [{"threads": 3, "accumulate": 2}],
+        [{"threads": 3, "micro_batch": 4}],
         [{"np": 2, "threads": 1}],
         [{"np": 2, "threads": 2, "micro_batch": 12}],
         [{"np": 3, "threads": 1, "micro_batch": 8}],

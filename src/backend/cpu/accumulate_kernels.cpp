@@ -35,15 +35,32 @@ Kernel add_gathered_rows(const AddGradient& op, const Operand& dy, const Operand
   return {run, (lookups + std::min(lookups, op.rows) * width) * byte_size(DType::f32)};
 }
 
+bool is_zero(const float* row, int64_t width) {
+  uint32_t bits = 0;
+  for (int64_t i = 0; i < width; ++i) {
+    bits |= magnitude_bits(row[i]);
+  }
+  return bits == 0;
+}
+
+// Where a selection was padded, both factors end in rows of zeros, which add nothing.
+int64_t rows_before_padding(const float* a, int64_t m, const float* b, int64_t n, int64_t rows) {
+  while (rows > 1 && is_zero(a + (rows - 1) * m, m) && is_zero(b + (rows - 1) * n, n)) {
+    --rows;
+  }
+  return rows;
+}
+
 // a {k, m} transposed, times b {k, n}: a band of rows at a time, added while it is in cache.
 Kernel add_product_in_bands(const AddGradient& op, const Operand& a, const Operand& b) {
-  const int64_t k = a.shape[0];
+  const int64_t terms = a.shape[0];
   const int64_t m = a.shape[1];
   const int64_t n = b.shape[1];
   // Each band reads all of b, so it is no smaller than b. 48 rows are whole tiles and cache lines.
-  const int64_t wanted = round_up(std::max(2 * Accumulator::chunk_floats / n, k), 48);
+  const int64_t wanted = round_up(std::max(2 * Accumulator::chunk_floats / n, terms), 48);
   const int64_t band = m < 2 * wanted ? m : wanted;
   const auto run = [=, &a, &b](const Context& ctx) {
+    const int64_t k = rows_before_padding(ctx.at(a), m, ctx.at(b), n, terms);
     const Matrix right = {ctx.at(b), n};
     const int64_t pieces = ctx.pieces_for(product_cost(m * n * k));
     const int64_t rows = std::min(band, round_up(ceil_div(m, pieces), 48));
@@ -63,7 +80,7 @@ Kernel add_product_in_bands(const AddGradient& op, const Operand& a, const Opera
     }
     add_bands(pack_panels(ctx, right, k, n, reinterpret_cast<float*>(ctx.scratch)));
   };
-  return {run, packed_floats(k, n) * byte_size(DType::f32),
+  return {run, packed_floats(terms, n) * byte_size(DType::f32),
           multiply_scratch_bytes + band * n * byte_size(DType::f32)};
 }
 

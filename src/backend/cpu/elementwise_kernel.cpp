@@ -16,6 +16,19 @@ constexpr int64_t tile_elements = 1024;
 template <class T>
 constexpr DType dtype_of = std::is_same_v<T, float> ? DType::f32 : DType::i64;
 
+template <class T, class Stored>
+void convert_row(const Stored* __restrict from, int64_t stride, int64_t count, T* __restrict to) {
+  if (stride == 0) {
+    std::fill_n(to, count, cast_to<T>(*from));
+  } else if (stride == 1) {  // apart, so that it is vectorised
+    std::transform(from, from + count, to, [](Stored value) { return cast_to<T>(value); });
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      to[i] = cast_to<T>(from[i * stride]);
+    }
+  }
+}
+
 // Reads the tiles of one input as contiguous arrays of T.
 template <class T>
 class TileReader {
@@ -52,10 +65,7 @@ class TileReader {
         copy_block({from, row_stride_, column_stride_}, rows, columns, buffer_, columns);
       } else {
         for (int64_t row = 0; row < rows; ++row) {
-          for (int64_t column = 0; column < columns; ++column) {
-            buffer_[row * columns + column] =
-                cast_to<T>(from[row * row_stride_ + column * column_stride_]);
-          }
+          convert_row(from + row * row_stride_, column_stride_, columns, buffer_ + row * columns);
         }
       }
     });
@@ -107,8 +117,7 @@ class TileRunner {
              dtype_ == dtype_of<T> ? reinterpret_cast<T*>(y_) + tile.first : results, count);
     if (dtype_ != dtype_of<T>) {
       visit_dtype(dtype_, [&]<class Stored>() {
-        std::transform(results, results + count, reinterpret_cast<Stored*>(y_) + tile.first,
-                       cast_to<Stored, T>);
+        convert_row(results, 1, count, reinterpret_cast<Stored*>(y_) + tile.first);
       });
     }
   }

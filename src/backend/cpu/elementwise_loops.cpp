@@ -3,29 +3,9 @@
 #include "backend/cpu/elementwise_loops.hpp"
 
 #include "backend/cpu/lanes.hpp"
-#include "backend/cpu/logarithm.hpp"
 
 namespace lockstep::cpu {
 namespace {
-
-template <class Function>
-float compute(Function function, float a, float b) {
-  return evaluate(function, a, b);
-}
-
-// These would call the C library, element by element.
-
-float compute(Log /*function*/, float a, float /*b*/) {
-  return logarithm(a);
-}
-
-float compute(Log1p /*function*/, float a, float /*b*/) {
-  return logarithm_of_one_plus(a);
-}
-
-float compute(Softplus /*function*/, float a, float /*b*/) {
-  return (a > 0 ? a : 0.0F) + logarithm_of_one_plus(exponential(-std::fabs(a)));
-}
 
 template <class Function>
 ContiguousLoop<float> loop_of(Function function) {
@@ -34,7 +14,7 @@ ContiguousLoop<float> loop_of(Function function) {
       const Function local = function;
       LOCKSTEP_NO_OVERLAP
       for (int64_t i = 0; i < groups * loop_group; ++i) {
-        y[i] = compute(local, Function::info.arity > 0 ? a[i] : 0,
+        y[i] = evaluate(local, Function::info.arity > 0 ? a[i] : 0,
                        Function::info.arity > 1 ? b[i] : 0);
       }
     });

@@ -5,6 +5,8 @@
 
 #include "backend/cpu/kernel.hpp"
 #include "backend/cpu/lanes.hpp"
+#include "lockstep/core/elementary.hpp"
+#include "lockstep/graph/ops/math.hpp"
 
 namespace lockstep::cpu {
 namespace {
@@ -53,7 +55,7 @@ void softmax_row(const Softmax& op, const float* x, float* y, int64_t width) {
   if (!op.logarithm) {
     return write_exp<false>(x, normaliser.largest, 1 / normaliser.sum, 0, y, width);
   }
-  const float log_sum = std::log(normaliser.sum);
+  const float log_sum = elementary::log(normaliser.sum);
   std::transform(x, x + width, y,
                  [=](float logit) { return logit - normaliser.largest - log_sum; });
 }
@@ -92,7 +94,7 @@ RowLoss loss_of(const float* logits, int64_t classes, int64_t label, Normaliser 
     return {NAN, NAN};
   }
   const float* target = logits + label;
-  const double log_sum = std::log(double{normaliser.sum});
+  const double log_sum = elementary::log(normaliser.sum);
   const double gap = double{normaliser.largest} - *target;
   const double mean_gap =
       smoothing == 0 ? 0 : -sum_from(normaliser.largest, logits, classes) / double(classes);
@@ -111,7 +113,7 @@ void loss_gradient_row(const float* logits, int64_t classes, int64_t label, Norm
   write_exp<true>(logits, normaliser.largest, seed / normaliser.sum,
                   static_cast<float>(-seed * spread), gradient, classes);
   // In double, because a good prediction and its target cancel.
-  const double probability = std::exp(double{logits[label]} - normaliser.largest) / normaliser.sum;
+  const double probability = double{exponential(logits[label] - normaliser.largest)} / normaliser.sum;
   gradient[label] = static_cast<float>(seed * (probability - spread - (1 - smoothing)));
 }
 

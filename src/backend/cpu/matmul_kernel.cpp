@@ -1,3 +1,6 @@
+#include <cstring>
+
+#include "backend/cpu/blocks.hpp"
 #include "backend/cpu/gemm.hpp"
 #include "backend/cpu/kernel.hpp"
 #include "backend/cpu/packed_weights.hpp"
@@ -13,6 +16,22 @@ constexpr int64_t floats_in_a_part = 1 << 16;
 // A stored matrix, as a product sees it: {rows, columns}.
 Matrix factor_at(const float* data, int64_t rows, int64_t columns, bool transposed) {
   return transposed ? Matrix{data, 1, rows} : Matrix{data, columns};
+}
+
+// A selection such as x[mask] is padded to its bound with copies of one row. Equal rows of `a` give
+// equal rows of c, so those that end it are multiplied once.
+template <class Right>
+void multiply_distinct_rows(const Context& ctx, Product p, Matrix a, Right b) {
+  const int64_t rows = p.m;
+  while (a.column_stride == 1 && p.m > 1 &&
+         std::memcmp(a.from(p.m - 2, 0).data, a.from(p.m - 1, 0).data, p.k * sizeof(float)) == 0) {
+    --p.m;
+  }
+  multiply(ctx, p, a, b);
+  if (p.m < rows) {
+    float* rest = p.c + p.m * p.c_stride;
+    copy_block(ctx, {rest - p.c_stride, 0}, rows - p.m, p.n, rest, p.c_stride);
+  }
 }
 
 }  // namespace
@@ -41,7 +60,7 @@ Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeigh
         packed.add(b, op.transpose_b ? "matmul, transposed" : "matmul", packed_floats(k, n), pack,
                    static_cast<int>(ceil_div(n, band)));
     const auto run = [=, &a](const Context& ctx) {
-      multiply(ctx, product(ctx, 0), factor_at(ctx.at(a), m, k, op.transpose_a),
+      multiply_distinct_rows(ctx, product(ctx, 0), factor_at(ctx.at(a), m, k, op.transpose_a),
                packed_panels(source.find(ctx), k));
     };
     return {run, 0, multiply_scratch_bytes};
@@ -56,7 +75,7 @@ Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeigh
     };
     if (stack < 2 * int64_t{ctx.team.size}) {
       for (int64_t i = 0; i < stack; ++i) {
-        multiply(ctx, product(ctx, i), left(i), right(i));
+        multiply_distinct_rows(ctx, product(ctx, i), left(i), right(i));
       }
       return;
     }

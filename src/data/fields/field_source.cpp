@@ -1,6 +1,7 @@
 #include "data/fields/field_source.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "data/axes.hpp"
@@ -20,7 +21,7 @@ void read_widened(const Rows& rows, int64_t first, int64_t count, std::byte* out
 
 }  // namespace
 
-FieldSource::FieldSource(std::vector<FileContents> files, const Schema& fields) {
+FieldSource::FieldSource(std::vector<FileContents> files, const Schema& fields) : resident_(fields.size()) {
   std::vector<std::shared_ptr<SlabCache>> caches(fields.size());
   std::ranges::generate(caches, [] { return std::make_shared<SlabCache>(); });
   shards_.reserve(files.size());
@@ -77,6 +78,12 @@ const FieldSource::Shard& FieldSource::shard_of(int64_t row) const {
 std::vector<std::byte> FieldSource::read(size_t field, std::span<const int64_t> rows) const {
   const int64_t row_bytes = element_count(shape(field)) * byte_size(dtype(field));
   std::vector<std::byte> bytes(rows.size() * row_bytes);
+  if (const std::vector<std::byte>& all = resident_[field]; !all.empty()) {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      std::copy_n(&all[rows[i] * row_bytes], row_bytes, &bytes[i * row_bytes]);
+    }
+    return bytes;
+  }
   // Each run of consecutive rows within one file takes one read.
   for (int64_t done = 0; done < std::ssize(rows);) {
     const Shard& shard = shard_of(rows[done]);
@@ -102,16 +109,29 @@ std::vector<std::byte> FieldSource::read(size_t field, std::span<const int64_t> 
 
 void FieldSource::prefetch(int64_t row) const {
   const Shard& shard = shard_of(row);
-  for (const Rows& rows : shard.rows) {
-    rows.prefetch(row - shard.first);
+  for (size_t field = 0; field < shard.rows.size(); ++field) {
+    if (resident_[field].empty()) {
+      shard.rows[field].prefetch(row - shard.first);
+    }
   }
 }
 
 void FieldSource::prepare_for_shuffling(int64_t sample_values) {
   const int64_t block = std::min(block_rows(sample_values), ceil_div(samples_, window_blocks));
-  for (Shard& shard : shards_) {
-    for (Rows& rows : shard.rows) {
-      rows.prepare_for_shuffling(block);
+  // A short row costs more to ask the system for than to train on, so small fields stay in memory.
+  constexpr int64_t max_row_bytes = 4096;
+  int64_t room = 64 << 20;
+  for (size_t field = 0; field < resident_.size(); ++field) {
+    const int64_t row_bytes = element_count(shape(field)) * byte_size(dtype(field));
+    if (row_bytes <= max_row_bytes && (row_bytes + 8) * samples_ <= room) {
+      std::vector<int64_t> all(samples_);
+      std::iota(all.begin(), all.end(), 0);
+      resident_[field] = read(field, all);
+      room -= row_bytes * samples_;
+      continue;
+    }
+    for (Shard& shard : shards_) {
+      shard.rows[field].prepare_for_shuffling(block);
     }
   }
 }

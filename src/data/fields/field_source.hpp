@@ -52,6 +52,7 @@ class FieldSource {
   int64_t samples_ = 0;
   std::vector<DType> dtypes_;
   std::vector<Shard> shards_;
+  std::vector<std::vector<std::byte>> resident_;  // by field: all its rows, or none
 };
 
 }  // namespace lockstep::data

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "backend/cpu/lanes.hpp"
-#include "backend/cpu/logarithm.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/graph/ops/functions.hpp"
 
@@ -74,8 +73,8 @@ BOOST_AUTO_TEST_CASE(the_error_function_is_accurate_everywhere) {
 }
 
 BOOST_AUTO_TEST_CASE(the_logarithms_are_accurate_everywhere) {
-  check_accuracy(cpu::logarithm, log, 1.5);
-  check_accuracy(cpu::logarithm_of_one_plus, log1p, 2);
+  check_accuracy(elementary::log, log, 1.5);
+  check_accuracy(elementary::log1p, log1p, 2);
 }
 
 BOOST_AUTO_TEST_CASE(the_logistic_function_is_accurate_down_to_the_subnormal_numbers) {
