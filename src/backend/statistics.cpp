@@ -114,7 +114,7 @@ std::pair<size_t, size_t> keep_within(std::span<const float> values, float lowes
 double select_middle(std::span<float> values, size_t low, size_t high) {
   std::nth_element(values.begin(), values.begin() + low, values.end());
   const double upper = std::ranges::min(values.subspan(high));
-  return (values[low] + upper) / 2;
+  return (values[low] + upper) / 2 + 0.0;  // the sort may pick either zero; this gives +0
 }
 
 std::pair<float, float> min_and_max(std::span<const float> values) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "lockstep/graph/builder.hpp"
+#include "lockstep/graph/node_order.hpp"
 
 namespace lockstep {
 namespace {
@@ -54,12 +55,14 @@ void differentiate(Graph& graph, ValueId result, ValueId seed, const std::vector
     graph.keeps_fp32 = node.keeps_fp32;
     if (!node.outputs.empty() && gradient[node.outputs[0]] != no_value) {
       BackwardBuilder builder(graph, node, gradient[node.outputs[0]]);
+      const size_t first_new_node = graph.nodes.size();
       std::vector<ValueId> parts(node.inputs.size(), no_value);
       for (int i = 0; i < std::ssize(parts); ++i) {
         if (depends[node.inputs[i]]) {
           parts[i] = std::visit([&](const auto& op) { return op.vjp(builder, i); }, node.op);
         }
       }
+      canonicalize_order(graph, first_new_node, parts);
       // A value with several uses sums their gradients in the graph's order, which is fixed.
       for (size_t i = 0; i < parts.size(); ++i) {
         ValueId& total = gradient[node.inputs[i]];

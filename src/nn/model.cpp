@@ -6,6 +6,7 @@
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/graph/node_order.hpp"
 #include "lockstep/nn/net.hpp"
 
 namespace lockstep {
@@ -79,8 +80,12 @@ Graph Model::graph(const GrainShape& grain, Mode mode) const {
   } else if (mode != Mode::evaluate) {
     outputs.insert(outputs.end(), net.extra_outputs.begin(), net.extra_outputs.end());
   }
-  if (mode == Mode::train && !net.has_own_gradients) {
-    net.add_backward();
+  // A captured step is ordered op by op as it is lowered, and has its backward pass already.
+  if (!net.has_own_gradients) {
+    canonicalize_order(net.graph, 0, outputs);
+    if (mode == Mode::train) {
+      net.add_backward();
+    }
   }
   net.graph.outputs = outputs;
   return std::move(net.graph);

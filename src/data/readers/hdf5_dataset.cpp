@@ -8,6 +8,7 @@
 
 #include "data/file_pool.hpp"
 #include "lockstep/core/error.hpp"
+#include "lockstep/core/numerics.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
 
@@ -173,6 +174,7 @@ class StoredDataset final : public LibraryDataset {
   void read(hid_t type, hid_t in_memory, hid_t in_file, void* out) const override {
     hdf5::reading(path_.place(),
                   [&] { check(H5Dread(handle(), type, in_memory, in_file, H5P_DEFAULT, out)); });
+    use_default_float_environment();  // HDF5 may have loaded a filter's plugin
   }
 
  private:

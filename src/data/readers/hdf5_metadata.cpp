@@ -183,6 +183,9 @@ CfAttributes hdf5_cf_attributes(hid_t dataset) {
     const Handle type(H5Aget_type(attribute));
     const bool is_whole = H5Tget_class(type) == H5T_INTEGER;
     if ((is_whole || H5Tget_class(type) == H5T_FLOAT) && value_count(attribute) > 0) {
+      if (H5Tget_size(type) > sizeof(double)) {  // processors would round it differently
+        throw hdf5::Failure(fmt::format("its {} has more than 64 bits; store it as float64", name));
+      }
       found.dtype = is_whole ? DType::i64 : H5Tget_size(type) == 4 ? DType::f32 : DType::f64;
       found.numbers.resize(value_count(attribute));
       check(H5Aread(attribute, H5T_NATIVE_DOUBLE, found.numbers.data()));

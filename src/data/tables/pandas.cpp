@@ -93,6 +93,10 @@ std::optional<FrameBlock> open_block(hid_t frame, int64_t index, int64_t items,
   if (type_class != H5T_INTEGER && type_class != H5T_FLOAT && type_class != H5T_BITFIELD) {
     return std::nullopt;
   }
+  // HDF5 would round them with this processor's long double, or else in another way in software.
+  if (H5Tget_size(type) > sizeof(double)) {
+    refuse("{} has columns of more than 64 bits; convert them to float64", place);
+  }
   const Shape shape = hdf5::shape_of(block.values);
   if (shape.size() != 2 || shape[1] != items || H5Aexists(block.values, "shape") > 0 ||
       H5Dget_storage_size(block.values) == 0) {

@@ -7,6 +7,7 @@
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/encoding.hpp"
+#include "lockstep/graph/node_order.hpp"
 
 namespace lockstep::aten {
 namespace {
@@ -49,6 +50,7 @@ void require_lowerings(const AtenGraph& graph) {
 }
 
 Results lower_node(Call& call) {
+  const size_t first_new_node = call.builder.graph.nodes.size();
   Results results(call.node->results.size());
   bool is_empty = !results.empty();  // our graphs have no value without elements
   for (size_t k = 0; k < results.size(); ++k) {
@@ -70,6 +72,9 @@ Results lower_node(Call& call) {
     }
     results[k] = call.reshape(call.cast(results[k], call.dtype(k)), shape);
   }
+  std::vector<ValueId> bases(results.size());
+  std::ranges::transform(results, bases.begin(), &Proxy::base);
+  canonicalize_order(call.builder.graph, first_new_node, bases);
   return results;
 }
 
