@@ -2,6 +2,7 @@
 # make demo     install, build, train         make dist     source archive
 # make test     install, build, test          make lint     formatter check and linters
 # make check-gpu  build, then check and benchmark this machine's GPUs
+# make check-portable  check other compilers and processors against the golden hashes
 # docs/install.md lists the variables.
 
 VERSION := 0.1.0
@@ -14,7 +15,7 @@ ifeq ($(MAKELEVEL)$(filter -j%,$(MAKEFLAGS)),0)
 MAKEFLAGS += -j$(JOBS)
 endif
 # These goals clear the build folder or start a second make in it, so they share it with no other.
-ifneq ($(and $(word 2,$(MAKECMDGOALS)),$(filter clean deps demo test lint,$(MAKECMDGOALS))),)
+ifneq ($(and $(word 2,$(MAKECMDGOALS)),$(filter clean deps demo test lint golden check-portable%,$(MAKECMDGOALS))),)
 .NOTPARALLEL:
 endif
 MAKEFLAGS += --no-print-directory --no-builtin-rules
@@ -55,6 +56,8 @@ UNITY ?= 1
 OWN_UNITS := $(if $(filter 0,$(UNITY)),%,$(if $(SANITIZE),,$(HOT_SOURCES)) src/core/%)
 units = $(call objects,$(filter $(OWN_UNITS),$(1)) \
 	$(addsuffix all.cpp,$(sort $(dir $(filter-out $(OWN_UNITS),$(1))))))
+# A back end's program.cpp calls every kernel, so it must follow their definitions.
+unit_order = $(filter-out %/program.cpp,$(1)) $(filter %/program.cpp,$(1))
 COMMON_OBJECTS := $(call units,$(COMMON_SOURCES))
 
 # Sets CUDA_OBJECTS and CUDA_LIBS: the back end, or its stub.
@@ -62,6 +65,7 @@ include src/backend/cuda/build.mk
 include src/formats/build.mk
 include tests/build.mk
 include scripts/build/lint.mk
+include scripts/build/portable.mk
 
 # Debian's Python packages are for its own interpreter, which may not be the first on the PATH.
 PYTHON ?= $(shell python3 -c 'import pytest, xdist, h5py, PIL, netCDF4, pandas, tables' \
@@ -145,8 +149,8 @@ $(BUILD)/obj/%/all.o: $(BUILD)/obj/%/all.cpp $(BUILD)/compile-flags | $(PRECOMPI
 .PRECIOUS: $(BUILD)/obj/%/all.cpp
 $(BUILD)/obj/%/all.cpp: always
 	@mkdir -p $(@D)
-	@printf '#include "%s"\n' $(filter-out $(OWN_UNITS), \
-		$(filter $(wildcard $*/*.cpp),$(COMMON_SOURCES) $(TEST_SOURCES))) > $@.new
+	@printf '#include "%s"\n' $(call unit_order,$(filter-out $(OWN_UNITS), \
+		$(filter $(wildcard $*/*.cpp),$(COMMON_SOURCES) $(TEST_SOURCES)))) > $@.new
 	@$(keep_if_changed)
 
 # A precompiled header serves one level of optimisation, so each KIND of object has its own.
@@ -159,8 +163,9 @@ $(PRECOMPILED)/%.hpp.gch: scripts/build/precompiled.hpp $(BUILD)/compile-flags
 COLD_OBJECTS := $(call objects,$(COLD_MODULES:%=src/%/all.cpp) $(CUDA_HOST_SOURCES))
 $(COLD_OBJECTS): KIND = cold
 $(COLD_OBJECTS): | $(PRECOMPILED)/cold.hpp.gch
-$(call objects,$(HOT_SOURCES)): KIND = hot
-$(call objects,$(HOT_SOURCES)): | $(PRECOMPILED)/hot.hpp.gch
+HOT_OBJECTS := $(call objects,$(HOT_SOURCES) src/backend/cpu/all.cpp)
+$(HOT_OBJECTS): KIND = hot
+$(HOT_OBJECTS): | $(PRECOMPILED)/hot.hpp.gch
 
 # --version names the build by a hash of the sources and flags.
 PRODUCT_FILES := $(filter-out src/python/%,$(call find,src include,*))

@@ -57,6 +57,9 @@ lint      shellcheck                   command shellcheck                      S
 lint      python3-venv                 python  ensurepip                       Python
 fuzz      clang                        command clang++                         Clang
 fuzz      libclang-rt-dev              fuzzer  clang++                         compiler-rt
+portable  clang                        command clang++                         Clang
+portable  lld                          command ld.lld                          LLD
+portable  qemu-user                    command qemu-aarch64                    QEMU
 slurm     slurmctld                    command slurmctld                       Slurm
 slurm     slurmd                       command slurmd                          Slurm
 slurm     slurm-client                 command sbatch                          Slurm

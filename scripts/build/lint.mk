@@ -53,8 +53,7 @@ check-python: lint-tools
 # In return, a name that is private to a file must be unique in its folder.
 TIDY_FOLDERS := $(patsubst %/,%,$(sort $(dir $(call find,src tests,*.cpp))))
 TIDY_SOURCES = $(wildcard $*/*.cpp $*/*.cu)
-# A back end's program.cpp calls every kernel, so it must follow their definitions.
-TIDY_ORDER = $(filter-out %/program.cpp,$(TIDY_SOURCES)) $(filter %/program.cpp,$(TIDY_SOURCES))
+TIDY_ORDER = $(call unit_order,$(TIDY_SOURCES))
 ifdef NO_CUDA
 TIDY_FOLDERS := $(filter-out tests/backend/cuda tests/cuda_double tests/cudnn_plans%,$(TIDY_FOLDERS))
 $(BUILD)/tidy/src/backend/cuda: TIDY_SOURCES = src/backend/cuda/absent.cpp

@@ -14,14 +14,15 @@ namespace {
 
 Setting only_setting(std::vector<std::string>& only) {
   const auto parse = [&only](const std::string& text) {
-    const std::vector<std::string> names = {"ops", "half", "collectives", "promise"};
+    const std::vector<std::string> names = {"ops", "half", "golden", "collectives", "promise"};
     only.clear();
     for (const std::string& word : split(text, ',')) {
       only.push_back(names[parse_choice("only", word, names)]);
     }
   };
-  return {"only", "CHECK,...", "without a recipe: some of ops, half, collectives and promise",
-          parse, [&only] { return join(only, ","); }};
+  return {"only", "CHECK,...",
+          "without a recipe: some of ops, half, golden, collectives and promise", parse,
+          [&only] { return join(only, ","); }};
 }
 
 bool test_machine(World& world, const TrainOptions& options, const SelftestOptions& selection) {
@@ -39,6 +40,9 @@ bool test_machine(World& world, const TrainOptions& options, const SelftestOptio
     const bool is_ok = check.faults.empty();
     passed = passed && is_ok;
     checks[check.name] = {{"passed", is_ok}, {"faults", check.faults}};
+    if (!check.hashes.empty()) {
+      checks[check.name]["hashes"] = check.hashes;
+    }
     if (world.is_root()) {
       print_field(stream, check.name,
                   is_ok ? "ok: " + check.claim : "FAILED\n  " + join(check.faults, "\n  "));

@@ -5,9 +5,11 @@
 
 #include "lockstep/backend/checks/op_checks.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/core/numerics.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/session/session.hpp"
+#include "session/golden.hpp"
 
 namespace lockstep {
 namespace {
@@ -120,6 +122,23 @@ Faults check_promise(World& world, const Hardware& hardware, World& alone,
   return faults;
 }
 
+// Fills in `hashes`. Every rank checks its own processor, also in a job that trains on GPUs.
+Faults check_golden(World& alone, HardwareOptions options, const SelftestOptions& selection,
+                    std::map<std::string, std::string>& hashes) {
+  options.device = DeviceChoice::cpu;
+  const Hardware cpu = open_hardware(alone, options, Precision::fp32);
+  Faults faults;
+  for (const GoldenRun& run : golden_runs()) {
+    selection.announce(run.name);
+    hashes[run.name] = hash_of_training(alone, cpu, run.recipe, 2, 0);
+    if (hashes[run.name] != run.state_hash) {
+      faults.push_back(fmt::format("{} gave the state hash {}, not {}", run.name, hashes[run.name],
+                                   run.state_hash));
+    }
+  }
+  return faults;
+}
+
 // A layer that starts at zero would give its inputs no gradient, and so hide their faults.
 void fill_zero_tensors(const ModelSpec& spec, ModelState& state) {
   for (const TensorSpec& parameter : spec.parameters) {
@@ -176,9 +195,10 @@ void selftest(World& world, const HardwareOptions& options, const SelftestOption
   };
   const std::unique_ptr<World> alone = world.alone();
   const Hardware alone_hardware = open_hardware(*alone, options, Precision::fp32);
-  const auto finish = [&](const std::string& name, const std::string& claim, Faults own) {
+  const auto finish = [&](const std::string& name, const std::string& claim, Faults own,
+                          const std::map<std::string, std::string>& hashes = {}) {
     std::erase(own, "");  // the ops that passed
-    MachineCheck check = {name, claim};
+    MachineCheck check = {.name = name, .claim = claim, .hashes = hashes};
     const std::vector<std::string> by_rank = world.gather(join(own, "\n"));
     for (size_t rank = 0; rank < by_rank.size(); ++rank) {
       for (const std::string& fault : split(by_rank[rank], '\n')) {
@@ -197,6 +217,14 @@ void selftest(World& world, const HardwareOptions& options, const SelftestOption
   if (wants("half") && alone_hardware.is_gpu) {
     finish("half", "in bf16 and fp16 they match the CPU's rounded results and repeat",
            check_half_ops(device, *make_cpu_device(*alone, 1), cases, selection));
+  }
+  if (wants("golden")) {
+    std::map<std::string, std::string> hashes;
+    const Faults faults = check_golden(*alone, options, selection, hashes);
+    finish("golden",
+           fmt::format("on the CPU, {} runs of the built-in models give the hashes of numerics {}",
+                       hashes.size(), numerics_version()),
+           faults, hashes);
   }
   if (wants("collectives")) {
     selection.announce("collectives");

@@ -4,8 +4,9 @@
     python3 tests/e2e/state_hashes.py check hashes.json [--only 'gpt*/cpu/*']
 
 Each built-in model and ONNX fixture trains for a few steps, in each precision, on the CPU and
-through the CUDA double. The record holds the state hash and a digest of the logged metrics. Both
-depend on the processor, so record and check on one machine.
+through the CUDA double. The record holds the state hash and a digest of the logged metrics. The
+double's depend on this machine's BLAS, so record and check on one machine. golden.py holds the CPU
+to fixed hashes.
 """
 
 import argparse

@@ -224,8 +224,9 @@ def test_bench_reports_speed_memory_and_a_profile(lockstep, folder):
 
 def test_selftest_passes_on_several_ranks(lockstep):
     result = lockstep.json("selftest", np=3, threads=2)
+    assert len(result["checks"]["golden"].pop("hashes")) == 18
     assert result["checks"] == {
-        name: {"passed": True, "faults": []} for name in ("ops", "collectives", "promise")
+        name: {"passed": True, "faults": []} for name in ("ops", "golden", "collectives", "promise")
     }
 
 

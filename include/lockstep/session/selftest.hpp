@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -11,8 +12,9 @@ namespace lockstep {
 
 struct MachineCheck {
   std::string name;
-  std::string claim;                // what holds if there are no faults
-  std::vector<std::string> faults;  // of all ranks
+  std::string claim;                          // what holds if there are no faults
+  std::vector<std::string> faults;            // of all ranks
+  std::map<std::string, std::string> hashes;  // of the golden runs on this rank, by name
 };
 
 struct SelftestOptions {
