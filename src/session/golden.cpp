@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep {

@@ -3,7 +3,11 @@
 import json
 import subprocess
 
+import h5py
+import numpy as np
+import pandas as pd
 import pytest
+from files import write_hdf5
 from golden import GOLDEN, golden_hash, numerics_version, selftest_hashes
 from golden_cases import golden_cases
 from runner import Lockstep
@@ -51,3 +55,13 @@ def test_a_library_that_flushes_subnormals_changes_no_bit(cases, tmp_path):
     name = "data/subnormal/fp32"
     flushing = Lockstep(env={"LD_PRELOAD": str(library)})
     assert golden_hash(flushing, tmp_path / "run", cases[name]) == HASHES[name]
+
+
+def test_long_doubles_are_refused_because_processors_round_them_differently(lockstep, tmp_path):
+    arrays = write_hdf5(tmp_path / "arrays.h5", x=np.ones((4, 3), np.int16), y=np.arange(4) % 2)
+    with h5py.File(arrays, "a") as file:
+        file["x"].attrs["scale_factor"] = np.longdouble(0.1)
+    frame = pd.DataFrame({"a": np.arange(4, dtype=np.longdouble), "label": np.arange(4) % 2})
+    frame.to_hdf(tmp_path / "frame.h5", key="frame")
+    for data in (arrays, tmp_path / "frame.h5"):
+        assert "more than 64 bits" in lockstep.refusal("plan", model="mlp", batch=2, data=data)
