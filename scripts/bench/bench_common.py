@@ -24,7 +24,11 @@ Result = dict[str, Any]
 
 
 def recipe_file(name: str) -> Path:
-    for path in (ROOT / f"jobs/bench/{name}.ini", ROOT / f"jobs/bench/large/{name}.ini", Path(name)):
+    for path in (
+        ROOT / f"jobs/bench/{name}.ini",
+        ROOT / f"jobs/bench/large/{name}.ini",
+        Path(name),
+    ):
         if path.is_file():
             return path
     raise argparse.ArgumentTypeError(f"{name} is neither a file nor a recipe in jobs/bench")

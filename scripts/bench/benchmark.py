@@ -100,7 +100,9 @@ class Comparison:
     their_peak_bytes: int
 
 
-def try_in_turns(label: str, runs: Mapping[str, Callable[[], Result]], trials: int) -> dict[str, Result]:
+def try_in_turns(
+    label: str, runs: Mapping[str, Callable[[], Result]], trials: int
+) -> dict[str, Result]:
     """Each configuration's fastest trial: other load on the machine only ever slows one."""
     rounds = [{name: run() for name, run in runs.items()} for _ in range(trials)]
     best = {name: max((results[name] for results in rounds), key=speed_of) for name in runs}
@@ -146,7 +148,8 @@ def compare(options: argparse.Namespace, path: Path) -> Comparison:
     our_trials = try_in_turns(
         f"{path.stem}: lockstep",
         {str(layout): partial(time_lockstep, options, path, layout) for layout in candidates},
- options.trials,   )
+        options.trials,
+    )
     our_layout = max(candidates, key=lambda layout: speed_of(our_trials[str(layout)]))
 
     orders = [False] if recipe["model"] in WITHOUT_FEATURE_MAPS else [False, True]

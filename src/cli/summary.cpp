@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/models/registry.hpp"
@@ -128,13 +127,14 @@ Split split_of(const Batches& batches, const Layout& layout, int64_t grains_in_f
   const int64_t workers = layout.ranks * layout.threads;
   const int64_t busy = is_gpu ? std::min(grains, layout.ranks * in_flight)
                               : std::min(grains, layout.ranks) * layout.threads;
-  return {.grains = grains,
-          .grains_per_rank = share,
-          .micro_batch = std::min(in_flight * batches.grain(), batches.samples_in(0)),
-          .accumulate = ceil_div(share, in_flight),
-          .workers = workers,
-          .idle_workers = workers - busy,
-          .grains_at_once = is_gpu ? layout.threads : cpu_teams(layout.threads, in_flight)};
+  return {
+      .grains = grains,
+      .grains_per_rank = share,
+      .micro_batch = std::min(in_flight * batches.grain(), batches.samples_in(0)),
+      .accumulate = ceil_div(share, in_flight),
+      .workers = workers,
+      .idle_workers = workers - busy,
+      .grains_at_once = is_gpu ? layout.threads : cpu_grains_at_once(layout.threads, in_flight)};
 }
 
 std::string model_text(const Recipe& recipe, const Model& model) {

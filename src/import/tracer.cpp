@@ -270,6 +270,13 @@ Proxy Tracer::map(const ElementwiseFunction& function, const Proxy& a, const Pro
     };
     return fold(std::visit(in_double, function), a, b, dtype);
   }
+  // The compiler keeps feature maps channels-last, but knows no volumes.
+  const auto is_volume_with_channels_last = [&](const Proxy& v) {
+    return v.rank() == 5 && v.shape == shape && v.strides[1] == 1 && v.strides[4] > 1;
+  };
+  if (is_volume_with_channels_last(a) && is_volume_with_channels_last(b)) {
+    return movedim(map(function, movedim(a, 1, 4), movedim(b, 1, 4)), 4, 1);
+  }
   Proxy x = unbroadcast(cast(a, common));
   Proxy y = unbroadcast(cast(b, masks ? DType::boolean : common));
   const Shape distinct = broadcast_shape(x.shape, y.shape);

@@ -155,6 +155,10 @@ int64_t default_cpu_grains_in_flight(int64_t threads) {
   return cpu_grains_per_worker * threads;
 }
 
+int64_t cpu_grains_at_once(int64_t threads, int64_t grains_in_flight) {
+  return cpu_teams(threads, grains_in_flight);
+}
+
 int64_t RankMemory::total(int64_t threads, int64_t grains_in_flight) const {
   // One micro-batch runs while the next is read.
   return process + state + packed + snapshot + monitor +

@@ -40,6 +40,8 @@ std::string machine_fingerprint(const Device& device);
 
 // The micro-batch of a CPU rank whose layout leaves it open.
 int64_t default_cpu_grains_in_flight(int64_t threads);
+// How many of those grains run side by side, each on a team of the threads.
+int64_t cpu_grains_at_once(int64_t threads, int64_t grains_in_flight);
 
 // The parts of rank 0's peak memory in a CPU run, in bytes. Other ranks need no `monitor` and half
 // of `snapshot`.

@@ -104,12 +104,12 @@ class ChannelStrips {
   template <class Visit>
   ChannelSums sum(int64_t pixels, Visit visit) const {
     const int64_t size = pixels * channels_;
-    const int64_t block_floats = block_strips * lanes_;
-    const int64_t blocks = ceil_div(size, block_floats);
-    ctx_->share(blocks, 2 * block_floats, [&](Piece piece) {
-      vectorised([*this, piece, size, block_floats, visit] {
+    const int64_t block_size = block_strips * lanes_;
+    const int64_t blocks = ceil_div(size, block_size);
+    ctx_->share(blocks, 2 * block_size, [&](Piece piece) {
+      vectorised([*this, piece, size, block_size, visit] {
         for (int64_t block = piece.first; block < piece.end; ++block) {
-          sum_block(block * block_floats, std::min(size, (block + 1) * block_floats), visit,
+          sum_block(block * block_size, std::min(size, (block + 1) * block_size), visit,
                     block_sums_ + 2 * block * stride_);
         }
       });

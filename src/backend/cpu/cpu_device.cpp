@@ -237,13 +237,12 @@ class CpuDevice : public Device {
   std::vector<double> time_instructions(Program& program, const Grain& grain) override {
     const auto& compiled = static_cast<const CpuProgram&>(program);
     const Context ctx = load_lone_grain(compiled, grain, last_team_size_);
-    std::vector<double> seconds; static int dumped=0; //DUMP
+    std::vector<double> seconds;
     Stopwatch stopwatch;
     for (const Kernel& kernel : compiled.kernels()) {
       kernel.run(ctx);
       seconds.push_back(stopwatch.lap());
     }
-    if (getenv("DUMP") && dumped++==1) for (size_t i=0;i<seconds.size();++i){auto&n=compiled.schedule().instructions[i]; std::string t; for(auto&o:n.inputs)t+=fmt::format(" {}/{}",shape_text(o.shape),shape_text(o.strides)); t+=" ->"; for(auto&o:n.outputs)t+=fmt::format(" {}/{}",shape_text(o.shape),shape_text(o.strides)); fmt::print(stderr,"{:8.2f} {} {}{}\n",1e3*seconds[i],op_name(n.op),n.layer,t);} //DUMP
     return seconds;
   }
 

@@ -147,16 +147,48 @@ void copy_blocks(const Context& ctx, const BlockLoops& loops, const float* x, fl
   });
 }
 
+// A block of a few short rows, such as a voxel's channels at each tap of a window, costs more to
+// find than to copy.
+bool has_tiny_blocks(const StridedLoops& loops) {
+  const int last = loops.axes - 1;
+  return loops.axes > 2 && loops.extent[last - 1] <= 8 && loops.extent[last - 2] >= 16 &&
+         loops.extent[last - 1] * loops.extent[last] <= tile_elements;
+}
+
+// Takes each tiny block as one row, and copies the same row of many blocks together.
+void copy_tiny_blocks(const Context& ctx, StridedLoops loops, const float* x, float* y) {
+  const int last = --loops.axes;
+  const int64_t rows = loops.extent[last - 1];
+  const int64_t columns = loops.extent[last];
+  loops.extent[last - 1] = rows * columns;
+  const BlockLoops outer(loops);
+  outer.share(ctx, 4 * tile_elements, 2, [&] {
+    return [&](const BlockLoops::Part& part) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const Matrix from = {x + outer.start(0, part) + row * loops.stride[0][last - 1],
+                             outer.row_stride(0), loops.stride[0][last]};
+        copy_block(from, part.rows, columns, y + part.first + row * columns, rows * columns);
+      }
+    };
+  });
+}
+
 }  // namespace
 
 template <>
 Kernel make_kernel(const Elementwise& op, const Instruction& instruction) {
-  const BlockLoops loops(elementwise_loops(instruction));
+  const StridedLoops strided = elementwise_loops(instruction);
+  const BlockLoops loops(strided);
   const Operand& y = instruction.outputs[0];
   const Operand& x = instruction.inputs.empty() ? y : instruction.inputs[0];
   if (x.dtype != DType::f32) {
     return {[&instruction, loops, loop = integer_loop(op)](const Context& ctx) {
       run_tiles(loop, loops, instruction, ctx);
+    }};
+  }
+  if (std::holds_alternative<Copy>(op.function) && has_tiny_blocks(strided)) {
+    return {[&x, &y, strided](const Context& ctx) {
+      copy_tiny_blocks(ctx, strided, ctx.at(x), ctx.at(y));
     }};
   }
   if (std::holds_alternative<Copy>(op.function)) {

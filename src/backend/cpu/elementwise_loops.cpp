@@ -15,7 +15,7 @@ ContiguousLoop<float> loop_of(Function function) {
       LOCKSTEP_NO_OVERLAP
       for (int64_t i = 0; i < groups * loop_group; ++i) {
         y[i] = evaluate(local, Function::info.arity > 0 ? a[i] : 0,
-                       Function::info.arity > 1 ? b[i] : 0);
+                        Function::info.arity > 1 ? b[i] : 0);
       }
     });
   };

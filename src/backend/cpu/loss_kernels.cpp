@@ -113,7 +113,8 @@ void loss_gradient_row(const float* logits, int64_t classes, int64_t label, Norm
   write_exp<true>(logits, normaliser.largest, seed / normaliser.sum,
                   static_cast<float>(-seed * spread), gradient, classes);
   // In double, because a good prediction and its target cancel.
-  const double probability = double{exponential(logits[label] - normaliser.largest)} / normaliser.sum;
+  const double probability =
+      double{exponential(logits[label] - normaliser.largest)} / normaliser.sum;
   gradient[label] = static_cast<float>(seed * (probability - spread - (1 - smoothing)));
 }
 

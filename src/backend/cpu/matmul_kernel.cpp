@@ -61,7 +61,7 @@ Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeigh
                    static_cast<int>(ceil_div(n, band)));
     const auto run = [=, &a](const Context& ctx) {
       multiply_distinct_rows(ctx, product(ctx, 0), factor_at(ctx.at(a), m, k, op.transpose_a),
-               packed_panels(source.find(ctx), k));
+                             packed_panels(source.find(ctx), k));
     };
     return {run, 0, multiply_scratch_bytes};
   }

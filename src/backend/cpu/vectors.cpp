@@ -23,8 +23,8 @@ LOCKSTEP_INLINE Doubles2 sum_rounded_to_odd(Doubles2 a, Doubles2 b) {
 
 // Sanitizers would make the hottest function of their build many times slower, and it has no
 // pointers.
-[[gnu::no_sanitize("address", "undefined")]] Floats4 fused_in_software(Floats4 a, Floats4 b,
-                                                                       Floats4 c) {
+__attribute__((no_sanitize("address", "undefined"))) Floats4 fused_in_software(Floats4 a, Floats4 b,
+                                                                               Floats4 c) {
   const Doubles2 low =
       sum_rounded_to_odd(Doubles2{a[0], a[1]} * Doubles2{b[0], b[1]}, Doubles2{c[0], c[1]});
   const Doubles2 high =

@@ -21,7 +21,8 @@ void read_widened(const Rows& rows, int64_t first, int64_t count, std::byte* out
 
 }  // namespace
 
-FieldSource::FieldSource(std::vector<FileContents> files, const Schema& fields) : resident_(fields.size()) {
+FieldSource::FieldSource(std::vector<FileContents> files, const Schema& fields)
+    : resident_(fields.size()) {
   std::vector<std::shared_ptr<SlabCache>> caches(fields.size());
   std::ranges::generate(caches, [] { return std::make_shared<SlabCache>(); });
   shards_.reserve(files.size());
