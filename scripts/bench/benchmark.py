@@ -107,8 +107,12 @@ def try_in_turns(
     rounds = [{name: run() for name, run in runs.items()} for _ in range(trials)]
     best = {name: max((results[name] for results in rounds), key=speed_of) for name in runs}
     for name, result in best.items():
-        print(f"{speed_of(result):10,.0f} samples/s  {label}, {name}", file=sys.stderr, flush=True)
+        print(f"{rate_text(speed_of(result)):>10} samples/s  {label}, {name}", file=sys.stderr)
     return best
+
+
+def rate_text(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def speed_of(result: Result) -> float:
@@ -197,10 +201,10 @@ def speed_row(case: Comparison, peak_gflops: float) -> dict[str, str]:
     on_cpu = case.ours[0]["device"] == "cpu"
     row = {
         "Recipe": case.name,
-        "lockstep, samples/s": f"{median_of(case.ours, 'samples_per_s'):,.0f}",
+        "lockstep, samples/s": rate_text(median_of(case.ours, "samples_per_s")),
     }
     for mode, theirs in case.theirs.items():
-        row[f"PyTorch {mode}, samples/s"] = f"{median_of(theirs, 'samples_per_s'):,.0f}"
+        row[f"PyTorch {mode}, samples/s"] = rate_text(median_of(theirs, "samples_per_s"))
         row[f"Ratio to {mode}"] = speed_ratio(case.ours, theirs)
     return row | {
         "GFLOP/s": f"{gflops:,.0f}",

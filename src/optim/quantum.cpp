@@ -11,7 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr int min_headroom_bits = 8;
-// Every sum is then 0 or a normal float, so it cannot matter which threads flush denormals.
+// Every sum is then 0 or a normal float; many processors are slow on denormals.
 constexpr double min_quantum = FLT_MIN;
 constexpr double fall_rate = 1.0 / 16;
 

@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-// Runs at least one step, and stops after `steps` or once the first rank's clock shows `seconds`.
+// Runs `steps` if that is positive, and else until the first rank's clock shows `seconds`.
 BenchResult time_steps(Session& session, int64_t steps, double seconds) {
   BenchResult timing;
   const Stopwatch stopwatch;
@@ -18,7 +18,7 @@ BenchResult time_steps(Session& session, int64_t steps, double seconds) {
     timing.samples += report.samples;
     timing.split += report.seconds;
     timing.seconds = stopwatch.seconds();
-    done = timing.steps == steps || timing.seconds >= seconds;
+    done = steps > 0 ? timing.steps == steps : timing.seconds >= seconds;
   }
   return timing;
 }
@@ -73,21 +73,21 @@ BenchResult::Cpu measure_cpu(const Session& session, const SumCosts& before, int
 
 BenchResult benchmark(Session& session, const BenchOptions& options) {
   constexpr int64_t warmup_steps = 3;
-  constexpr double max_warmup_seconds = 5;
   World& world = session.context().world;
   Device& device = *session.hardware().device;
   const bool is_cpu = !session.hardware().is_gpu;
   const Grain grain = session.runner().read(session.plan().batches.span(0, 0));
 
-  // A run's first step also measures its gradients, and touches its memory, so it is never timed.
-  const BenchResult warmup = time_steps(session, warmup_steps, max_warmup_seconds);
-  if (options.steps == 0 && warmup.steps == warmup_steps) {
+  // A run's first steps also measure its gradients, so they are never timed.
+  const BenchResult warmup = time_steps(session, warmup_steps, 0);
+  uint32_t is_brief = warmup.seconds < options.seconds ? 1 : 0;
+  world.max({&is_brief, 1});
+  if (options.steps == 0 && is_brief != 0) {
     time_steps(session, 0, options.seconds / 10);
   }
   const SumCosts costs_before = is_cpu ? cpu_sum_costs(device) : SumCosts();
   const int64_t sent_before = world.ring_bytes_sent();
-  BenchResult result =
-      time_steps(session, options.steps, options.steps > 0 ? INFINITY : options.seconds);
+  BenchResult result = time_steps(session, options.steps, options.seconds);
   result.peak_bytes = sum_over_ranks(world, peak_resident_bytes());
   if (is_cpu) {
     result.cpu = measure_cpu(session, costs_before, sent_before, result.steps);

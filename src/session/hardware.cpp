@@ -1,6 +1,5 @@
 #include "lockstep/session/hardware.hpp"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,25 +21,18 @@ struct Cores {
 
 // The cores that the launcher bound this rank to, which may be far fewer than the node has.
 Cores bound_cores() {
-  constexpr int max_cores = 8 * CPU_SETSIZE;
-  cpu_set_t sets[max_cores / CPU_SETSIZE] = {};
-  if (sched_getaffinity(0, sizeof(sets), sets) != 0) {
+  const std::vector<int> cores = allowed_cores();
+  if (cores.empty()) {
     return {1, "unknown"};
   }
-  const auto is_bound = [&](int core) { return CPU_ISSET_S(core, sizeof(sets), sets) != 0; };
   std::vector<std::string> ranges;
-  for (int first = 0; first < max_cores; ++first) {
-    int end = first;
-    while (is_bound(end)) {
-      ++end;
-    }
-    if (end > first) {
-      ranges.push_back(end - first > 1 ? fmt::format("{}-{}", first, end - 1)
-                                       : std::to_string(first));
-    }
-    first = end;
+  for (auto first = cores.begin(); first != cores.end();) {
+    auto last = std::adjacent_find(first, cores.end(), [](int a, int b) { return b > a + 1; });
+    last -= last == cores.end() ? 1 : 0;
+    ranges.push_back(last > first ? fmt::format("{}-{}", *first, *last) : std::to_string(*first));
+    first = last + 1;
   }
-  return {CPU_COUNT_S(sizeof(sets), sets), join(ranges, ",")};
+  return {std::ssize(cores), join(ranges, ",")};
 }
 
 // The environment variable that shows that this job was given GPUs, as NAME=VALUE, or "".

@@ -63,6 +63,15 @@ def test_counted_targets_and_written_buffers_have_one_result(tmp_path, name, dev
     check_one_result(program_for(device), tmp_path, recipe)
 
 
+def test_shuffled_fields_keep_their_rows_together(lockstep, tmp_path):
+    options = recipe_of("detector") | GRADIENT | {"batch": 7}
+    losses = []
+    for shuffle in (False, True):
+        lockstep.train(tmp_path / f"{shuffle}", **options | {"shuffle": shuffle})
+        losses.append(metrics(tmp_path / f"{shuffle}")[0]["loss"])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
+
+
 def test_a_run_outlives_its_file_and_refuses_another(lockstep, tmp_path):
     model = shutil.copy(FIXTURES / "quantiser.lockstep", tmp_path / "net.lockstep")
     recipe = recipe_of("quantiser") | {"model": model, "batch": 5, "steps": 4}

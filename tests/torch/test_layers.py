@@ -105,6 +105,11 @@ def test_norms_between_other_layers():
     check(
         *[(block(norm), *maps) for norm in norms],
         *[(lambda x, w, *own, f=norm: f(F.conv3d(x, w), *own), *volumes) for norm in norms],
+        (
+            lambda x, w, v: F.conv3d(x, w) * torch.cat([F.conv3d(x, v)] * 2, 1).tanh(),
+            *volumes[:2],
+            randn(2, 2, 2, 2, 2),
+        ),
     )
 
 

@@ -254,6 +254,24 @@ Kernel multiply_patches(const ConvSizes& sizes, bool forward, const Instruction&
   });
 }
 
+// From {taps, channels, filters} to {filters, channels, taps}, a cache line of filters at a time.
+void write_filters(const Patches& patches, const Context& ctx, const float* sums, float* gradient) {
+  constexpr int64_t band = 16;
+  const int64_t length = patches.length;
+  const int64_t taps = patches.sizes.taps();
+  ctx.share(ceil_div(patches.filters, band), 4 * band * length, [&](Piece bands) {
+    float* rows = patches.block.in(bands.scratch);
+    for (int64_t first = bands.first * band; first < bands.end * band; first += band) {
+      const int64_t count = std::min(band, patches.filters - first);
+      copy_block({sums + first, 1, patches.filters}, count, length, rows, length);
+      for (int64_t i = 0; i < count; ++i) {
+        copy_block({rows + i * length, 1, patches.channels}, patches.channels, taps,
+                   gradient + (first + i) * length, taps);
+      }
+    }
+  });
+}
+
 Kernel patch_weight_grad(const ConvSizes& sizes, const Instruction& instruction) {
   ScratchPlan plan;
   const Patches patches(sizes, plan);
@@ -277,15 +295,8 @@ Kernel patch_weight_grad(const ConvSizes& sizes, const Instruction& instruction)
       };
       const float* sums = partial.sum(ctx, patches.block_size * patches.pixel_cost(),
                                       ceil_div(filters, widest_panel), add_block);
-      // From {taps, channels, filters} to {filters, channels, taps}.
-      float* gradient = ctx.at(instruction.outputs[0]) + group * filters * patches.length;
-      const int64_t taps = sizes.taps();
-      ctx.share(patches.channels, 4 * filters * taps, [&](Piece piece) {
-        for (int64_t c = piece.first; c < piece.end; ++c) {
-          copy_block({sums + c * filters, 1, patches.channels * filters}, filters, taps,
-                     gradient + c * taps, patches.length);
-        }
-      });
+      write_filters(patches, ctx, sums,
+                    ctx.at(instruction.outputs[0]) + group * filters * patches.length);
     }
   });
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <iterator>
 
 #include "lockstep/backend/cpu/cpu.hpp"
 
@@ -42,18 +43,6 @@ std::vector<std::vector<int>> cores_by_node(const std::vector<int>& cores,
 }
 
 }  // namespace
-
-std::vector<int> allowed_cores() {
-  CoreSet set = {};
-  sched_getaffinity(0, sizeof(set), set);
-  std::vector<int> cores;
-  for (int core = 0; core < max_cores; ++core) {
-    if (CPU_ISSET_S(core, sizeof(set), set)) {
-      cores.push_back(core);
-    }
-  }
-  return cores;
-}
 
 Placement::Placement(int workers, const std::vector<int>& cores, const std::string& root)
     : workers_(workers) {
@@ -112,6 +101,18 @@ NodeBinding::~NodeBinding() {
 }
 
 }  // namespace lockstep::cpu
+
+std::vector<int> lockstep::allowed_cores() {
+  cpu::CoreSet set = {};
+  sched_getaffinity(0, sizeof(set), set);
+  std::vector<int> cores;
+  for (int core = 0; core < cpu::max_cores; ++core) {
+    if (CPU_ISSET_S(core, sizeof(set), set)) {
+      cores.push_back(core);
+    }
+  }
+  return cores;
+}
 
 // Threads gain most from grains of their own. But of the splits that need equally many rounds, the
 // one with the fewest teams leaves the fewest threads waiting in the last.

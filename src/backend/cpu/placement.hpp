@@ -15,9 +15,6 @@ struct Team {
   bool operator==(const Team&) const = default;
 };
 
-// The cores that this thread may run on.
-std::vector<int> allowed_cores();
-
 // Gives each node a run of workers, in proportion to its cores.
 class Placement {
  public:

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <system_error>
 
+#include "lockstep/backend/cpu/cpu.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
 

@@ -101,6 +101,33 @@ BOOST_FIXTURE_TEST_CASE(long_sums_are_right_and_have_them_too, TeamsOfSeveralSiz
   }
 }
 
+BOOST_FIXTURE_TEST_CASE(copies_of_many_tiny_blocks_are_right, TeamsOfSeveralSizes) {
+  for (const View& view :
+       {View{{700, 3, 5}, {5, 3500, 1}}, View{{2, 350, 3, 5}, {1, 2, 700, 2100}}}) {
+    OpCaseBuilder builder("view of " + shape_text(view.shape));
+    const OpCase op_case = builder.finish(builder.checked(view, {builder.input({3, 700, 5})}));
+    BOOST_CHECK_EQUAL(check_op(*alone, op_case), "");
+    check_one_result(op_case);
+  }
+}
+
+BOOST_FIXTURE_TEST_CASE(products_whose_factors_end_in_padding_are_right, TeamsOfSeveralSizes) {
+  constexpr int64_t rows = 40;
+  // The first row that is padding, in x and in the result's gradient.
+  for (const auto& [in_x, in_dy] : {std::pair{7, 7}, {0, 0}, {5, 30}, {39, 12}}) {
+    for (const float filler : {0.0F, 0.5F}) {
+      OpCaseBuilder builder(fmt::format("padded with {} from {} and {}", filler, in_x, in_dy));
+      const ValueId x = builder.input({rows, 9});
+      OpCase op_case = builder.finish(builder.apply(MatMul{}, {x, builder.parameter({9, 20})}));
+      BOOST_REQUIRE_EQUAL(op_case.grain.inputs.size(), 2);
+      std::ranges::fill(op_case.grain.inputs[0].as<float>().subspan(9L * in_x), filler);
+      std::ranges::fill(op_case.grain.inputs[1].as<float>().subspan(20L * in_dy), filler);
+      BOOST_CHECK_EQUAL(check_op(*alone, op_case), "");
+      check_one_result(op_case);
+    }
+  }
+}
+
 BOOST_AUTO_TEST_CASE(grains_get_threads_of_their_own_before_they_share) {
   BOOST_CHECK_EQUAL(cpu_teams(128, 8), 8);
   BOOST_CHECK_EQUAL(cpu_teams(128, 1), 1);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "lockstep/backend/device.hpp"
 #include "lockstep/comm/world.hpp"
@@ -12,6 +13,9 @@ namespace lockstep {
 // Sets the default micro-batch. Workers synchronise after each, and a waiting grain costs only the
 // memory of its inputs.
 inline constexpr int64_t cpu_grains_per_worker = 8;
+
+// The cores that the calling thread may run on.
+std::vector<int> allowed_cores();
 
 // How many of a micro-batch's grains a rank runs at once, each on a team of its threads.
 int64_t cpu_teams(int64_t threads, int64_t grains);
