@@ -28,10 +28,9 @@ std::string layout_text(const Layout& layout, const Split& split) {
       counted(split.workers / layout.ranks, "worker"), even ? "" : "up to ",
       counted(split.grains_per_rank, "grain"), split.micro_batch, split.accumulate);
   if (const int64_t teams = split.grains_at_once; teams < layout.threads) {
-    const int64_t least = layout.threads / teams;
-    text += fmt::format("; {} at once, on {}{} threads{}", counted(teams, "grain"), least,
-                        layout.threads % teams == 0 ? "" : fmt::format(" or {}", least + 1),
-                        teams > 1 ? " each" : "");
+    text += fmt::format("; {} at once, on {}{} threads{}", counted(teams, "grain"),
+                        layout.threads % teams == 0 ? "" : "about ",
+                        ceil_div(layout.threads, teams), teams > 1 ? " each" : "");
   }
   if (split.idle_workers > 0) {
     text += fmt::format("; {} of {} idle", split.idle_workers, counted(split.workers, "worker"));

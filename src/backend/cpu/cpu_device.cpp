@@ -141,9 +141,11 @@ class CpuDevice : public Device {
     last_team_size_ = teams.front().size;
     const auto run_grain = [&](int64_t index, int worker) {
       const auto team = std::ranges::find(teams, worker, &Team::leader);
+      const int node_start = workers_.placement().first_worker_on_node_of(worker);
+      const auto on_node = team - std::ranges::lower_bound(teams, node_start, {}, &Team::leader);
       const GrainJob& job = jobs[index];
       const auto& program = static_cast<const CpuProgram&>(*job.program);
-      const Context ctx = load_grain(program, *job.grain, *team, memory_[team - teams.begin()]);
+      const Context ctx = load_grain(program, *job.grain, *team, memory_[node_start + on_node]);
       const bool is_main_thread = worker == 0;  // the only one that may call MPI
       for (size_t at = 0; at < program.kernels().size(); ++at) {
         program.kernels()[at].run(ctx);
@@ -326,8 +328,9 @@ class CpuDevice : public Device {
   World& world_;
   Workers workers_;
   int64_t min_piece_cost_;
-  std::vector<AlignedArray<std::byte>> memory_;  // by team
-  int last_team_size_ = 1;                       // a profile is taken as the steps before it ran
+  // By team, counted from the first worker of its node, so that no other split moves one elsewhere.
+  std::vector<AlignedArray<std::byte>> memory_;
+  int last_team_size_ = 1;  // a profile is taken as the steps before it ran
   NodeMemory node_ = node_memory();
   DeviceInfo info_;
   StepConstants constants_;

@@ -80,6 +80,11 @@ std::vector<Team> Placement::teams(int count) const {
   return teams;
 }
 
+int Placement::first_worker_on_node_of(int worker) const {
+  const auto end = std::ranges::upper_bound(node_ends_, worker);
+  return end == node_ends_.begin() ? 0 : *std::prev(end);
+}
+
 std::vector<int> Placement::cores_of(int worker) const {
   if (node_cores_.size() < 2) {
     return {};

@@ -25,6 +25,7 @@ class Placement {
   // are fewer teams than nodes.
   std::vector<Team> teams(int count) const;
 
+  int first_worker_on_node_of(int worker) const;
   // Those of the worker's node; none if it may run anywhere.
   std::vector<int> cores_of(int worker) const;
 

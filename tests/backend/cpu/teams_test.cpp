@@ -142,6 +142,8 @@ BOOST_AUTO_TEST_CASE(a_team_stays_on_one_node) {
   BOOST_CHECK((placement.teams(1) == std::vector<Team>{{0, 8}}));
   BOOST_CHECK((placement.cores_of(3) == std::vector{0, 2, 4, 6}));
   BOOST_CHECK((placement.cores_of(4) == std::vector{1, 3, 5, 7}));
+  BOOST_CHECK_EQUAL(placement.first_worker_on_node_of(3), 0);
+  BOOST_CHECK_EQUAL(placement.first_worker_on_node_of(7), 4);
   BOOST_CHECK(on_nodes(root.path(""), 2, 8, 2).cores_of(0).empty());
 }
 
