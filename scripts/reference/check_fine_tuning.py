@@ -85,7 +85,8 @@ def compare(name: str, model: nn.Module, data: dict[str, Tensor], folder: Path) 
     lockstep.export(model, rows(data, 0), folder / "net.lockstep")
     lockstep.pack(data, folder / "data.h5")
     # Batch norm sees one grain, so the ResNet's is the whole batch.
-    options = {"batch": BATCH, "grain": BATCH if name == "resnet18" else 3, "shuffle": False}
+    options: dict[str, Any] = {"batch": BATCH, "grain": BATCH if name == "resnet18" else 3}
+    options |= {"shuffle": False}
     options |= {"optimizer": "adamw", "lr": RATE, "weight_decay": 0.01, "quiet": True}
     run = lockstep.train(folder / "net.lockstep", folder / "data.h5", folder / "run", **options)
     losses = list(run.series("loss").values())
@@ -106,7 +107,7 @@ def compare(name: str, model: nn.Module, data: dict[str, Tensor], folder: Path) 
         f"{name}: loss {losses[0]:.4f} to {losses[-1]:.4f}, at most {max(gaps):.1e} from "
         f"PyTorch's; loaded back {ours:.6f}, and PyTorch's own {theirs:.6f}"
     )
-    return max(*gaps, abs(ours / theirs - 1)) < 1e-2
+    return bool(max(*gaps, abs(ours / theirs - 1)) < 1e-2)
 
 
 def main() -> None:

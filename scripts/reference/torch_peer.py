@@ -81,8 +81,8 @@ class Trainer:
         self.in_bf16 = options.recipe["precision"] == "bf16"
         self.samples = int(options.recipe["batch"])
         self.has_volumes = options.recipe["model"].endswith("unet3d.lockstep")
-        workload = text_workload if options.recipe["model"] == "gpt" else image_workload
-        workload = volume_workload if self.has_volumes else workload
+        flat_workload = text_workload if options.recipe["model"] == "gpt" else image_workload
+        workload = volume_workload if self.has_volumes else flat_workload
         model, batches = workload(options.recipe, self.samples // options.ranks)
         order = torch.channels_last_3d if self.has_volumes else torch.channels_last
         order = order if options.channels_last else torch.preserve_format
