@@ -1,11 +1,14 @@
 #!/bin/bash
-# Trains one run for each learning rate, as an array whose tasks each requeue themselves.
+# Trains one run for each combination of some options' values, as an array whose tasks each requeue
+# themselves.
 #
-#   sbatch sweep.sbatch recipe.ini --out runs/sweep
-#   sbatch --gpus-per-node=1 sweep.sbatch recipe.ini --out runs/sweep
+#   sbatch --array=0-5 sweep.sbatch recipe.ini --out runs/sweep \
+#     --sweep lr 0.001 0.003 0.01 --sweep augment none pad-crop,flip
+#   lockstep compare runs/sweep/*
 #
-# The arguments go to `lockstep train`, and each run gets a folder lr-RATE inside --out.
-# The program is $LOCKSTEP, or lockstep on the PATH. Keep --array in step with `rates`.
+# A --sweep names an option, and its values reach to the next word that starts with --. Without any,
+# four learning rates are tried. The other arguments go to `lockstep train`. Each run gets a folder
+# inside --out, such as lr-0.001_augment-none. The program is $LOCKSTEP, or lockstep on the PATH.
 
 #SBATCH --job-name=lockstep-sweep
 #SBATCH --array=0-3
@@ -20,16 +23,60 @@
 set -u
 # module load openmpi cuda hdf5
 
-rates=(0.0003 0.001 0.003 0.01)
-rate=${rates[SLURM_ARRAY_TASK_ID]}
+refuse() {
+  echo "sweep.sbatch: $1" >&2
+  exit 2
+}
 
-out=runs/sweep
-previous=
+is_stated=false
 for word in "$@"; do
-  [[ $previous == --out ]] && out=$word
-  [[ $word == --out=* ]] && out=${word#--out=}
-  previous=$word
+  [[ $word == --sweep ]] && is_stated=true
 done
+$is_stated || set -- "$@" --sweep lr 0.0003 0.001 0.003 0.01
+
+# The task's number picks the values, and the first option's changes fastest.
+out=runs/sweep
+arguments=()
+chosen=()
+swept=' '
+name=
+runs=1
+while (($# > 0)); do
+  case $1 in
+    --out=*) out=${1#--out=} ;;
+    --out)
+      out=${2:-}
+      shift
+      ;;
+    --sweep)
+      option=${2:-}
+      option=${option#--}
+      values=()
+      shift
+      while (($# > 1)) && [[ $2 != --* ]]; do
+        values+=("$2")
+        shift
+      done
+      ((${#values[@]} > 0)) || refuse "--sweep $option has no values; write --sweep lr 0.01 0.1"
+      value=${values[SLURM_ARRAY_TASK_ID / runs % ${#values[@]}]}
+      ((runs *= ${#values[@]}))
+      [[ $swept != *" $option "* ]] || refuse "--sweep $option is there twice; list its values once"
+      swept+="$option "
+      chosen+=("--$option=$value")
+      value=${value//%/%25}
+      name+=${name:+_}$option-${value//\//%2F}
+      ;;
+    *) arguments+=("$1") ;;
+  esac
+  shift
+done
+
+# An array that lies within the sweep and starts later, or has one task, repeats some runs on purpose.
+if $is_stated && ((SLURM_ARRAY_TASK_MIN == 0 ? SLURM_ARRAY_TASK_MAX > 0 && SLURM_ARRAY_TASK_MAX + 1 < runs :
+  SLURM_ARRAY_TASK_MAX >= runs)); then
+  refuse "the sweep has $runs runs; submit it with sbatch --array=0-$((runs - 1))"
+fi
+((SLURM_ARRAY_TASK_ID < runs)) || exit 0
 
 # One task's $SLURM_JOB_ID also names the whole array, so add the task id.
 job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
@@ -42,7 +89,7 @@ trap 'rm -f "$LOCKSTEP_STATUS_FILE"' EXIT
 trap : TERM
 
 srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-  "${LOCKSTEP:-lockstep}" train "$@" --lr "$rate" --out "$out/lr-$rate"
+  "${LOCKSTEP:-lockstep}" train "${arguments[@]}" "${chosen[@]}" --out "$out/$name"
 
 read -r status < "$LOCKSTEP_STATUS_FILE" || status=1
 
