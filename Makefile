@@ -45,7 +45,7 @@ COMMON_SOURCES := $(filter-out src/cli/main.cpp src/backend/cuda/%,$(call find,s
 # Plain loops that rely on the vectoriser.
 HOT_SOURCES := $(wildcard src/backend/cpu/*.cpp) src/formats/decode.cpp \
 	$(patsubst %,src/data/%.cpp,scan transform readers/synthetic) \
-	$(wildcard src/data/image/*.cpp)
+	$(wildcard src/data/image/*.cpp) src/data/augment/picture_ops.cpp
 # Code that runs at start-up, or for microseconds a step. Optimising it less shortens the build.
 COLD_MODULES := backend/checks backend/reference backend/reference/ops cli compiler config graph \
 	graph/ops import import/aten import/onnx models optim report session
@@ -129,7 +129,7 @@ dist:
 	@mkdir -p $(BUILD)
 	tar -czf $(BUILD)/lockstep-$(VERSION).tar.gz --sort=name --owner=0 --group=0 --numeric-owner \
 		--exclude=__pycache__ --transform='s|^|lockstep-$(VERSION)/|S' \
-		Makefile README.md CHANGELOG.md pyproject.toml docs include jobs scripts src tests \
+		Makefile README.md CHANGELOG.md pyproject.toml docs include jobs packaging scripts src tests \
 		.ci .clang-format .clang-tidy .gitignore .mypy.ini .ruff.toml
 
 $(BUILD)/lockstep: $(MAIN_OBJECT) $(COMMON_OBJECTS) $(CUDA_OBJECTS) $(BUILD)/link-flags

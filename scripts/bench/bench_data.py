@@ -78,43 +78,43 @@ def jpeg_folder(folder: Path, width: int, height: int, detail: float, count: int
     return root
 
 
-def random_box(random: Random) -> tuple[int, int, int, int]:
+def random_box(random: Random, columns: int, rows: int) -> tuple[int, int, int, int]:
     """The left, top, width and height that resized-crop draws."""
     for _ in range(10):
-        area = IMAGE_SIZE**2 * random.uniform(0.08, 1)
+        area = columns * rows * random.uniform(0.08, 1)
         aspect = (4 / 3) ** random.uniform(-1, 1)
         width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if max(width, height) <= IMAGE_SIZE:
-            left, top = (random.randint(0, IMAGE_SIZE - side) for side in (width, height))
+        if width <= columns and height <= rows:
+            left, top = random.randint(0, columns - width), random.randint(0, rows - height)
             return left, top, width, height
-    return 0, 0, IMAGE_SIZE, IMAGE_SIZE
+    return 0, 0, columns, rows
 
 
-def pillow_crop(path: Path, random: Random, resizes: int) -> Image.Image:
-    """With 2 resizes these are the loader's steps; with 1 the crop comes straight from the file."""
-    bilinear = Image.Resampling.BILINEAR
-    left, top, width, height = random_box(random)
+def pillow_crop(path: Path, random: Random) -> Image.Image:
+    """As the loader, it decodes at the smallest size that leaves the crop enough pixels."""
     with Image.open(path) as file:
-        file.draft("RGB", (IMAGE_SIZE, IMAGE_SIZE))  # decodes at a reduced size, as the loader does
-        scale = min(file.size) / IMAGE_SIZE
-        x, y = ((side - min(file.size)) / 2 for side in file.size)
-        right, bottom = left + width, top + height
-        box = (x + left * scale, y + top * scale, x + right * scale, y + bottom * scale)
-        if resizes == 1:
-            image = file.resize((CROP_SIZE, CROP_SIZE), bilinear, box)
-        else:
-            image = file.resize((width, height), bilinear, box)
-            image = image.resize((CROP_SIZE, CROP_SIZE), bilinear)
+        columns, rows = file.size
+        left, top, width, height = random_box(random, columns, rows)
+        reduction = max(1, min(width, height) // CROP_SIZE)
+        file.draft("RGB", (columns // reduction, rows // reduction))
+        x, y = file.width / columns, file.height / rows
+        box = (
+            left * x,
+            top * y,
+            min((left + width) * x, file.width),
+            min((top + height) * y, file.height),
+        )
+        image = file.resize((CROP_SIZE, CROP_SIZE), Image.Resampling.BILINEAR, box)
     return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
 
 
-def load_with_pillow(paths: list[Path], samples: int, resizes: int) -> float:
+def load_with_pillow(paths: list[Path], samples: int) -> float:
     """Samples per second of processor time, into grains of normalised float32, channels first."""
     random = Random(0)
     grain = np.empty((GRAIN, 3, CROP_SIZE, CROP_SIZE), np.float32)
     start = time.process_time()
     for sample in range(samples):
-        image = pillow_crop(paths[sample % len(paths)], random, resizes)
+        image = pillow_crop(paths[sample % len(paths)], random)
         for plane, band, mean, std in zip(grain[sample % GRAIN], "RGB", MEAN, STD, strict=True):
             plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
             plane *= np.float32(1 / (255 * std))
@@ -187,22 +187,19 @@ def compare_with_pillow(jpegs: Path, samples: int, repeats: int) -> None:
     paths = sorted(jpegs.glob("*/*.jpg"))
     options = ["augment=resized-crop,flip", f"image-size={IMAGE_SIZE}", *CROP]
     ours: list[float] = []
-    pillow: dict[int, list[float]] = {2: [], 1: []}
-    load_with_pillow(paths, GRAIN, 1)  # imports the JPEG plugin
+    pillow: list[float] = []
+    load_with_pillow(paths, GRAIN)  # imports the JPEG plugin
     for _ in range(repeats):
         ours.append(load(jpegs, samples, options)["per_core_second"])
-        for resizes, rates in pillow.items():
-            rates.append(load_with_pillow(paths, samples, resizes))
+        pillow.append(load_with_pillow(paths, samples))
     size = statistics.mean(path.stat().st_size for path in paths) / 1000
+    ratios = sorted(our / rate for our, rate in zip(ours, pillow, strict=True))
     print(f"{jpegs.name}, {size:.0f} kB: {statistics.median(ours):,.0f} per core second")
-    for resizes, rates in pillow.items():
-        ratios = sorted(our / rate for our, rate in zip(ours, rates, strict=True))
-        print(
-            f"  Pillow {PIL.__version__}, resizing {'once' if resizes == 1 else 'twice'}: "
-            f"{statistics.median(rates):,.0f}, ratio {statistics.median(ratios):.2f} "
-            f"({ratios[0]:.2f} to {ratios[-1]:.2f})",
-            flush=True,
-        )
+    print(
+        f"  Pillow {PIL.__version__}: {statistics.median(pillow):,.0f}, "
+        f"ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
+        flush=True,
+    )
 
 
 def main() -> None:

@@ -4,14 +4,15 @@
 #include <utility>
 
 #include "checkpoint/migrate.hpp"
+#include "lockstep/checkpoint/frozen_file.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/version.hpp"
-#include "lockstep/formats/archive.hpp"
 
 namespace lockstep {
 namespace {
 
 const std::string asset_prefix = "assets/";
+const std::string metric_prefix = "history/val.";
 
 template <class Row>
 TensorView table_of(const std::string& name, const std::vector<Row>& rows) {
@@ -36,6 +37,17 @@ const Value& field(const std::map<std::string, Value>& fields, const std::string
 
 }  // namespace
 
+// An accepted change gets the full patience again.
+bool RunRecord::stops_early() const {
+  int64_t since = improved_step;
+  for (const Departure& departure : departures) {
+    since = departure.text.starts_with(accepted_change) ? std::max(since, departure.step) : since;
+  }
+  return validation.patience > 0 && best_step >= 0 && improved_step >= 0 &&
+         validated_step == step && step < total_steps &&
+         step - since >= validation.patience * validation.every;
+}
+
 std::vector<TensorView> name_tensors(const ModelSpec& spec, const ModelState& state,
                                      const std::vector<SlotSpec>& slots, const int64_t& step) {
   std::vector<TensorView> views;
@@ -52,6 +64,10 @@ std::vector<TensorView> name_tensors(const ModelSpec& spec, const ModelState& st
   }
   for (const TensorSpec& tensor : spec.buffers) {
     add(model_prefix + tensor.name, tensor, state.buffers);
+  }
+  for (const TensorSpec& tensor :
+       state.average.empty() ? std::vector<TensorSpec>() : spec.averaged_tensors()) {
+    add(average_prefix + tensor.name, tensor, state.average);
   }
   for (const std::string& name : spec.step_counters) {
     views.push_back({model_prefix + name, DType::i64, {}, std::as_bytes(std::span(&step, 1))});
@@ -75,20 +91,31 @@ std::string state_hash(int64_t step, std::vector<TensorView> tensors) {
   return hasher.hex();
 }
 
+std::vector<TensorView> asset_tensors(const Assets& assets) {
+  std::vector<TensorView> tensors;
+  for (const auto& [name, bytes] : assets) {
+    tensors.push_back(
+        {asset_prefix + name, DType::u8, {std::ssize(bytes)}, std::as_bytes(std::span(bytes))});
+  }
+  return tensors;
+}
+
 std::string write_checkpoint(const std::string& path, const RunRecord& record,
                              const History& history, const std::vector<TensorView>& state,
-                             const WriteProgress& progress) {
+                             const WriteProgress& progress, const Links& links) {
   std::string hash = state_hash(record.step, state);
   const ArchiveFields fields = {
       .numbers = {{"format_version", checkpoint_format}, {"step", record.step}},
       .labels = {{"state_hash", hash}, {"written_by", "lockstep " + version()}},
-      .texts = {{"recipe", recipe_text(record.recipe)}, {"run", record_json(record)}}};
-  std::vector<TensorView> tensors = state;
+      .texts = {{"recipe", recipe_text(record.recipe)}, {"run", record_json(record)}},
+      .links = links};
+  std::vector<TensorView> tensors = asset_tensors(record.assets);
+  tensors.insert(tensors.end(), state.begin(), state.end());
+  std::erase_if(tensors, [&](const TensorView& tensor) { return links.contains(tensor.name); });
   tensors.push_back(table_of("history/train", history.steps));
   tensors.push_back(table_of("history/val", history.validations));
-  for (const auto& [name, bytes] : record.assets) {
-    tensors.push_back(
-        {asset_prefix + name, DType::u8, {std::ssize(bytes)}, std::as_bytes(std::span(bytes))});
+  for (const auto& [name, points] : history.metrics) {
+    tensors.push_back(table_of(metric_prefix + name, points));
   }
   write_archive(path, fields, tensors, progress);
   return hash;
@@ -106,11 +133,15 @@ Checkpoint read_checkpoint(const std::string& path) {
   }
   checkpoint.recipe_text = field(fields.texts, "recipe", path);
   checkpoint.record = parse_record(field(fields.texts, "run", path), checkpoint.recipe_text, path);
+  follow_links(archive, path);
   for (NamedTensor& tensor : archive.tensors) {
     if (tensor.name == "history/train") {
       checkpoint.history.steps = rows_of<History::Step>(tensor.tensor);
     } else if (tensor.name == "history/val") {
       checkpoint.history.validations = rows_of<History::Validation>(tensor.tensor);
+    } else if (tensor.name.starts_with(metric_prefix)) {
+      checkpoint.history.metrics[tensor.name.substr(metric_prefix.size())] =
+          rows_of<History::Point>(tensor.tensor);
     } else if (tensor.name.starts_with(asset_prefix)) {
       const std::span<const char> bytes = tensor.tensor.as<char>();
       checkpoint.record.assets[tensor.name.substr(asset_prefix.size())].assign(bytes.begin(),
@@ -121,9 +152,7 @@ Checkpoint read_checkpoint(const std::string& path) {
   }
 
   // read_archive() has checked the file's hash. This one also detects corruption before the write.
-  std::vector<TensorView> views(checkpoint.state.size());
-  std::ranges::transform(checkpoint.state, views.begin(), &NamedTensor::view);
-  checkpoint.state_hash = state_hash(checkpoint.record.step, views);
+  checkpoint.state_hash = state_hash(checkpoint.record.step, views_of(checkpoint.state));
   if (checkpoint.state_hash != field(fields.labels, "state_hash", path)) {
     refuse("{} is damaged: its tensors do not give its state hash", path);
   }

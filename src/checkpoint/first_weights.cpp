@@ -159,6 +159,7 @@ FirstWeights first_weights(const Model& model, const Recipe& recipe) {
         file);
   }
   add_initial_slots(first.state, optimizer_slots(recipe.optimizer));
+  restart_average(model.spec(), first.state);
   return first;
 }
 

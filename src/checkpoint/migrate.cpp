@@ -77,6 +77,13 @@ void migrate(Checkpoint& checkpoint, const std::string& run_json) {
     checkpoint.record.parameters = parameters_with_slots(checkpoint);
     checkpoint.record.assets[raw_pixels_asset] = "1";
   }
+  if (RunRecord& record = checkpoint.record; checkpoint.format < 4) {
+    record.best_value = record.improved_value = record.best_loss;
+    record.improved_step = record.best_step;
+    if (record.recipe.data.augmentation.crop == Augmentation::Crop::resized) {
+      record.assets[centre_crops_asset] = "1";
+    }
+  }
 }
 
 }  // namespace lockstep

@@ -20,12 +20,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ParameterState, name, updates, magnitude)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RecentRange, seen, first, lows, highs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AlertMemory, loss, gradient_norm, spreads, raised_step,
                                    outside_step, has_named_layer)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ValidationRules, metrics, best_by, best_is_highest, patience,
+                                   every, is_by_epoch)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunRecord, step, total_steps, shapes, data_samples,
                                    data_fingerprint, data_files, machine_fingerprint, kernel_plans,
                                    departures, validation_data, validation_fingerprint,
                                    validation_files, relative_paths, keep, kept_up_to,
                                    validated_step, best_step, best_loss, loss_scale, parameters,
-                                   alerts)
+                                   alerts, validation, best_value, improved_step, improved_value)
 
 namespace {
 

@@ -42,7 +42,8 @@ void refuse_impossible(const RunRecord& stored, const RunRecord& next,
   const bool both_adam = stored.recipe.optimizer.is_adam() && next.recipe.optimizer.is_adam();
   std::vector<std::string> impossible;
   for (const RecipeChange& change : changes) {
-    if (changes_shapes(change.name) || (change.name == "optimizer" && !both_adam)) {
+    if (changes_shapes(change.name) || (change.name == "optimizer" && !both_adam) ||
+        change.name == "muon-parameters") {
       impossible.push_back(change.text());
     }
   }
@@ -59,18 +60,28 @@ void refuse_impossible(const RunRecord& stored, const RunRecord& next,
   }
 }
 
+std::string dependence_on_length(LrSchedule schedule, int64_t descent) {
+  if (schedule == LrSchedule::wsd) {
+    return fmt::format(" (the rates after step {} depend on the length)", descent);
+  }
+  return fmt::format(" (the {} schedule depends on the length)",
+                     schedule == LrSchedule::linear ? "linear" : "cosine");
+}
+
 // Describes the changes that alter the result, and so need --accept-changes.
 std::vector<std::string> changes_to_accept(const RunRecord& stored, const RunRecord& next,
                                            const std::vector<RecipeChange>& changes,
-                                           const std::string& changed_files, bool past_warmup) {
-  // Only the cosine schedule depends on the run's length, and only after the warm-up.
-  const bool length_changes_lr = next.recipe.lr.schedule == LrSchedule::cosine &&
-                                 next.total_steps != stored.total_steps && past_warmup;
+                                           const std::string& changed_files,
+                                           const LearningRate& lr) {
+  const LearningRate stored_lr(stored.recipe.lr, Batches(stored.recipe, stored.data_samples));
+  const int64_t descent = std::min(lr.descent_start(), stored_lr.descent_start());
+  const bool length_changes_lr =
+      next.total_steps != stored.total_steps && stored.step - 1 > descent;
   std::vector<std::string> lines;
   for (const RecipeChange& change : changes) {
     const bool is_length = change.name == "epochs" || change.name == "steps";
     if (is_length && length_changes_lr) {
-      lines.push_back(change.text() + " (the cosine schedule depends on the length)");
+      lines.push_back(change.text() + dependence_on_length(next.recipe.lr.schedule, descent));
     } else if (!is_length && !is_only_a_path(change)) {
       lines.push_back(change.text());
     }
@@ -91,8 +102,9 @@ std::vector<std::string> changes_to_accept(const RunRecord& stored, const RunRec
 // Whether the same outputs on the same validation files would now have another loss.
 bool changes_meaning_of_loss(const RunRecord& stored, const RunRecord& next,
                              const std::vector<RecipeChange>& changes) {
-  std::vector<std::string> options = {"loss",    "label-smoothing", "class-axis", "sequence-length",
-                                      "vq-norm", "vq-alpha",        "vq-beta",    "vq-gamma"};
+  std::vector<std::string> options = {
+      "loss",     "label-smoothing", "class-axis", "sequence-length", "vq-norm",
+      "vq-alpha", "vq-beta",         "vq-gamma",   "class-weights",   "pos-weight"};
   if (!counts_tokens(next.recipe)) {
     options.emplace_back("context");  // a transformer validates on pairs of any length
   }
@@ -168,6 +180,10 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
   next.validated_step = stored.validated_step;
   next.best_step = stored.best_step;
   next.best_loss = stored.best_loss;
+  next.best_value = stored.best_value;
+  next.improved_step = stored.improved_step;
+  next.improved_value = stored.improved_value;
+  next.validation = stored.validation;
   // A tensor that is now frozen loses its optimizer slots, and with them its count of updates.
   next.parameters = stored.parameters;
   std::erase_if(next.parameters, [&](const ParameterState& parameter) {
@@ -176,8 +192,8 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
 
   const std::vector<RecipeChange> changes = changes_between(stored, next);
   refuse_impossible(stored, next, changes);
-  const std::vector<std::string> differences = changes_to_accept(
-      stored, next, changes, changed_files, stored.step > plan.lr.warmup_steps() + 1);
+  const std::vector<std::string> differences =
+      changes_to_accept(stored, next, changes, changed_files, plan.lr);
   if (!differences.empty() && !accept_changes) {
     refuse(
         "the run in --out is at step {} of another recipe. Undo the change, use a new --out, or "
@@ -200,7 +216,7 @@ RunRecord resumed_record(const RunRecord& stored, const TrainingPlan& plan,
     next.best_step = -1;
   }
   for (const std::string& difference : differences) {
-    next.departures.push_back({stored.step, "accepted a change of " + difference});
+    next.departures.push_back({stored.step, accepted_change + difference});
   }
 
   // A change may have fixed the overflows, and a lowered loss scale would take long to grow back.

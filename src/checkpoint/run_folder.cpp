@@ -4,6 +4,7 @@
 #include <charconv>
 #include <filesystem>
 
+#include "lockstep/checkpoint/frozen_file.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/archive.hpp"
 #include "lockstep/formats/input_file.hpp"
@@ -99,6 +100,7 @@ bool RunFolder::reserves(const std::string& file) const {
   const std::string name = fs::path(file).filename();
   const std::string folder = fs::path(file).parent_path();
   return file == recipe_path() || file == metrics_path() || file == best_path() ||
+         (folder == path_ && glob_matches(frozen_file_pattern, name)) ||
          (folder == path_ + "/checkpoints" && glob_matches("step-*.h5", name)) ||
          (folder == tensorboard_path() && glob_matches(event_file_pattern, name));
 }
@@ -170,6 +172,7 @@ void RunFolder::remove_partial_files() const {
   constexpr std::string_view archive_start = "lockstep archive";
   remove_matching(path_ + "/checkpoints", "step-[0-9]*[0-9].h5", archive_start);
   remove_matching(path_, "best.h5", archive_start);
+  remove_matching(path_, frozen_file_pattern, archive_start);
   remove_matching(path_, "recipe.ini", recipe_header);
   remove_matching(path_, "metrics.jsonl", R"({"kind":")");
 }
@@ -201,9 +204,11 @@ std::string RunFolder::keep_other_best(const RunRecord& record) const {
   } catch (const Error&) {
     return set_aside(best_path());
   }
-  const bool is_current = best.step == record.best_step && best.best_loss == record.best_loss;
+  const bool is_current = best.step == record.best_step && best.best_value == record.best_value;
   // The previous job may have been killed after its save, but before it marked the best.
-  const bool is_beaten = record.best_step == record.step && record.best_loss < best.best_loss &&
+  const bool is_beaten = record.best_step == record.step &&
+                         record.validation.beats(record.best_value, best.best_value) &&
+                         best.validation.best_by == record.validation.best_by &&
                          best.validation_fingerprint == record.validation_fingerprint;
   const std::string name = fmt::format("{}/best-step-{:08}.h5", path_, best.step);
   constexpr size_t header_bytes = 512;  // they hold the hash of the rest
@@ -252,7 +257,10 @@ std::vector<std::string> RunFolder::prepare(const RunRecord& record,
 
 void RunFolder::mark_best(const RunRecord& record) const {
   if (record.best_step == record.step) {
-    link_atomically(checkpoint_path(record.step), best_path());
+    const bool has_links = std::ranges::any_of(files_in(path_), [](const fs::path& file) {
+      return glob_matches(frozen_file_pattern, file.filename());
+    });
+    (has_links ? copy_to_run_folder : link_atomically)(checkpoint_path(record.step), best_path());
   }
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "lockstep/checkpoint/run_folder.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/config/layout.hpp"
 #include "lockstep/formats/input_file.hpp"
 #include "lockstep/formats/safetensors.hpp"
@@ -50,6 +51,7 @@ SavedWeights checkpoint_weights(const std::string& path) {
     refuse("{}. To start from an older checkpoint, name it: --init-from {}", faults[0],
            checkpoint.path);
   }
+  use_average(checkpoint);
   const RunRecord& record = checkpoint.record;
   SavedWeights saved = {checkpoint.path, {}, {record.recipe, record.schema}};
   if (record.assets.contains(tokenizer_kind_asset) && record.assets.contains(tokenizer_asset)) {

@@ -7,6 +7,19 @@
 #include "checkpoint/state_dict.hpp"
 
 namespace lockstep {
+namespace {
+
+// Leaves `flat` as it is if the checkpoint lacks the tensor.
+void restore(const Checkpoint& checkpoint, const std::string& name, const TensorSpec& tensor,
+             std::vector<float>& flat) {
+  const auto found = std::ranges::find(checkpoint.state, name, &NamedTensor::name);
+  if (found != checkpoint.state.end() && found->tensor.shape == tensor.shape &&
+      found->tensor.dtype == DType::f32) {
+    copy_in(found->view(), tensor, flat);
+  }
+}
+
+}  // namespace
 
 bool is_finite(const ModelState& state) {
   const auto finite = [](const std::vector<float>& values) {
@@ -32,15 +45,28 @@ ModelState restored_state(const Model& model, const std::vector<SlotSpec>& slots
   add_initial_slots(state, slots);
   for (const TensorSpec& parameter : model.spec().parameters) {
     for (size_t slot = 0; slot < slots.size(); ++slot) {
-      const auto found = std::ranges::find(checkpoint.state, slot_name(parameter, slots[slot]),
-                                           &NamedTensor::name);
-      if (found != checkpoint.state.end() && found->tensor.shape == parameter.shape &&
-          found->tensor.dtype == DType::f32) {
-        copy_in(found->view(), parameter, state.slots[slot]);
+      restore(checkpoint, slot_name(parameter, slots[slot]), parameter, state.slots[slot]);
+    }
+  }
+  restart_average(model.spec(), state);
+  for (const TensorSpec& tensor : model.spec().averaged_tensors()) {
+    restore(checkpoint, average_prefix + tensor.name, tensor, state.average);
+  }
+  return state;
+}
+
+void use_average(Checkpoint& checkpoint) {
+  std::map<std::string, Tensor*> weights;
+  for (auto& [name, tensor] : checkpoint.state) {
+    weights[name] = &tensor;
+  }
+  for (const auto& [name, tensor] : checkpoint.state) {
+    if (name.starts_with(average_prefix)) {
+      if (Tensor* raw = weights[model_prefix + name.substr(average_prefix.size())]) {
+        *raw = tensor;
       }
     }
   }
-  return state;
 }
 
 void broadcast_state(World& world, const ModelSpec& spec, size_t slots, ModelState& state) {
@@ -50,6 +76,10 @@ void broadcast_state(World& world, const ModelSpec& spec, size_t slots, ModelSta
   };
   share(state.parameters, spec.parameter_floats);
   share(state.buffers, spec.buffer_floats);
+  // A state without an average stays without one, as for inference.
+  uint32_t has_average = state.average.empty() ? 0 : 1;
+  world.max({&has_average, 1});
+  share(state.average, has_average * spec.average_floats);
   state.slots.resize(slots);
   for (std::vector<float>& slot : state.slots) {
     share(slot, spec.parameter_floats);

@@ -68,7 +68,8 @@ CommandLine::CommandLine(const Invocation& invocation, const std::vector<Setting
     }
     const std::vector<Assignment> arguments = read_arguments(invocation.arguments);
     const size_t max_operands = command.operands.size();
-    if (operands_.size() > max_operands) {
+    const bool repeats = max_operands > 0 && command.operands.back().ends_with("...");
+    if (operands_.size() > max_operands && !repeats) {
       refuse("{} does not know what to do with '{}'. Example: {}", command.name,
              operands_[max_operands], command.example);
     }
@@ -207,6 +208,11 @@ void CommandLine::apply() const {
       refuse("{}{}", assignment.origin, error.what());
     }
   }
+}
+
+Setting raw_weights_setting(bool& raw) {
+  return flag_setting("raw-weights", raw,
+                      "take the trained weights, not their --ema-decay average");
 }
 
 Setting json_setting(bool& json) {

@@ -16,7 +16,7 @@ enum class Ranks { all, first };
 
 struct Command {
   const char* name;
-  std::vector<std::string> operands;  // "[NAME]" for one that may be left out
+  std::vector<std::string> operands;  // "[NAME]" may be left out, and "NAME..." repeated
   const char* summary;
   const char* example;
   Ranks runs_on;
@@ -38,6 +38,7 @@ ExitCode run_predict(const Invocation& invocation);
 ExitCode run_pack(const Invocation& invocation);
 ExitCode run_inspect(const Invocation& invocation);
 ExitCode run_diff(const Invocation& invocation);
+ExitCode run_compare(const Invocation& invocation);
 ExitCode run_export(const Invocation& invocation);
 ExitCode run_bench(const Invocation& invocation);
 ExitCode run_selftest(const Invocation& invocation);
@@ -75,6 +76,7 @@ class CommandLine {
 };
 
 Setting json_setting(bool& json);
+Setting raw_weights_setting(bool& raw);
 
 // Opens a RUN operand, and warns of each damaged checkpoint that it skips.
 Checkpoint open_run_and_warn(const std::string& path, std::vector<std::string>* damaged = nullptr);

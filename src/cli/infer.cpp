@@ -4,10 +4,12 @@
 #include <iterator>
 
 #include "cli/command_line.hpp"
+#include "cli/confusion.hpp"
 #include "cli/output_file.hpp"
 #include "cli/summary.hpp"
 #include "cli/text_prediction.hpp"
 #include "cli/train_options.hpp"
+#include "lockstep/checkpoint/state.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/formats/predictions.hpp"
 #include "lockstep/report/json.hpp"
@@ -18,6 +20,7 @@ namespace {
 struct InferenceOptions {
   DataRecipe data;
   HardwareOptions hardware;
+  bool raw_weights = false;
   bool json = false;
 };
 
@@ -25,13 +28,15 @@ SettingGroup inference_settings(InferenceOptions& options, const Setting& own) {
   SettingGroup group = {"Options", data_settings(options.data)};
   std::erase_if(group.settings,
                 [](const Setting& setting) { return !only_locates_data(setting.name); });
-  group.settings.insert(group.settings.end(), {own, json_setting(options.json)});
+  group.settings.insert(group.settings.end(), {own, raw_weights_setting(options.raw_weights),
+                                               json_setting(options.json)});
   return group;
 }
 
 Session open_session(const Invocation& invocation, const CommandLine& line,
-                     const HardwareOptions& hardware) {
+                     const InferenceOptions& options) {
   World& world = invocation.world;
+  const HardwareOptions& hardware = options.hardware;
   world.set_hang_timeout(hardware.hang_timeout);
   Checkpoint checkpoint;
   world.on_root([&] {
@@ -39,6 +44,9 @@ Session open_session(const Invocation& invocation, const CommandLine& line,
       refuse("name the samples with --data. Example: {}", invocation.command.example);
     }
     checkpoint = open_run_and_warn(line.operands()[0]);
+    if (!options.raw_weights) {
+      use_average(checkpoint);
+    }
   });
   return {world, checkpoint, hardware};
 }
@@ -68,6 +76,14 @@ bool scores_trained_classes(const RunRecord& record, const Shape& output) {
   const double classes = y.classes.empty() ? y.high + 1 : static_cast<double>(y.classes.size());
   return is_integer(y.dtype) && element_count(y.shape) == 1 && classes > 1 &&
          classes == static_cast<double>(element_count(output));
+}
+
+bool has_few_classes(const Session& session) {
+  if (target_unit(session.record()) == "token") {
+    return false;
+  }
+  const Scoring scoring = session.model().scoring();
+  return scoring.has_labels && scoring.columns <= max_confusion_classes;
 }
 
 // Returns rank 0's writer, which has yet to commit its file.
@@ -106,12 +122,23 @@ ExitCode run_eval(const Invocation& invocation) {
   bool held_out = false;
   const Setting own =
       flag_setting("held-out", held_out, "gpt: only the end of --data that training left out");
-  const CommandLine line(invocation,
-                         {inference_settings(options, own), hardware_settings(options.hardware)});
-  Session session = open_session(invocation, line, options.hardware);
+  ValidationOptions stated;
+  bool confusion = false;
+  SettingGroup settings = inference_settings(options, own);
+  settings.settings.insert(
+      settings.settings.end(),
+      {metrics_setting(stated.metrics),
+       flag_setting("confusion", confusion,
+                    "count each label's predictions (default: for classes, except with --json)")});
+  const CommandLine line(invocation, {settings, hardware_settings(options.hardware)});
+  Session session = open_session(invocation, line, options);
   std::unique_ptr<Dataset> data;
+  Measures measures;
   world.together([&] {
     locate_data(session, line, options.data);
+    const ValidationRules rules = {session.record().validation.metrics};
+    measures = {updated_rules(rules, stated, metric_names(session.model())).metrics,
+                line.has("confusion") ? confusion : !options.json && has_few_classes(session)};
     if (held_out && session.record().recipe.model.text.held_out <= 0) {
       refuse("this run held no part of its data out; leave out --held-out");
     }
@@ -119,12 +146,17 @@ ExitCode run_eval(const Invocation& invocation) {
   });
   print_inputs(options.json ? stderr : stdout, session, data->info().summary);
 
-  const Evaluation evaluation = session.evaluate(*data);
+  const Evaluation evaluation = session.evaluate(*data, measures);
   if (world.is_root() && options.json) {
-    print_json(evaluation_json(evaluation));
+    Json json = evaluation_json(evaluation);
+    if (measures.confusion) {
+      json["confusion"] = evaluation.confusion;
+    }
+    print_json(json);
   } else if (world.is_root()) {
     fmt::print("step {}: {}\n", evaluation.step,
                evaluation_text(evaluation, target_unit(session.record())));
+    fmt::print("{}", confusion_text(evaluation.confusion, session.record().schema));
   }
   return ExitCode::finished;
 }
@@ -141,7 +173,7 @@ ExitCode run_predict(const Invocation& invocation) {
   settings.settings.push_back(overwrite_setting(overwrite));
   const CommandLine line(invocation,
                          {settings, text.settings(), hardware_settings(options.hardware)});
-  Session session = open_session(invocation, line, options.hardware);
+  Session session = open_session(invocation, line, options);
   const std::string& path = options.data.path;
   std::unique_ptr<Dataset> data;  // stays null for a model that writes text
   world.together([&] {

@@ -14,11 +14,6 @@
 namespace lockstep {
 namespace {
 
-Evaluation evaluation_of(const History::Validation& row) {
-  return {static_cast<int64_t>(row.step), static_cast<int64_t>(row.samples), row.loss,
-          std::isnan(row.accuracy) ? std::nullopt : std::optional(row.accuracy)};
-}
-
 // A skipped step has no gradient norm.
 bool was_skipped(const History::Step& row) {
   return std::isnan(row.gradient_norm);
@@ -38,7 +33,7 @@ Json history_json(const History& history) {
   }
   Json validations = Json::array();
   for (const History::Validation& row : history.validations) {
-    validations.push_back(evaluation_json(evaluation_of(row)));
+    validations.push_back(evaluation_json(evaluation_of(history, row)));
   }
   return {{"train", std::move(steps)}, {"val", std::move(validations)}};
 }
@@ -59,12 +54,13 @@ Json checkpoint_json(const Checkpoint& checkpoint, const std::vector<std::string
   for (const Departure& departure : record.departures) {
     departures.push_back({{"step", departure.step}, {"text", departure.text}});
   }
-  const Json best = {{"step", record.best_step}, {"loss", record.best_loss}};
+  Json best = {{"step", record.best_step}, {"loss", record.best_loss}};
+  best[record.validation.best_by] = record.best_value;
   Json json = {{"checkpoint", checkpoint.path},
                {"format_version", checkpoint.format},
                {"step", record.step},
                {"total_steps", record.total_steps},
-               {"finished", record.step == record.total_steps},
+               {"finished", record.is_finished()},
                {"state_hash", checkpoint.state_hash},
                {"damaged", damaged},
                {"data_fingerprint", record.data_fingerprint},
@@ -107,7 +103,7 @@ void print_history(const History& history, const std::string& unit) {
   }
   const int64_t count = std::ssize(history.validations);
   for (int64_t i = std::max<int64_t>(count - max_rows, 0); i < count; ++i) {
-    const Evaluation evaluation = evaluation_of(history.validations[i]);
+    const Evaluation evaluation = evaluation_of(history, history.validations[i]);
     fmt::print("validation at step {}: {}\n", evaluation.step, evaluation_text(evaluation, unit));
   }
 }
@@ -177,9 +173,9 @@ void print_as_text(const Checkpoint& checkpoint, const std::vector<std::string>&
   }
   print_field(stdout, "machine", record.machine_fingerprint);
   if (record.best_step >= 0) {
-    print_field(
-        stdout, "best",
-        fmt::format("validation loss {:.4f} at step {}", record.best_loss, record.best_step));
+    print_field(stdout, "best",
+                fmt::format("validation {} {:.4f} at step {}", record.validation.best_by,
+                            record.best_value, record.best_step));
   }
   if (record.recipe.precision == Precision::fp16) {
     print_field(stdout, "loss scale",

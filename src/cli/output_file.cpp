@@ -13,6 +13,7 @@
 #include "lockstep/formats/hdf5.hpp"
 #include "lockstep/formats/input_file.hpp"
 #include "lockstep/formats/safetensors.hpp"
+#include "lockstep/report/page.hpp"
 
 namespace lockstep {
 namespace {
@@ -23,7 +24,7 @@ namespace fs = std::filesystem;
 constexpr const char* mark_attribute = "user.lockstep.output";
 
 const char* writing_command(OutputKind kind) {
-  constexpr const char* commands[] = {"predict", "export", "pack"};
+  constexpr const char* commands[] = {"predict", "export", "pack", "compare"};
   return commands[static_cast<int>(kind)];
 }
 
@@ -51,6 +52,9 @@ bool looks_like(const std::string& path, OutputKind kind) {
   try {
     if (kind == OutputKind::predictions) {
       return looks_like_predictions(path);
+    }
+    if (kind == OutputKind::page) {
+      return InputFile(path).text(0, std::ssize(page_start)) == page_start;
     }
     if (kind == OutputKind::weights) {
       return read_safetensors_metadata(path).contains("state_hash");
@@ -126,27 +130,28 @@ std::vector<std::string> inputs_of_run(const RunRecord& run, const std::string& 
 
 void check_output(const std::string& out, OutputKind kind, bool overwrite,
                   const std::vector<std::string>& inputs) {
+  const char* option = kind == OutputKind::page ? "--html" : "--out";
   std::error_code ignored;
   if (out.empty()) {
-    refuse("name the file to write with --out");
+    refuse("name the file to write with {}", option);
   }
   if (fs::is_directory(out, ignored)) {
-    refuse("--out {} is a folder; name a file", out);
+    refuse("{} {} is a folder; name a file", option, out);
   }
   const fs::path folder = fs::absolute(out).parent_path();
   if (!fs::is_directory(folder, ignored)) {
-    refuse("--out {} is in a folder that does not exist; create {}", out, folder.string());
+    refuse("{} {} is in a folder that does not exist; create {}", option, out, folder.string());
   }
   if (is_archive(out)) {
-    refuse("--out {} would overwrite a checkpoint; name another file", out);
+    refuse("{} {} would overwrite a checkpoint; name another file", option, out);
   }
   if (belongs_to_a_run(fs::canonical(folder) / fs::path(out).filename())) {
-    refuse("--out {} would overwrite a run's own records; name another file", out);
+    refuse("{} {} would overwrite a run's own records; name another file", option, out);
   }
   const bool is_file = fs::is_regular_file(out, ignored);
   for (const std::string& input : inputs) {
     if (is_file && fs::equivalent(out, input, ignored)) {
-      refuse("--out {} would overwrite an input of this command or its run; name another file",
+      refuse("{} {} would overwrite an input of this command or its run; name another file", option,
              out);
     }
   }
@@ -155,9 +160,9 @@ void check_output(const std::string& out, OutputKind kind, bool overwrite,
   }
   if (is_file && fs::file_size(out) > 0 && !is_earlier_output(out, kind)) {
     refuse(
-        "--out {} exists, and is not as `{}` left it; name another file, or add --overwrite to "
+        "{} {} exists, and is not as `{}` left it; name another file, or add --overwrite to "
         "replace it",
-        out, writing_command(kind));
+        option, out, writing_command(kind));
   }
   // A large ONNX model keeps its weights in that file.
   if (!is_file && lower_case(out).ends_with(".onnx") && fs::exists(out + ".data", ignored)) {

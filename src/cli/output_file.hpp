@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-enum class OutputKind { predictions, weights, packed_data };
+enum class OutputKind { predictions, weights, packed_data, page };
 
 Setting overwrite_setting(bool& overwrite);
 

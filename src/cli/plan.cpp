@@ -139,7 +139,7 @@ std::vector<int64_t> steps_to_show(const Recipe& recipe, const Batches& batches,
                                    const LearningRate& lr) {
   constexpr int64_t max_rows = 10;
   const int64_t last = std::max<int64_t>(batches.total_steps() - 1, 0);
-  std::set<int64_t> steps = {0, lr.warmup_steps() / 2, lr.warmup_steps(), last};
+  std::set<int64_t> steps = {0, lr.warmup_steps() / 2, lr.warmup_steps(), lr.descent_start(), last};
   steps.insert(lr.change_steps().begin(), lr.change_steps().end());
   if (recipe.lr.schedule != LrSchedule::piecewise) {
     const bool has_stairs = recipe.lr.schedule == LrSchedule::exponential;

@@ -5,6 +5,7 @@
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/models/registry.hpp"
+#include "lockstep/optim/muon.hpp"
 #include "lockstep/report/console.hpp"
 
 namespace lockstep {
@@ -79,6 +80,9 @@ std::string decay_text(const LrRecipe& recipe, const LearningRate& lr) {
     }
     case LrSchedule::cosine:
       return "along a cosine, until the last step";
+    case LrSchedule::linear:
+    case LrSchedule::wsd:
+      return fmt::format("in a line, from step {} to the last", count_text(lr.descent_start()));
     case LrSchedule::inverse_sqrt:
       break;
   }
@@ -110,6 +114,21 @@ std::string signature_text(const Model& model) {
     parts.push_back((field.role == Role::input ? "input " : "target ") + field.name);
   }
   return join(parts, ", ");
+}
+
+std::string muon_text(const ModelSpec& spec) {
+  std::vector<std::string> others;
+  for (const TensorSpec& tensor : spec.parameters) {
+    if (!tensor.is_muon_matrix && is_matrix(tensor.shape)) {
+      others.push_back(tensor.name);
+    }
+  }
+  const auto count = std::ranges::count_if(spec.parameters, &TensorSpec::is_muon_matrix);
+  return fmt::format("updates {} {}; AdamW has the vectors{}", count,
+                     count == 1 ? "matrix" : "matrices",
+                     others.empty()       ? ""
+                     : others.size() <= 6 ? " and " + join(others, ", ")
+                                          : fmt::format(" and {} other matrices", others.size()));
 }
 
 }  // namespace
@@ -149,6 +168,19 @@ std::string target_unit(const RunRecord& record) {
   return kind == SampleKind::text || kind == SampleKind::parallel_text ? "token" : "sample";
 }
 
+Evaluation evaluation_of(const History& history, const History::Validation& row) {
+  Evaluation evaluation = {static_cast<int64_t>(row.step), static_cast<int64_t>(row.samples),
+                           row.loss,
+                           std::isnan(row.accuracy) ? std::nullopt : std::optional(row.accuracy)};
+  for (const auto& [name, points] : history.metrics) {
+    const auto found = std::ranges::lower_bound(points, row.step, {}, &History::Point::step);
+    if (found != points.end() && found->step == row.step) {
+      evaluation.metrics.push_back({name, {found->value}});
+    }
+  }
+  return evaluation;
+}
+
 void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batches,
                    const LearningRate& lr, const Layout& layout, const Split& split,
                    const std::string& unit) {
@@ -180,6 +212,9 @@ void print_start(std::FILE* stream, Session& session) {
   layout.threads = session.hardware().is_gpu ? in_flight : session.hardware().threads;
   print_field(stream, "data", plan.data->info().summary);
   print_field(stream, "model", model_text(plan.recipe, plan.model));
+  if (plan.recipe.optimizer.kind == OptimizerKind::muon) {
+    print_field(stream, "muon", muon_text(plan.model.spec()));
+  }
   std::ranges::for_each(plan.model.traits().warnings, print_warning);
   print_derived(stream, plan.recipe, plan.batches, plan.lr, layout,
                 split_of(plan.batches, layout, in_flight, session.hardware().is_gpu),

@@ -31,6 +31,9 @@ std::string model_text(const Recipe& recipe, const Model& model);
 // What an evaluation of this model counts: "sample" or "token".
 std::string target_unit(const RunRecord& record);
 
+// One of the history's validations, with its further metrics.
+Evaluation evaluation_of(const History& history, const History::Validation& row);
+
 // `unit` is what the batch counts; see DataInfo.
 void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batches,
                    const LearningRate& lr, const Layout& layout, const Split& split,

@@ -49,7 +49,13 @@ void print_outcome(const Session& session, const Outcome& outcome, bool json, Co
     console.note(fmt::format("{} saves held training up for {:.3f}s in all", pauses.size(),
                              std::accumulate(pauses.begin(), pauses.end(), 0.0)));
   }
-  if (outcome.reason.empty()) {
+  if (const RunRecord& record = run.record; record.stops_early()) {
+    console.note(fmt::format(
+        "{}finished early at step {}, as {} has not improved since step {}: {}; a higher "
+        "--patience goes on",
+        session.was_already_finished() ? "already " : "", step, record.validation.best_by,
+        record.improved_step, checkpoint));
+  } else if (outcome.reason.empty()) {
     console.note(fmt::format("{}finished at step {}: {}",
                              session.was_already_finished() ? "already " : "", step, checkpoint));
   } else {

@@ -60,6 +60,8 @@ std::vector<SettingGroup> train_settings(TrainOptions& options) {
   std::vector<SettingGroup> groups = recipe_settings(options.recipe);
   groups.push_back(hardware_settings(options.session.hardware));
   groups.push_back(operation_settings(options));
+  groups.push_back({"Validation (a restart keeps these unless it states others)",
+                    validation_settings(options.session.loop.validation)});
   groups.push_back(monitor_settings(options.session.loop.monitor));
   return groups;
 }

@@ -9,64 +9,6 @@
 namespace lockstep {
 namespace {
 
-using Crop = Augmentation::Crop;
-
-// "NAME" or "NAME:AMOUNT".
-void add_augmentation(Augmentation& augmentation, const std::string& item) {
-  enum Kind { none, flip, crop, pad_crop, resized_crop };
-  const size_t colon = item.find(':');
-  const bool has_amount = colon != std::string::npos;
-  const int kind = parse_choice("augment", item.substr(0, colon),
-                                {"none", "flip", "crop", "pad-crop", "resized-crop"});
-  if (has_amount && kind < pad_crop) {
-    refuse("--augment has '{}', but only pad-crop and resized-crop take an amount", item);
-  }
-  if (kind >= crop && augmentation.crop != Crop::centre) {
-    refuse("--augment has two crops; keep one of crop, pad-crop and resized-crop");
-  }
-  const std::string amount = item.substr(colon + 1);
-  if (kind == flip) {
-    augmentation.flip = true;
-  } else if (kind == crop) {
-    augmentation.crop = Crop::random;
-  } else if (kind == pad_crop) {
-    augmentation.crop = Crop::random;
-    augmentation.padding = has_amount ? parse_integer("augment pad-crop", amount, {0, 1024}) : 4;
-  } else if (kind == resized_crop) {
-    augmentation.crop = Crop::resized;
-    if (has_amount) {
-      augmentation.min_area = parse_number("augment resized-crop", amount, {0, 1, true});
-    }
-  }
-}
-
-std::string augmentation_text(const Augmentation& augmentation) {
-  std::vector<std::string> items;
-  if (augmentation.crop == Crop::resized) {
-    items.push_back("resized-crop:" + number_text(augmentation.min_area));
-  } else if (augmentation.padding > 0) {
-    items.push_back("pad-crop:" + std::to_string(augmentation.padding));
-  } else if (augmentation.crop == Crop::random) {
-    items.emplace_back("crop");
-  }
-  if (augmentation.flip) {
-    items.emplace_back("flip");
-  }
-  return join(items, ",");
-}
-
-Setting augment_setting(Augmentation& field) {
-  const auto parse = [&field](const std::string& text) {
-    field = {};
-    for (const std::string& item : split(text, ',')) {
-      add_augmentation(field, item);
-    }
-  };
-  return {"augment", "NAME,...",
-          "for training images: flip, and one of crop, pad-crop[:PIXELS], resized-crop[:AREA]",
-          parse, [&field] { return augmentation_text(field); }};
-}
-
 // "224" or "192x256".
 Setting size_setting(const std::string& name, Shape& field, const std::string& help) {
   Setting setting = shape_setting(name, field, help);
@@ -110,6 +52,8 @@ std::vector<Setting> reading_settings(ReadingOptions& options) {
   return {
       text_setting("x-name", "NAME", options.x_name, "HDF5, .npz: the array of samples"),
       text_setting("y-name", "NAME", options.y_name, "HDF5, .npz: the array of targets"),
+      text_setting("sample-weights", "NAME", options.sample_weights,
+                   "the array or column that holds each sample's weight in the loss"),
       text_list_setting("ignore-arrays", "NAME,...", options.ignored_arrays,
                         "HDF5, .npz: arrays that are left unused on purpose"),
       axes_setting(options.axes),

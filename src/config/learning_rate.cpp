@@ -29,6 +29,14 @@ LearningRate::LearningRate(const LrRecipe& recipe, const Batches& batches)
   if (recipe.schedule == LrSchedule::inverse_sqrt && warmup_steps_ == 0) {
     refuse("--lr-schedule inverse-sqrt needs a warm-up of at least one step; set --warmup-steps");
   }
+  if (recipe.schedule == LrSchedule::cosine || recipe.schedule == LrSchedule::linear) {
+    descent_start_ = warmup_steps_;
+  } else if (recipe.schedule == LrSchedule::wsd) {
+    const int64_t cooldown = recipe.cooldown_steps >= 0
+                                 ? recipe.cooldown_steps
+                                 : whole_part(recipe.cooldown * static_cast<double>(total_steps_));
+    descent_start_ = std::max(total_steps_ - cooldown, warmup_steps_);
+  }
 }
 
 double LearningRate::at(int64_t step) const {
@@ -54,10 +62,17 @@ double LearningRate::after_warmup(int64_t step) const {
       }
       return recipe_.values[changes - 1] * scale_;
     }
-    case LrSchedule::cosine: {
-      const int64_t length = std::max<int64_t>(total_steps_ - warmup_steps_, 1);
-      const double done = std::min(ratio(step - warmup_steps_, length), 1.0);
-      const double left = (1 + elementary::cos(std::numbers::pi * done)) / 2;
+    case LrSchedule::cosine:
+    case LrSchedule::linear:
+    case LrSchedule::wsd: {
+      if (step <= descent_start_ && recipe_.schedule != LrSchedule::cosine) {
+        return base();
+      }
+      const int64_t length = std::max<int64_t>(total_steps_ - descent_start_, 1);
+      const double done = std::min(ratio(step - descent_start_, length), 1.0);
+      const double left = recipe_.schedule == LrSchedule::cosine
+                              ? (1 + elementary::cos(std::numbers::pi * done)) / 2
+                              : 1 - done;
       return recipe_.min_lr + left * (base() - recipe_.min_lr);
     }
     case LrSchedule::inverse_sqrt:

@@ -56,6 +56,23 @@ Setting group_factors_setting(const std::string& name, std::vector<GroupFactor>&
   return {name, "GLOB:F@STEP,...", std::move(help), parse, print};
 }
 
+constexpr Bounds weight_bounds = {0, 1e9};
+
+Setting class_weights_setting(ModelRecipe& model) {
+  const Setting list = number_list_setting(
+      "class-weights", model.class_weights, weight_bounds,
+      "cross-entropy: one for each class, or 'balanced' for the inverse of their frequencies");
+  return {list.name, "X,...|balanced", list.help,
+          [&model, list](const std::string& text) {
+            model.balances_classes = lower_case(trimmed(text)) == "balanced";
+            model.class_weights.clear();
+            if (!model.balances_classes) {
+              list.parse(text);
+            }
+          },
+          [&model, list] { return model.balances_classes ? "balanced" : list.print(); }};
+}
+
 std::vector<Setting> model_settings(Recipe& recipe) {
   ModelRecipe& model = recipe.model;
   return {
@@ -68,6 +85,10 @@ std::vector<Setting> model_settings(Recipe& recipe) {
       choice_setting("loss", model.loss, {"cross-entropy", "mse", "binary-cross-entropy", "output"},
                      "what training lowers; output is for an ONNX graph that computes its own"),
       number_setting("label-smoothing", model.label_smoothing, {0, 1}, "spread over all classes"),
+      class_weights_setting(model),
+      number_list_setting(
+          "pos-weight", model.positive_weights, weight_bounds,
+          "binary-cross-entropy: multiplies the positive term; one, or one a label"),
       replacing(text_setting("init-from", "FILE", model.init_from,
                              "first weights: a safetensors file, a checkpoint or a run folder"),
                 model.init_hash, {}),
@@ -97,16 +118,16 @@ std::vector<Setting> batch_settings(Recipe& recipe) {
 
 struct OptimizerDefaults {
   const char* name;
+  double momentum;
   double beta2;  // these two stay unset, at -1, where the rule has none
   double epsilon;
 };
 
 // In the order of OptimizerKind.
-constexpr OptimizerDefaults optimizers[] = {{"sgd", -1, -1},
-                                            {"adam", 0.999, 1e-8},
-                                            {"adamw", 0.999, 1e-8},
-                                            {"rmsprop", 0.99, 1e-8},
-                                            {"rmsprop-tf", 0.9, 1e-10}};
+constexpr OptimizerDefaults optimizers[] = {
+    {"sgd", 0, -1, -1},         {"adam", 0, 0.999, 1e-8},      {"adamw", 0, 0.999, 1e-8},
+    {"rmsprop", 0, 0.99, 1e-8}, {"rmsprop-tf", 0, 0.9, 1e-10}, {"lars", 0.9, -1, -1},
+    {"lamb", 0, 0.999, 1e-6},   {"muon", 0.95, 0.999, 1e-8}};
 
 std::vector<Setting> optimizer_settings(Recipe& recipe) {
   std::vector<std::string> names(std::size(optimizers));
@@ -114,19 +135,27 @@ std::vector<Setting> optimizer_settings(Recipe& recipe) {
   OptimizerRecipe& optimizer = recipe.optimizer;
   return {
       choice_setting("optimizer", optimizer.kind, names, "the update rule"),
-      number_setting("momentum", optimizer.momentum, below_one, "for sgd and both rmsprops"),
+      number_setting("momentum", optimizer.momentum, below_one,
+                     "for sgd and both rmsprops (default: 0), lars (0.9) and muon (0.95)"),
       flag_setting("nesterov", optimizer.nesterov, "Nesterov momentum, for sgd"),
       number_setting("beta1", optimizer.beta1, below_one, "decay of Adam's mean gradient"),
       number_setting("beta2", optimizer.beta2, below_one,
                      "decay of the mean square (adam: 0.999; rmsprop: 0.99; rmsprop-tf: 0.9)"),
       number_setting("epsilon", optimizer.epsilon, {1e-37, 1e9},
-                     "keeps the divisor above 0 (1e-8; rmsprop-tf: 1e-10)"),
+                     "keeps the divisor above 0 (1e-8; lamb: 1e-6; rmsprop-tf: 1e-10)"),
       number_setting("weight-decay", optimizer.weight_decay, not_negative,
-                     "added to the gradient; decoupled for adamw"),
+                     "added to the gradient; decoupled for adamw, lamb and muon"),
       text_list_setting("no-decay", "GLOB,...", optimizer.no_decay,
                         "parameters without weight decay, as '*.bias,bn*'"),
       number_setting("clip-norm", optimizer.clip_norm, not_negative,
                      "largest norm of the averaged gradient; 0 is none"),
+      number_setting(
+          "trust-coefficient", optimizer.trust_coefficient, positive,
+          "lars: a tensor's step at a rate of 1, as a share of its norm (default: 0.001)"),
+      text_list_setting("muon-parameters", "GLOB,...", optimizer.muon_parameters,
+                        "muon: the matrices that it updates (default: those of hidden layers)"),
+      number_setting("ema-decay", optimizer.ema_decay, below_one,
+                     "keeps a moving average of the weights, for validation and all later use"),
       choice_setting("precision", recipe.precision, {"fp32", "tf32", "bf16", "fp16"},
                      "of products and activations; weights and sums stay fp32"),
       number_setting("loss-scale", recipe.loss_scale, {min_loss_scale, 1e30},
@@ -146,16 +175,25 @@ std::vector<Setting> lr_settings(LrRecipe& lr) {
   return {
       number_setting("lr", lr.lr, lr_bounds, "learning rate (default: 0.001; rmsprop: 0.01)"),
       choice_setting("lr-schedule", lr.schedule,
-                     {"exponential", "piecewise", "cosine", "inverse-sqrt"}, "how the rate falls"),
+                     {"exponential", "piecewise", "cosine", "inverse-sqrt", "linear", "wsd"},
+                     "how the rate falls"),
       number_setting("lr-decay", lr.decay, {0, 1, true}, "factor of each decay"),
       number_setting("epochs-per-decay", lr.epochs_per_decay, {0, 1e9, true}, "for exponential"),
       flag_setting("staircase", lr.staircase, "decay in jumps rather than at every step"),
-      number_setting("min-lr", lr.min_lr, lr_bounds, "floor of the rate, and cosine's end"),
+      number_setting("min-lr", lr.min_lr, lr_bounds,
+                     "floor of the rate, and the end of cosine, linear and wsd"),
       replacing<int64_t>(
           number_setting("warmup-epochs", lr.warmup_epochs, epoch_count, "linear rise from 0"),
           lr.warmup_steps, -1),
       replacing(integer_setting("warmup-steps", lr.warmup_steps, step_count, "the same in steps"),
                 lr.warmup_epochs, -1.0),
+      replacing<int64_t>(
+          number_setting("cooldown", lr.cooldown, {0, 1},
+                         "wsd: the share of the run in which the rate falls (default: 0.2)"),
+          lr.cooldown_steps, -1),
+      replacing(
+          integer_setting("cooldown-steps", lr.cooldown_steps, step_count, "the same in steps"),
+          lr.cooldown, -1.0),
       integer_setting("lr-base-batch", lr.base_batch, batch_size,
                       "the batch that --lr was tuned for"),
       choice_setting("lr-scaling", lr.scaling, {"linear", "sqrt", "none"},
@@ -173,16 +211,43 @@ std::vector<Setting> lr_settings(LrRecipe& lr) {
 
 void resolve_optimizer(OptimizerRecipe& optimizer) {
   const OptimizerKind kind = optimizer.kind;
-  const bool is_adam = optimizer.is_adam();
-  if (is_adam && optimizer.momentum != 0) {
-    refuse("--momentum has no effect on Adam; set it to 0, and use --beta1");
+  if ((optimizer.is_adam() || kind == OptimizerKind::lamb) && optimizer.momentum > 0) {
+    refuse("--momentum has no effect on {}; set it to 0, and use --beta1",
+           optimizer.is_adam() ? "Adam" : "LAMB");
   }
-  if (optimizer.nesterov && (kind != OptimizerKind::sgd || optimizer.momentum == 0)) {
+  if (optimizer.nesterov && (kind != OptimizerKind::sgd || optimizer.momentum <= 0)) {
     refuse("--nesterov needs --optimizer sgd and a --momentum above 0");
   }
+  if (!optimizer.muon_parameters.empty() && kind != OptimizerKind::muon) {
+    refuse("--muon-parameters needs --optimizer muon");
+  }
   const OptimizerDefaults& defaults = optimizers[static_cast<int>(kind)];
+  optimizer.momentum = optimizer.momentum < 0 ? defaults.momentum : optimizer.momentum;
   optimizer.beta2 = optimizer.beta2 < 0 ? defaults.beta2 : optimizer.beta2;
   optimizer.epsilon = optimizer.epsilon < 0 ? defaults.epsilon : optimizer.epsilon;
+  if (kind == OptimizerKind::lars && optimizer.trust_coefficient == 0) {
+    optimizer.trust_coefficient = 0.001;
+  }
+  if (!optimizer.averages_weights()) {
+    optimizer.ema_decay = -1;
+  }
+}
+
+void check_loss(const Recipe& recipe) {
+  const ModelRecipe& model = recipe.model;
+  if (model.loss != Loss::cross_entropy && model.label_smoothing > 0) {
+    refuse("--label-smoothing has a meaning only for --loss cross-entropy; set it to 0");
+  }
+  if (model.loss != Loss::cross_entropy && model.weights_classes() && !model.is_captured()) {
+    refuse("--class-weights needs --loss cross-entropy; binary-cross-entropy takes --pos-weight");
+  }
+  if (model.loss != Loss::binary_cross_entropy && !model.positive_weights.empty() &&
+      !model.is_captured()) {
+    refuse("--pos-weight needs --loss binary-cross-entropy; cross-entropy takes --class-weights");
+  }
+  if (!model.class_weights.empty() && std::ranges::max(model.class_weights) == 0) {
+    refuse("--class-weights are all 0, which leaves no loss; raise one");
+  }
 }
 
 void check_piecewise(const LrRecipe& lr) {
@@ -239,6 +304,7 @@ std::string alternative_option(const std::string& name) {
   constexpr std::pair<const char*, const char*> rivals[] = {{"epochs", "steps"},
                                                             {"warmup-epochs", "warmup-steps"},
                                                             {"lr-change-epochs", "lr-change-steps"},
+                                                            {"cooldown", "cooldown-steps"},
                                                             {"accumulate", "update-freq"}};
   for (const auto& [one, other] : rivals) {
     if (name == one || name == other) {
@@ -253,9 +319,7 @@ void resolve(Recipe& recipe) {
   if (recipe.epochs == 0 && recipe.steps < 0) {
     recipe.epochs = 1;
   }
-  if (recipe.model.loss != Loss::cross_entropy && recipe.model.label_smoothing > 0) {
-    refuse("--label-smoothing has a meaning only for --loss cross-entropy; set it to 0");
-  }
+  check_loss(recipe);
   if (recipe.precision == Precision::fp16) {
     recipe.loss_scale = recipe.loss_scale > 0 ? recipe.loss_scale : 128;
     recipe.loss_scale_window = recipe.loss_scale_window > 0 ? recipe.loss_scale_window : 2000;
@@ -265,6 +329,10 @@ void resolve(Recipe& recipe) {
     recipe.lr.lr = recipe.optimizer.kind == OptimizerKind::rmsprop ? 0.01 : 0.001;
   }
   check_piecewise(recipe.lr);
+  if (LrRecipe& lr = recipe.lr;
+      lr.schedule == LrSchedule::wsd && lr.cooldown < 0 && lr.cooldown_steps < 0) {
+    lr.cooldown = 0.2;
+  }
 }
 
 std::vector<std::string> ineffective_options(const Recipe& recipe) {
@@ -281,8 +349,17 @@ std::vector<std::string> ineffective_options(const Recipe& recipe) {
       {lr.base_batch == 0 && lr.min_lr > lr.lr, "--lr has no effect, because --min-lr is higher"},
       {optimizer.kind == OptimizerKind::sgd && std::max(optimizer.beta2, optimizer.epsilon) >= 0,
        "--beta2 and --epsilon have no effect on --optimizer sgd"},
-      {!optimizer.is_adam() && optimizer.beta1 != OptimizerRecipe().beta1,
-       "--beta1 has an effect only on adam and adamw; the others take --momentum"},
+      {lr.schedule != LrSchedule::wsd && (lr.cooldown >= 0 || lr.cooldown_steps >= 0),
+       "--cooldown and --cooldown-steps have an effect only on --lr-schedule wsd"},
+      {optimizer.kind != OptimizerKind::lars && optimizer.trust_coefficient > 0,
+       "--trust-coefficient has an effect only on --optimizer lars"},
+      {(optimizer.kind == OptimizerKind::lars || optimizer.kind == OptimizerKind::muon) &&
+           optimizer.momentum == 0,
+       "the recipe states --momentum 0, but lars usually has 0.9, and muon 0.95"},
+      {optimizer.kind == OptimizerKind::lars && std::max(optimizer.beta2, optimizer.epsilon) >= 0,
+       "--beta2 and --epsilon have no effect on --optimizer lars"},
+      {!optimizer.has_betas() && optimizer.beta1 != OptimizerRecipe().beta1,
+       "--beta1 has an effect only on adam, adamw, lamb and muon; the others take --momentum"},
       {recipe.precision != Precision::fp16 &&
            (recipe.loss_scale > 0 || recipe.loss_scale_window > 0),
        "--loss-scale and --loss-scale-window have an effect only on --precision fp16"},

@@ -49,4 +49,13 @@ Tensor Tensor::zeros(DType dtype, Shape shape) {
   return {dtype, std::move(shape), std::vector<std::byte>(size)};
 }
 
+std::vector<TensorView> views_of(const std::vector<NamedTensor>& tensors) {
+  std::vector<TensorView> views;
+  views.reserve(tensors.size());
+  for (const NamedTensor& tensor : tensors) {
+    views.push_back(tensor.view());
+  }
+  return views;
+}
+
 }  // namespace lockstep

@@ -54,6 +54,13 @@ class Array {
     read(0, index, 1, out);
   }
 
+  // Whether each index of the first axis is an image of a size of its own, which read_cut() needs.
+  virtual bool holds_photos() const { return false; }
+  virtual Shape photo_size(int64_t /*index*/) const { return {}; }  // {height, width}
+  // Scales a box of the whole image to `size`, {height, width}.
+  virtual void read_cut(int64_t /*index*/, const BoxChooser& /*choose*/, const Shape& /*size*/,
+                        std::byte* /*out*/) const {}
+
   // A hint that this index of the first axis will be read soon.
   virtual void prefetch(int64_t /*index*/) const {}
 

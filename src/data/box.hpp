@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 
 namespace lockstep::data {
 
@@ -22,5 +23,8 @@ struct Box {
     return {y, x, std::clamp(bottom(), y, rows) - y, std::clamp(right(), x, columns) - x};
   }
 };
+
+// Picks a box within an image of this size.
+using BoxChooser = std::function<Box(int64_t rows, int64_t columns)>;
 
 }  // namespace lockstep::data

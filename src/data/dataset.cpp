@@ -4,13 +4,16 @@
 #include <bit>
 #include <cmath>
 
+#include "data/augment/value_augmentation.hpp"
 #include "data/axes.hpp"
 #include "data/dataset_kinds.hpp"
 #include "data/fields/fields.hpp"
 #include "data/grain_rows.hpp"
 #include "data/scan.hpp"
 #include "data/transform.hpp"
+#include "lockstep/core/cast.hpp"
 #include "lockstep/core/error.hpp"
+#include "lockstep/core/hash.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep {
@@ -37,13 +40,21 @@ Scaler scaler_for(const Field& field, const DataRecipe& recipe) {
                                      : Scaler(field.stored_dtype.value(), field.divisor);
 }
 
+// Whether every field that moves with the samples' pixels comes from image files.
+bool has_only_photos(const Source& source, const DataRequest& request) {
+  const Schema& fields = source.info().fields;
+  const bool has_masks = fields.size() > 1 && !is_label(fields[1]) && !request.recipe.fixed_targets;
+  return source.holds_photos(0) && (!has_masks || source.holds_photos(1));
+}
+
 // Samples from arrays, tables and image folders.
 class ArrayDataset final : public DatasetBase {
  public:
   explicit ArrayDataset(const DataRequest& request)
       : DatasetBase(request),
         source_(request),
-        geometry_(source_.info().fields[0].shape, request),
+        geometry_(source_.info().fields[0].shape, request, has_only_photos(source_, request)),
+        gives_weights_(request.gives_weights && request.wants_targets()),
         takes_bytes_(request.input_dtype == DType::u8),
         normalizes_(request.recipe.normalizes()),
         cross_entropy_(request.cross_entropy),
@@ -52,8 +63,12 @@ class ArrayDataset final : public DatasetBase {
     if (shuffles_) {
       source_.prepare_for_shuffling();
     }
-    Scan found = scan(source_, request);
+    Scan found = scan(source_, request, geometry_.cuts_photos() && !request.recipe.fixed_targets);
     for (Field& field : found.schema) {
+      const bool is_fixed = field.role == Role::target && request.recipe.fixed_targets;
+      if (geometry_.cuts_photos() && !is_label(field) && !is_fixed) {
+        std::ranges::copy(crop_size(), field.shape.end() - 2);
+      }
       field.shape =
           transforms_.emplace_back(field, scaler_for(field, request.recipe), geometry_, request)
               .output_shape();
@@ -83,9 +98,18 @@ class ArrayDataset final : public DatasetBase {
       }
     }
     info_.classes = found.classes;
+    info_.class_counts = std::move(found.class_counts);
     info_.summary = found.summary;
     info_.fingerprint_covers_all = found.covers_all;
     fingerprint_ = found.fingerprint;
+    // The scan saw only the photos' centres, which are also all that a packed copy has.
+    if (geometry_.cuts_photos()) {
+      Hasher hasher;
+      hasher.add_text(fingerprint_ + " of whole photos");
+      fingerprint_ = hasher.hex();
+      info_.fingerprint_covers_all = false;
+      info_.summary += ", cropped from the whole photos";
+    }
   }
 
   Grain read(const GrainSpan& span) const override { return read_grain(span, false); }
@@ -127,6 +151,12 @@ class ArrayDataset final : public DatasetBase {
       grain.inputs.push_back(field == 0 && keeps_bytes ? read_unscaled_samples(rows, crops)
                                                        : read_field(field, rows, crops));
     }
+    if (gives_weights_) {
+      Tensor& weights = grain.inputs.emplace_back(Tensor::zeros(DType::f32, {span.samples, 1}));
+      for (size_t i = 0; i < rows.size(); ++i) {
+        source_.read_weights(rows[i], weights.as<float>().subspan(i, 1));
+      }
+    }
     return grain;
   }
 
@@ -134,8 +164,28 @@ class ArrayDataset final : public DatasetBase {
     return grain_rows(span, shuffles_, info_.samples, source_.info().values(0), seed_);
   }
 
+  Shape crop_size() const {
+    return {geometry_.output_shape().end() - 2, geometry_.output_shape().end()};
+  }
+
+  bool is_cut(size_t index, const Crop& crop) const {
+    return crop.cut && transforms_[index].follows_crop();
+  }
+
+  std::vector<int32_t> read_cut_integers(size_t index, int64_t row, const Crop& crop) const {
+    std::vector<std::byte> stored(source_.info().bytes(index));
+    source_.read_cut(index, row, crop.cut, crop_size(), stored.data());
+    std::vector<double> values(element_count(transforms_[index].output_shape()));
+    decode(source_.info().fields[index].stored_dtype.value(), stored.data(), std::span(values));
+    std::vector<int32_t> integers(values.size());
+    std::ranges::transform(values, integers.begin(), [](double x) { return cast_to<int32_t>(x); });
+    return integers;
+  }
+
   void read_for_crop(size_t index, int64_t row, const Crop& crop, std::byte* out) const {
-    if (const std::optional<Box> box = transforms_[index].needed_box(crop)) {
+    if (is_cut(index, crop)) {
+      source_.read_cut(index, row, crop.cut, crop_size(), out);
+    } else if (const std::optional<Box> box = transforms_[index].needed_box(crop)) {
       source_.read_box(index, row, *box, out);
     } else {
       source_.read_stored(index, row, 1, out);
@@ -189,7 +239,8 @@ class ArrayDataset final : public DatasetBase {
   void append_integers(size_t index, int64_t row, const Crop& crop,
                        std::vector<std::byte>& out) const {
     const Field& field = info_.schema[index];
-    std::vector<int32_t> values = source_.read_integers(index, row, 1);
+    std::vector<int32_t> values = is_cut(index, crop) ? read_cut_integers(index, row, crop)
+                                                      : source_.read_integers(index, row, 1);
     auto padding = static_cast<int32_t>(field.void_label.value_or(0));
     if (field.role == Role::target && cross_entropy_) {
       padding = -1;
@@ -225,6 +276,7 @@ class ArrayDataset final : public DatasetBase {
 
   Source source_;
   Geometry geometry_;
+  bool gives_weights_;
   std::vector<Transform> transforms_;  // by field
   bool takes_bytes_;
   bool normalizes_;
@@ -256,7 +308,14 @@ std::unique_ptr<Dataset> open_dataset(const DataRequest& request) {
     case SampleKind::parallel_text:
       return data::open_parallel_text(request);
   }
-  return std::make_unique<data::ArrayDataset>(request);
+  auto arrays = std::make_unique<data::ArrayDataset>(request);
+  data::Names augmented;
+  for (const Field& field : arrays->info().schema) {
+    if (field.role == Role::input || !request.recipe.fixed_targets) {
+      augmented.push_back(field.name);
+    }
+  }
+  return data::with_value_augmentation(std::move(arrays), augmented, request);
 }
 
 }  // namespace lockstep

@@ -64,6 +64,10 @@ Chunk read_chunk(const Source& source, const Schema& schema, int64_t first, int6
       decode(field.stored_dtype.value(), stored.data(), packed.as<float>());
     }
   }
+  if (source.info().has_weights) {
+    source.read_weights(first,
+                        chunk.fields.emplace_back(Tensor::zeros(DType::f32, {count})).as<float>());
+  }
   return chunk;
 }
 
@@ -107,6 +111,10 @@ PackedFile create_packed_file(const std::string& path, const SourceInfo& info,
     file.fields.push_back(hdf5::create_dataset(file.root, field.name,
                                                stored_type(packed_dtype(field)),
                                                batched(info.samples, field.shape)));
+  }
+  if (info.has_weights) {
+    file.fields.push_back(hdf5::create_dataset(file.root, packed_weights_array,
+                                               stored_type(DType::f32), {info.samples}));
   }
   return file;
 }

@@ -42,6 +42,7 @@ class Rows {
   int64_t count() const { return count_; }
   const Shape& shape() const { return shape_; }
   DType dtype() const { return array_->header.dtype; }
+  const Array& array() const { return *array_; }
   const std::string& place() const { return array_->header.place; }
 
   // These may be called from several threads at once.

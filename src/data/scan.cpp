@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "data/transform.hpp"
+#include "lockstep/core/cast.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/text.hpp"
@@ -77,6 +78,23 @@ class FieldScanner {
   void scan(int64_t first, int64_t end) {
     for_each_chunk(first, end, source_.info().values(field_),
                    [&](int64_t row, int64_t count) { scan_chunk(row, count); });
+  }
+
+  // Widens the range to all pixels of these masks, which rows show only in part.
+  void scan_whole_masks() {
+    for (int64_t row = 0; row < source_.info().samples; ++row) {
+      stored_ = source_.read_whole_photo(field_, row);
+      values_.resize(stored_.size() / byte_size(dtype_));
+      scaler_.convert(0, stored_.data(), values_);
+      if (dtype_ == DType::u8) {
+        bytes_.add({reinterpret_cast<const uint8_t*>(stored_.data()), stored_.size()});
+      }
+      floats_.add(values_);
+      std::vector<int32_t> labels(takes_integers_ ? values_.size() : 0);
+      std::transform(values_.begin(), values_.begin() + std::ssize(labels), labels.begin(),
+                     [](float value) { return cast_to<int32_t>(value); });
+      add_labels(labels);
+    }
   }
 
   StoredRange range() const {
@@ -166,7 +184,7 @@ std::string scan_input(const Source& source, size_t index, const DataRequest& re
   const Scaler scaler(field.stored_dtype.value(), std::max(field.divisor, 1.0));
   std::vector<std::byte> stored(source.info().bytes(index));
   std::vector<float> values(source.info().values(index));
-  for (int64_t row = 0;; ++row) {
+  for (int64_t row = 0; row < source.info().samples; ++row) {
     source.read_stored(index, row, 1, stored.data());
     scaler.convert(0, stored.data(), values);
     for (const float value : values) {
@@ -178,13 +196,18 @@ std::string scan_input(const Source& source, size_t index, const DataRequest& re
       }
     }
   }
+  refuse("the masks reach from {} to {}, but binary cross-entropy needs 0 to 1; rescale them",
+         field.low, field.high);
 }
 
-std::string scan_target_values(const Source& source, const DataRequest& request, Hasher& hasher,
-                               Scan& result) {
+std::string scan_target_values(const Source& source, const DataRequest& request, bool cuts_masks,
+                               Hasher& hasher, Scan& result) {
   Field& field = result.schema.back();
   FieldScanner scanner(source, result.schema.size() - 1, request, hasher);
   scanner.scan(0, source.info().samples);
+  if (cuts_masks) {
+    scanner.scan_whole_masks();
+  }
   const std::string place = "the targets of " + request.recipe.path;
   if (request.cross_entropy) {
     choose_void_label(field, scanner.range(), request, place);
@@ -199,13 +222,20 @@ std::string scan_target_values(const Source& source, const DataRequest& request,
                      field.void_label ? fmt::format(" ({} is void)", *field.void_label) : "");
 }
 
-std::string scan_labels(const Source& source, Hasher& hasher, Scan& result) {
+std::string scan_labels(const Source& source, const DataRequest& request, Hasher& hasher,
+                        Scan& result) {
   const SourceInfo& info = source.info();
   Extremes<int32_t> extremes;
   for_each_chunk(0, info.samples, info.one_hot_width, [&](int64_t first, int64_t count) {
     std::vector<int32_t> labels(count);
     source.read_labels(first, labels);
     extremes.add(labels);
+    for (const int32_t label : request.counts_classes ? labels : std::vector<int32_t>()) {
+      if (label >= 0) {
+        result.class_counts.resize(std::max<size_t>(result.class_counts.size(), label + 1));
+        ++result.class_counts[label];
+      }
+    }
     hasher.add_bytes(std::as_bytes(std::span(labels)));
   });
   Field& field = result.schema.back();
@@ -223,6 +253,20 @@ std::string scan_labels(const Source& source, Hasher& hasher, Scan& result) {
                      field.classes.empty() ? range : name_list(field.classes));
 }
 
+std::string scan_weights(const Source& source, const DataRequest& request, Hasher& hasher) {
+  Extremes<float> extremes;
+  for_each_chunk(0, source.info().samples, 1, [&](int64_t first, int64_t count) {
+    std::vector<float> weights(count);
+    source.read_weights(first, weights);
+    extremes.add(weights);
+    hasher.add_bytes(std::as_bytes(std::span(weights)));
+  });
+  if (extremes.high == 0) {
+    refuse("all sample weights of {} are 0, which leaves no loss", request.recipe.path);
+  }
+  return fmt::format("weights {:.4g} to {:.4g}", extremes.low, extremes.high);
+}
+
 }  // namespace
 
 int64_t visit_covered_rows(int64_t samples, int64_t row_values,
@@ -237,7 +281,7 @@ int64_t visit_covered_rows(int64_t samples, int64_t row_values,
   return runs * run_rows;
 }
 
-Scan scan(const Source& source, const DataRequest& request) {
+Scan scan(const Source& source, const DataRequest& request, bool cuts_masks) {
   const SourceInfo& info = source.info();
   const Field& samples = info.fields[0];
   Scan result = {.schema = info.fields, .classes = request.classes};
@@ -260,11 +304,16 @@ Scan scan(const Source& source, const DataRequest& request) {
   } else {
     for (size_t index = 0; index < info.fields.size(); ++index) {
       const Field& field = info.fields[index];
-      findings.push_back(field.role == Role::input
-                             ? scan_input(source, index, request, hasher, result)
-                         : is_label(field) ? scan_labels(source, hasher, result)
-                                           : scan_target_values(source, request, hasher, result));
+      findings.push_back(
+          field.role == Role::input ? scan_input(source, index, request, hasher, result)
+          : is_label(field)         ? scan_labels(source, request, hasher, result)
+                            : scan_target_values(source, request, cuts_masks, hasher, result));
     }
+  }
+  if (info.has_weights) {
+    findings.push_back(scan_weights(source, request, hasher));
+  } else if (request.gives_weights && request.wants_targets()) {
+    findings.emplace_back("no sample weights, so all are 1");
   }
   findings.insert(findings.end(), info.notes.begin(), info.notes.end());
   result.summary = info.format + ": " + join(findings, ", ");

@@ -14,11 +14,13 @@ struct Scan {
   std::string summary;
   std::string fingerprint;  // of the count, the shape, and the covered values as float32
   bool covers_all = true;
+  std::vector<int64_t> class_counts;  // if the request asks for them
 };
 
 // Refuses a bad target, and a covered input that cannot be decoded, is not finite, or is no int32
-// where the model takes integers. Dataset::read() checks uint8's range.
-Scan scan(const Source& source, const DataRequest& request);
+// where the model takes integers. Dataset::read() checks uint8's range. `cuts_masks` if the
+// targets are image files that a crop may cut anywhere.
+Scan scan(const Source& source, const DataRequest& request, bool cuts_masks = false);
 
 // Calls visit(first, count) for chunks of the rows that the pass covers, and returns their number.
 int64_t visit_covered_rows(int64_t samples, int64_t row_values,

@@ -86,7 +86,7 @@ Source::Source(DataRequest request) : classes_(request.classes) {
       trained != nullptr && gap_marks.empty()) {
     gap_marks = trained->missing_values;
   }
-  caches_.resize(request.extra_inputs.size() + 2);
+  caches_.resize(request.extra_inputs.size() + 3);
   std::ranges::generate(caches_, [] { return std::make_shared<SlabCache>(); });
   std::vector<FileContents> files = open_files(request);
   shards_.reserve(files.size());
@@ -112,6 +112,7 @@ void Source::add(FileContents contents, const DataRequest& request) {
   }
   if (request.wants_targets()) {
     add_targets(shard, axes, request);
+    add_weights(shard, request);
   }
   info_.needs_old_rules |= shard.contents.needs_old_rules;
   info_.samples += shard.rows[0].count();
@@ -199,7 +200,7 @@ void Source::add_targets(Shard& shard, const std::vector<int>& sample_axes,
   }
   const ReadingOptions& options = request.recipe.reading;
   const std::vector<int> axes = target_axes(contents, sample_axes, request);
-  Rows rows(contents.targets, axes, caches_.back());
+  Rows rows(contents.targets, axes, caches_[shard.rows.size()]);
   const Shape& stored = rows.shape();
   const Field& original = original_of(contents, targets_field);
   if (!shards_.empty()) {
@@ -238,7 +239,7 @@ void Source::add_targets(Shard& shard, const std::vector<int>& sample_axes,
     }
     info_.one_hot_width = std::max(info_.one_hot_width, element_count(stored));
   } else if (!contents.class_names.empty()) {
-    refuse("--loss mse needs numbers as targets, but {} has the class names {}", rows.place(),
+    refuse("this loss needs numbers as targets, but {} has the class names {}", rows.place(),
            name_list(contents.class_names));
   } else {
     field.shape = stored.empty() ? Shape{1} : stored;
@@ -289,6 +290,32 @@ void Source::read_box(size_t field, int64_t row, const Box& box, std::byte* out)
       read_stored(field, row, 1, out);
     }
   });
+}
+
+bool Source::holds_photos(size_t field) const {
+  return std::ranges::all_of(shards_, [&](const Shard& shard) {
+    const Rows& rows = shard.rows[field];
+    const Shape& stored = rows.array().header.shape;
+    return rows.array().holds_photos() && rows.dtype() == info_.fields[field].stored_dtype &&
+           batched(rows.count(), info_.fields[field].shape) == stored;
+  });
+}
+
+std::vector<std::byte> Source::read_whole_photo(size_t field, int64_t row) const {
+  const Shard& shard = shard_of(row);
+  const Shape size = shard.rows[field].array().photo_size(row - shard.first);
+  const Shape& shape = info_.fields[field].shape;
+  std::vector<std::byte> stored(info_.bytes(field) / shape.end()[-2] / shape.back() *
+                                element_count(size));
+  const auto whole = [&](int64_t, int64_t) { return Box{0, 0, size[0], size[1]}; };
+  read_cut(field, row, whole, size, stored.data());
+  return stored;
+}
+
+void Source::read_cut(size_t field, int64_t row, const BoxChooser& choose, const Shape& size,
+                      std::byte* out) const {
+  const Shard& shard = shard_of(row);
+  shard.rows[field].array().read_cut(row - shard.first, choose, size, out);
 }
 
 std::vector<int32_t> Source::read_integers(size_t field, int64_t first, int64_t count) const {
@@ -350,6 +377,9 @@ void Source::prepare_for_shuffling() {
   for (Shard& shard : shards_) {
     for (Rows& rows : shard.rows) {
       rows.prepare_for_shuffling(block);
+    }
+    if (shard.weights) {
+      shard.weights->prepare_for_shuffling(block);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,6 +20,7 @@ struct SourceInfo {
   bool is_offset_applied = false;  // --label-offset is subtracted from the labels
   int64_t one_hot_width = 1;       // 1 for plain labels
   bool needs_old_rules = false;    // as in FileContents, for any of the files
+  bool has_weights = false;        // in any of the files
   std::string format;
   std::vector<std::string> notes;
   std::string synthetic_key;  // synthetic data: all that it depends on
@@ -55,6 +57,15 @@ class Source {
   // Class indices, or -1 for the void label. Refuses a bad label, naming its row.
   void read_labels(int64_t first, std::span<int32_t> out) const;
 
+  // Refuses a weight that is negative or not finite, naming its row. A file without any gives 1.
+  void read_weights(int64_t first, std::span<float> out) const;
+
+  // Whether all files of the field are images that read_cut() can take. See Array::read_cut.
+  bool holds_photos(size_t field) const;
+  std::vector<std::byte> read_whole_photo(size_t field, int64_t row) const;
+  void read_cut(size_t field, int64_t row, const BoxChooser& choose, const Shape& size,
+                std::byte* out) const;
+
   // Starts to fetch a sample without waiting for it.
   void prefetch(int64_t row) const;
 
@@ -73,6 +84,7 @@ class Source {
     int64_t first;                        // the number of samples before it
     std::vector<Rows> rows;               // by field
     std::vector<int32_t> class_of_label;  // if the file names its classes
+    std::optional<Rows> weights;
   };
 
   void add(FileContents contents, const DataRequest& request);
@@ -81,6 +93,9 @@ class Source {
   void add_extra_input(Shard& shard, const Field& wanted, const std::vector<int>& sample_axes,
                        const DataRequest& request);
   void add_targets(Shard& shard, const std::vector<int>& sample_axes, const DataRequest& request);
+
+  // weights.cpp
+  void add_weights(Shard& shard, const DataRequest& request);
 
   // labels.cpp
   void resolve_class_names(const DataRequest& request);
@@ -93,7 +108,7 @@ class Source {
 
   SourceInfo info_;
   int64_t classes_;                                 // 0 if the model leaves the number to the data
-  std::vector<std::shared_ptr<SlabCache>> caches_;  // by field
+  std::vector<std::shared_ptr<SlabCache>> caches_;  // by field, and then the weights'
   std::vector<Shard> shards_;
   std::map<double, int32_t> class_of_number_;  // where the labels are the names of the classes
 };

@@ -13,8 +13,7 @@
 namespace lockstep::data {
 namespace {
 
-// How many of the field's pixels lie along one of the samples' pixels, as 2 for the target of a
-// super-resolution; 0 for a field that stays as it is.
+// As zoom_between(), and 0 for a field that stays as it is.
 int64_t zoom_of(const Field& field, const Geometry& geometry, const DataRequest& request) {
   const Shape& image = geometry.shape();
   const Shape& shape = field.shape;
@@ -22,16 +21,9 @@ int64_t zoom_of(const Field& field, const Geometry& geometry, const DataRequest&
       (field.role == Role::target && request.recipe.fixed_targets)) {
     return 0;
   }
-  const int64_t pixels = image[1] * image[2];
-  if (shape.size() == 1) {
-    return pixels > 1 && (shape[0] == pixels || shape[0] == image[0] * pixels) ? 1 : 0;
-  }
-  const int64_t height = shape.end()[-2];
-  const int64_t zoom = height / image[1];
-  if (height == zoom * image[1] && shape.back() == zoom * image[2]) {
-    return zoom;
-  }
-  if (geometry.augments() && height > 1 && shape.back() > 1) {
+  const int64_t zoom = zoom_between(shape, image);
+  if (zoom == 0 && geometry.augments() && shape.size() > 1 && shape.end()[-2] > 1 &&
+      shape.back() > 1) {
     refuse(
         "--augment moves the pixels of the {} images in {}, but cannot move its {} of shape {} "
         "with them; save them at the images' size or a multiple, with the channels first{}",
@@ -39,7 +31,7 @@ int64_t zoom_of(const Field& field, const Geometry& geometry, const DataRequest&
         shape_text(shape),
         field.role == Role::target ? ", or give --fixed-targets if they are not images" : "");
   }
-  return 0;
+  return zoom;
 }
 
 // Bit for bit byte / 255.0F, without the slow division: the first product is exact, and the second
@@ -145,10 +137,23 @@ Transform::Transform(const Field& field, Scaler scaler, const Geometry& geometry
     return;
   }
   const Shape& image = geometry.shape();
-  const int64_t pixels = image[1] * zoom_ * image[2] * zoom_;
-  shape_ = {element_count(field.shape) / pixels, image[1] * zoom_, image[2] * zoom_};
-  height_ = geometry.output_shape()[1] * zoom_;
-  width_ = geometry.output_shape()[2] * zoom_;
+  const int64_t rows = image.end()[-2] * zoom_;
+  const int64_t columns = image.back() * zoom_;
+  shape_ = {element_count(field.shape) / (rows * columns), rows, columns};
+  height_ = geometry.output_shape().end()[-2] * zoom_;
+  width_ = geometry.output_shape().back() * zoom_;
+  planes_per_channel_ = scaler_.is_per_channel() ? shape_[0] / scaler_.channels() : 1;
+  if (image.size() == 4 && field.shape.size() != 2) {
+    const int64_t own = field.shape.size() == 1 ? image[1] : field.shape.end()[-3];
+    depth_ = own;
+    if (field.shape.size() == 3 && own > 1 && own % image[1] != 0 &&
+        request.recipe.augmentation.flips_depth && geometry.augments()) {
+      refuse(
+          "--augment dflip cannot tell whether the first axis of {}, of shape {}, is its depth; "
+          "store it as channels x depth x height x width",
+          field.name, shape_text(field.shape));
+    }
+  }
   if (output_shape_.size() == 1) {
     output_shape_ = {shape_[0] * height_ * width_};
   } else {
@@ -199,13 +204,44 @@ void Transform::append(const std::byte* stored, const Crop& crop,
     scale_box(stored, zoomed(crop.box), scaler_, flip_and_write);
   } else {
     std::vector<std::byte> resized;
-    append_unscaled(stored, crop, resized);
+    append_cropped(stored, crop, resized);
     convert_whole(resized.data(), write);
   }
+  reorient(crop, sizeof(float), out);
 }
 
 void Transform::append_unscaled(const std::byte* stored, const Crop& crop,
                                 std::vector<std::byte>& out) const {
+  append_cropped(stored, crop, out);
+  reorient(crop, 1, out);
+}
+
+// Flips and turns the sample at the end of `out`.
+void Transform::reorient(const Crop& crop, int64_t value_bytes, std::vector<std::byte>& out) const {
+  if (!follows_crop() || !(crop.flips_vertically || crop.flips_depth || crop.turns > 0)) {
+    return;
+  }
+  const auto first = out.end() - element_count(output_shape_) * value_bytes;
+  const std::vector<std::byte> before(first, out.end());
+  auto next = first;
+  for (int64_t plane = 0; plane < shape_[0]; ++plane) {
+    const int64_t source = crop.flips_depth ? plane + depth_ - 1 - 2 * (plane % depth_) : plane;
+    for (int64_t pixel = 0; pixel < height_ * width_; ++pixel) {
+      int64_t y = pixel / width_;
+      int64_t x = pixel % width_;
+      for (int turn = 0; turn < crop.turns; ++turn) {
+        y = std::exchange(x, width_ - 1 - y);
+      }
+      y = crop.flips_vertically ? height_ - 1 - y : y;
+      next = std::copy_n(&before[((source * height_ + y) * width_ + x) * value_bytes], value_bytes,
+                         next);
+    }
+  }
+}
+
+// For u8.
+void Transform::append_cropped(const std::byte* stored, const Crop& crop,
+                               std::vector<std::byte>& out) const {
   const int64_t size = element_count(output_shape_);
   if (!moves_pixels(crop)) {
     append_bytes({stored, stored + size}, out);
@@ -263,6 +299,7 @@ void Transform::append_integers(std::span<const int32_t> stored, const Crop& cro
       append_bytes(std::as_bytes(std::span(row)), out);
     }
   }
+  reorient(crop, sizeof(int32_t), out);
 }
 
 const std::byte* Transform::pixel(const std::byte* stored, int64_t channel, int64_t y,
@@ -273,7 +310,7 @@ const std::byte* Transform::pixel(const std::byte* stored, int64_t channel, int6
 void Transform::convert_whole(const std::byte* stored, const RowWriter& write) const {
   constexpr int64_t run = 256;
   std::array<float, run> values;
-  const int64_t channels = scaler_.is_per_channel() ? shape_[0] : 1;
+  const int64_t channels = scaler_.channels();
   const int64_t length = element_count(output_shape_) / channels;
   for (int64_t channel = 0; channel < channels; ++channel) {
     for (int64_t at = 0; at < length; at += run) {
@@ -291,10 +328,10 @@ void Transform::copy_box(const std::byte* stored, const Box& box, const RowWrite
     for (int64_t y = box.top; y < box.top + box.height; ++y) {
       const bool meets_image = y >= 0 && y < shape_[1] && begin < end;
       if (!meets_image || end - begin < box.width) {
-        std::ranges::fill(row, scaler_.padding_value(channel));
+        std::ranges::fill(row, scaler_.padding_value(channel_of(channel)));
       }
       if (meets_image) {
-        scaler_.convert(channel, pixel(stored, channel, y, box.left + begin),
+        scaler_.convert(channel_of(channel), pixel(stored, channel, y, box.left + begin),
                         std::span(row).subspan(begin, end - begin));
       }
       write(row);
@@ -309,7 +346,7 @@ void Transform::scale_box(const std::byte* stored, const Box& box, const Scaler&
   const AxisFilter columns(box.width, 0, static_cast<double>(box.width), width_);
   for (int64_t channel = 0; channel < shape_[0]; ++channel) {
     const auto read_row = [&](int64_t y, int64_t x, std::span<float> row) {
-      scaler.convert(channel, pixel(stored, channel, box.top + y, box.left + x), row);
+      scaler.convert(channel_of(channel), pixel(stored, channel, box.top + y, box.left + x), row);
     };
     resample(read_row, rows, columns, write);
   }

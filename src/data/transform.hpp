@@ -44,7 +44,7 @@ Scaler normalizing_scaler(const Field& field, const DataRecipe& recipe);
 // DataInfo::byte_values for a grain's first field.
 std::optional<Tensor> byte_values(const Field& samples, const Scaler& scaler);
 
-// Turns one stored field of a sample into what the model gets: crop, flip, resize and scaling.
+// Turns one stored field of a sample into what the model gets: crop, flips, resize and scaling.
 class Transform {
  public:
   // Refuses a field that looks like an image, but cannot move with the samples' pixels.
@@ -68,6 +68,9 @@ class Transform {
                        std::vector<std::byte>& out) const;
 
  private:
+  void reorient(const Crop& crop, int64_t value_bytes, std::vector<std::byte>& out) const;
+  int64_t channel_of(int64_t plane) const { return plane / planes_per_channel_; }
+  void append_cropped(const std::byte* stored, const Crop& crop, std::vector<std::byte>& out) const;
   Box zoomed(const Box& box) const;
   bool moves_pixels(const Crop& crop) const;
   std::pair<int64_t, int64_t> columns_within(const Box& box) const;
@@ -84,6 +87,8 @@ class Transform {
   int64_t zoom_;
   int64_t height_ = 0;  // of a plane after the crop
   int64_t width_ = 0;
+  int64_t depth_ = 1;  // of a volume that follows the samples'
+  int64_t planes_per_channel_ = 1;
 };
 
 }  // namespace lockstep::data

@@ -112,13 +112,18 @@ Handle start_file(Image& image, const ArchiveFields& fields) {
   for (const auto& [name, text] : fields.texts) {
     hdf5::write_text(file, prepare_path(file, name), text);
   }
+  for (const auto& [name, target] : fields.links) {
+    const std::string path = prepare_path(file, name);
+    check(H5Lcreate_external(target.c_str(), ("/" + path).c_str(), file, path.c_str(), H5P_DEFAULT,
+                             H5P_DEFAULT));
+  }
   return file;
 }
 
 // The lock is taken per tensor, so that threads which read data wait only briefly.
 void build_image(Image& image, const ArchiveFields& fields, std::vector<TensorView> tensors) {
   std::ranges::sort(tensors, {}, &TensorView::name);
-  size_t expected_bytes = 1 << 16;
+  size_t expected_bytes = (1 << 16) + fields.links.size() * 1024;
   for (const TensorView& tensor : tensors) {
     expected_bytes += tensor.bytes.size() + 4096;
   }
@@ -193,6 +198,20 @@ Tensor read_tensor(hid_t dataset, DType type, int64_t file_bytes) {
   return tensor;
 }
 
+// Empty unless the link is an external one.
+std::string linked_file(hid_t file, const std::string& path) {
+  H5L_info_t link;
+  check(H5Lget_info(file, path.c_str(), &link, H5P_DEFAULT));
+  if (link.type != H5L_TYPE_EXTERNAL) {
+    return "";
+  }
+  std::vector<char> value(link.u.val_size);
+  check(H5Lget_val(file, path.c_str(), value.data(), value.size(), H5P_DEFAULT));
+  const char* target = nullptr;
+  check(H5Lunpack_elink_val(value.data(), value.size(), nullptr, &target, nullptr));
+  return target;
+}
+
 Archive parse_image(Image& image) {
   const Handle access = access_to(image);
   check(H5Pset_file_image(access, image.data(), image.size()));
@@ -207,8 +226,15 @@ Archive parse_image(Image& image) {
       archive.fields.numbers[name] = hdf5::number_attribute(file, name);
     }
   }
-  for (const std::string& path : hdf5::dataset_paths(file)) {
-    const Handle dataset(H5Dopen2(file, path.c_str(), H5P_DEFAULT));
+  for (const std::string& path : hdf5::link_paths(file)) {
+    if (std::string target = linked_file(file, path); !target.empty()) {
+      archive.fields.links[name_of_path(path)] = std::move(target);
+      continue;
+    }
+    const Handle dataset(H5Oopen(file, path.c_str(), H5P_DEFAULT));
+    if (H5Iget_type(dataset) != H5I_DATASET) {
+      continue;
+    }
     const Handle type(H5Dget_type(dataset));
     if (H5Tget_class(type) == H5T_STRING) {
       archive.fields.texts[name_of_path(path)] = hdf5::read_text(dataset);

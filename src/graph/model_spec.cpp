@@ -1,5 +1,6 @@
 #include "lockstep/graph/model_spec.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "lockstep/core/error.hpp"
@@ -38,6 +39,28 @@ int64_t ModelSpec::parameter_count() const {
     count += parameter.size();
   }
   return count;
+}
+
+std::vector<TensorSpec> ModelSpec::averaged_tensors() const {
+  if (average_floats == 0) {
+    return {};
+  }
+  std::vector<TensorSpec> tensors = parameters;
+  for (const RunningMoments& layer : moments) {
+    int64_t offset = layer.average_offset;
+    for (const int64_t source : {layer.mean_offset, layer.variance_offset}) {
+      tensors.push_back(*std::ranges::find(buffers, source, &TensorSpec::offset));
+      tensors.back().offset = std::exchange(offset, offset + layer.channels);
+    }
+  }
+  return tensors;
+}
+
+void restart_average(const ModelSpec& spec, ModelState& state) {
+  state.average.assign(spec.average_floats, 0);
+  for (const TensorSpec& tensor : spec.averaged_tensors()) {
+    std::ranges::copy(tensor_in(state, spec, tensor.name), state.average.begin() + tensor.offset);
+  }
 }
 
 std::span<float> tensor_in(ModelState& state, const ModelSpec& spec, const std::string& name) {

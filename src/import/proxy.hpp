@@ -53,6 +53,13 @@ Shape broadcast_shape(const Shape& a, const Shape& b);
 Axes axes_from(int first, int end);
 Shape with_extent(Shape shape, int axis, int64_t extent);
 Shape with_ones_at(Shape shape, const Axes& axes);
+inline Shape without_ones(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+inline Shape sample_of(const Shape& shape) {
+  return {shape.begin() + (shape.empty() ? 0 : 1), shape.end()};
+}
 
 // Converts the values to `dtype`. Integers are truncated and wrap around; infinities saturate.
 Proxy make_constant(DType dtype, const Shape& shape, std::vector<double> values);

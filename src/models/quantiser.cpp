@@ -129,6 +129,9 @@ PostUpdateHook code_replacement(const Recipe& recipe, int64_t first_usage) {
     for (size_t i = 0; i < vectors.size(); ++i) {
       const int64_t first = codes.offset + least_used[i] * codes.shape[1];
       std::ranges::copy(vectors[i], state.parameters.begin() + first);
+      if (!state.average.empty()) {
+        std::ranges::copy(vectors[i], state.average.begin() + first);
+      }
       for (size_t slot = 0; slot < state.slots.size(); ++slot) {
         std::fill_n(state.slots[slot].begin() + first, codes.shape[1], slots[slot].initial);
       }

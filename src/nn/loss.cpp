@@ -1,6 +1,7 @@
 // The loss, and the backward pass that starts from it.
 
 #include <algorithm>
+#include <utility>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/nn/net.hpp"
@@ -23,6 +24,14 @@ ValueId with_gradient_factor(Net& net, const std::string& parameter, ValueId gra
   return own.empty() ? gradient : net.multiply(gradient, net.apply(factor, {}));
 }
 
+// An output needs memory of its own, in row-major order.
+ValueId output_copy(Net& net, ValueId x) {
+  const bool before = std::exchange(net.graph.keeps_fp32, true);
+  const ValueId copy = net.map(Copy{}, x);
+  net.graph.keeps_fp32 = before;
+  return copy;
+}
+
 }  // namespace
 
 void Net::add_loss(ValueId terms) {
@@ -43,33 +52,32 @@ std::vector<ValueId> Net::cross_entropy(ValueId logits, ValueId labels, double s
   add_node(AddTotal{correct_total}, {out[1]});
   count_targets(out[2]);
   traits.classifies = true;
+  score_labels(logits, labels);
   return out;
 }
 
-// Adds the targets as the next input. For mse and binary cross-entropy a sample is one target.
-void Net::add_recipe_loss(ValueId output) {
-  layer = "loss";
-  const int64_t rows = shape(output)[0];
-  output = reshape(output, {rows, -1});
-  if (recipe.loss == Loss::cross_entropy) {
-    cross_entropy(output, graph.add_input({rows}, DType::i32), recipe.label_smoothing);
+void Net::score_labels(ValueId scores, ValueId labels) {
+  if (!gives_scores) {
     return;
   }
-  const ValueId given = graph.add_input(batched(rows, shapes.output), DType::f32);
-  const ValueId targets = reshape(given, shape(output));
-  graph.keeps_fp32 = true;
-  ValueId terms = no_value;
-  if (recipe.loss == Loss::mse) {
-    const ValueId error = subtract(output, targets);
-    terms = multiply(error, error);
-  } else {
-    // The output is a logit: -y ln s(x) - (1 - y) ln(1 - s(x)) = softplus(x) - x y.
-    const ValueId normaliser = map(Softplus{}, output);
-    terms = subtract(normaliser, multiply(output, targets));
+  scoring.has_labels = true;
+  scoring.columns = shape(scores)[1];
+  scoring.rows_per_sample = shape(scores)[0] / grain.rows;
+  scored = {output_copy(*this, scores), output_copy(*this, labels)};
+}
+
+void Net::score_values(ValueId scores, ValueId targets) {
+  if (!gives_scores) {
+    return;
   }
-  add_loss(mean(terms, 1, 2));
-  count_targets(constant(1, {rows}));
-  graph.keeps_fp32 = false;
+  const Shape given = shape(targets);
+  scoring.columns = target_columns({given.begin() + 1, given.end()});
+  scoring.rows_per_sample = element_count(given) / grain.rows / scoring.columns;
+  for (const ValueId x : {scores, targets}) {
+    const ValueId planes = reshape(x, {grain.rows, scoring.columns, -1});
+    const ValueId rows = reshape(transpose(planes, {0, 2, 1}), {-1, scoring.columns});
+    scored.push_back(output_copy(*this, rows));
+  }
 }
 
 void Net::add_gradient(const std::string& parameter, ValueId gradient) {

@@ -8,6 +8,7 @@
 #include "lockstep/core/text.hpp"
 #include "lockstep/graph/node_order.hpp"
 #include "lockstep/nn/net.hpp"
+#include "lockstep/optim/muon.hpp"
 
 namespace lockstep {
 namespace {
@@ -38,6 +39,9 @@ void apply_patterns(const Recipe& recipe, ModelSpec& spec) {
   for (const GroupFactor& group : recipe.lr_factors) {
     require_match(spec, "lr-factor", group.pattern);
   }
+  for (const std::string& pattern : recipe.optimizer.muon_parameters) {
+    require_match(spec, "muon-parameters", pattern);
+  }
   for (const std::string& pattern : recipe.optimizer.no_decay) {
     require_match(spec, "no-decay", pattern);
     for (TensorSpec& parameter : spec.parameters) {
@@ -47,6 +51,28 @@ void apply_patterns(const Recipe& recipe, ModelSpec& spec) {
   if (spec.parameters.empty()) {
     refuse("the model has no parameter to train{}",
            recipe.model.freeze.empty() ? "" : "; --freeze takes them all");
+  }
+}
+
+void check_weights_are_used(const Recipe& recipe) {
+  const std::pair<bool, const char*> options[] = {
+      {recipe.model.weights_classes(), "class-weights"},
+      {!recipe.model.positive_weights.empty(), "pos-weight"},
+      {!recipe.data.reading.sample_weights.empty(), "sample-weights"}};
+  for (const auto& [is_given, name] : options) {
+    if (is_given) {
+      refuse("--{} is for the losses of --loss, but {} computes its own; {}", name,
+             recipe.model.name,
+             recipe.model.is_file() ? "weight the loss in the module" : "leave the option out");
+    }
+  }
+}
+
+void place_average(ModelSpec& spec) {
+  spec.average_floats = spec.parameter_floats;
+  for (RunningMoments& moments : spec.moments) {
+    moments.average_offset = spec.average_floats;
+    spec.average_floats += 2 * moments.channels;
   }
 }
 
@@ -69,6 +95,36 @@ Model::Model(const Architecture& architecture, Recipe recipe, SampleShapes shape
     moments.first_total += net.reported_totals_ - common_totals;
   }
   apply_patterns(recipe_, spec_);
+  if (!net.has_recipe_loss_) {
+    check_weights_are_used(recipe_);
+  }
+  if (recipe_.optimizer.averages_weights()) {
+    place_average(spec_);
+  }
+  if (recipe_.optimizer.kind == OptimizerKind::muon) {
+    choose_muon_matrices();
+  }
+}
+
+void Model::choose_muon_matrices() {
+  const std::vector<std::string>& patterns = recipe_.optimizer.muon_parameters;
+  std::set<int64_t> hidden;
+  if (patterns.empty()) {
+    const Mode forward =
+        traits_.batch_outputs.empty() ? Mode::evaluate : Mode::embed_for_evaluation;
+    hidden = hidden_layer_parameters(graph({architecture_->small_grain}, forward));
+  }
+  for (TensorSpec& tensor : spec_.parameters) {
+    const auto matches = [&](const std::string& glob) { return glob_matches(glob, tensor.name); };
+    tensor.is_muon_matrix = hidden.contains(tensor.offset) ||
+                            (is_matrix(tensor.shape) && std::ranges::any_of(patterns, matches));
+  }
+  if (std::ranges::none_of(spec_.parameters, &TensorSpec::is_muon_matrix)) {
+    refuse(
+        "--optimizer muon finds no trained matrix {}; name some with --muon-parameters, or use "
+        "adamw",
+        patterns.empty() ? "between the first layer and the last" : "of these names");
+  }
 }
 
 Graph Model::graph(const GrainShape& grain, Mode mode) const {
@@ -77,6 +133,8 @@ Graph Model::graph(const GrainShape& grain, Mode mode) const {
   std::vector<ValueId> outputs = net.stats;
   if (mode == Mode::predict) {
     outputs = {output};
+  } else if (mode == Mode::score) {
+    outputs = net.scored;
   } else if (mode != Mode::evaluate) {
     outputs.insert(outputs.end(), net.extra_outputs.begin(), net.extra_outputs.end());
   }
@@ -95,6 +153,16 @@ Shape Model::prediction_shape() const {
   const Graph prediction = graph({architecture_->small_grain}, Mode::predict);
   const Shape shape = prediction.shape(prediction.outputs[0]);
   return {shape.begin() + 1, shape.end()};
+}
+
+Scoring Model::scoring() const {
+  Net net(*this, {architecture_->small_grain}, Mode::score);
+  net.add_forward(*architecture_);
+  return net.scoring;
+}
+
+double Model::loss_divisor(std::span<const double> totals) const {
+  return totals[traits_.divisor_total] > 0 ? totals[traits_.divisor_total] : 1;
 }
 
 std::vector<Metric> Model::metrics(std::span<const double> totals) const {

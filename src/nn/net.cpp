@@ -25,7 +25,8 @@ Net::Net(std::unique_ptr<Graph> target, const Model& of, GrainShape grain_shape,
     : Builder(*target, "input"),
       model(of),
       grain(std::move(grain_shape)),
-      mode(for_mode),
+      mode(for_mode == Mode::score ? Mode::evaluate : for_mode),
+      gives_scores(for_mode == Mode::score),
       graph_(std::move(target)) {
   graph.autocast_dtype = mode == Mode::calibrate ? DType::f32 : dtype_of(model.recipe().precision);
 }

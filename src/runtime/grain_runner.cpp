@@ -81,7 +81,14 @@ Program& GrainRunner::program(const GrainShape& shape) {
 }
 
 Grain GrainRunner::read(const GrainSpan& span) const {
-  return sends_bytes() ? data_.read_bytes(span) : data_.read(span);
+  Grain grain = sends_bytes() ? data_.read_bytes(span) : data_.read(span);
+  for (const Field& output : model_.traits().batch_outputs) {
+    if (mode_ == Mode::train && is_float(output.dtype)) {
+      grain.inputs.push_back(Tensor::zeros(DType::f32, batched(span.samples, output.shape)));
+      std::ranges::fill(grain.inputs.back().as<float>(), 1.0F);
+    }
+  }
+  return grain;
 }
 
 void GrainRunner::read_ahead(Loader::Spans spans) {
@@ -91,13 +98,16 @@ void GrainRunner::read_ahead(Loader::Spans spans) {
                   context_.loader_threads, depth + context_.loader_threads);
 }
 
-void GrainRunner::run(int64_t grains, GrainOutputs* outputs) {
+void GrainRunner::run(int64_t grains, GrainOutputs* outputs, const Amend& amend) {
   for (; grains > 0; grains -= grains_in_flight_) {
     const Stopwatch waiting;
     std::vector<Grain> micro_batch(std::min(grains, grains_in_flight_));
     for (Grain& grain : micro_batch) {
       context_.world.heartbeat();
       grain = loader_->next();
+      if (amend) {
+        amend(grain);
+      }
     }
     data_wait_ += waiting.seconds();
 

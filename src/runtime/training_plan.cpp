@@ -1,5 +1,7 @@
 #include "lockstep/runtime/training_plan.hpp"
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "lockstep/core/error.hpp"
@@ -27,7 +29,11 @@ DataRequest request_for(const Recipe& recipe, const Assets& assets, DataUse use)
           .binary_targets = recipe.model.loss == Loss::binary_cross_entropy,
           .integer_targets = needs.integer_targets,
           .cross_entropy = recipe.model.loss == Loss::cross_entropy,
-          .input_dtype = needs.input_dtype};
+          .input_dtype = needs.input_dtype,
+          .gives_weights = !recipe.data.reading.sample_weights.empty(),
+          .counts_classes = recipe.model.balances_classes,
+          .batch = recipe.batch,
+          .loss_takes_partners = recipe.model.loss != Loss::output};
 }
 
 // Only the model knows how many classes it scores at each position.
@@ -53,6 +59,24 @@ void check_position_labels(const Model& model, const Schema& schema, const std::
   }
 }
 
+// As scikit-learn's: samples / (classes x count). A class without samples gets 1.
+void balance_classes(ModelRecipe& model, std::vector<int64_t> counts, const std::string& path) {
+  if (counts.empty()) {
+    refuse(
+        "--class-weights balanced counts one label for each sample of a file, which {} does not "
+        "have; give the weights as numbers",
+        path);
+  }
+  const auto samples =
+      static_cast<double>(std::accumulate(counts.begin(), counts.end(), int64_t{0}));
+  const auto present = static_cast<double>(std::ssize(counts) - std::ranges::count(counts, 0));
+  counts.resize(model.classes);
+  for (const int64_t count : counts) {
+    model.class_weights.push_back(count > 0 ? samples / (present * static_cast<double>(count)) : 1);
+  }
+  model.balances_classes = false;
+}
+
 }  // namespace
 
 TrainingPlan make_plan(Recipe recipe, std::unique_ptr<Dataset> data, Assets assets) {
@@ -73,6 +97,9 @@ TrainingPlan make_plan(Recipe recipe, std::unique_ptr<Dataset> data, Assets asse
     }
     recipe.model.classes = needs.classes > 0 ? needs.classes : info.classes;
     shapes.output = {recipe.model.classes};
+  }
+  if (recipe.model.balances_classes && recipe.model.loss == Loss::cross_entropy) {
+    balance_classes(recipe.model, info.class_counts, recipe.data.path);
   }
   assets.insert(info.assets.begin(), info.assets.end());
   Model model = make_model(recipe, shapes, std::move(assets));
@@ -103,6 +130,11 @@ std::unique_ptr<Dataset> open_matching_data(const Recipe& recipe, const Model& m
   request.schema = schema;
   request.cache_folder = cache_folder;
   request.input_shape = shapes.input;
+  const bool is_weighted = !model.recipe().data.reading.sample_weights.empty();
+  if (request.gives_weights && !is_weighted) {
+    refuse("this run was trained without --sample-weights, so its loss takes none; leave it out");
+  }
+  request.gives_weights = is_weighted;
   std::unique_ptr<Dataset> data = open_dataset(request);
   // Named fields were each compared with the model's when they were opened.
   const bool has_values = request.targets == TargetKind::values && use != DataUse::prediction &&

@@ -81,7 +81,8 @@ void choose_back_end(World& world, DeviceChoice choice, Hardware& hardware) {
 int64_t checkpoint_bytes(const TrainingPlan& plan) {
   const ModelSpec& spec = plan.model.spec();
   const int64_t copies = 1 + std::ssize(optimizer_slots(plan.recipe.optimizer));
-  return (spec.parameter_floats * copies + spec.buffer_floats) * byte_size(DType::f32);
+  return (spec.parameter_floats * copies + spec.buffer_floats + spec.average_floats) *
+         byte_size(DType::f32);
 }
 
 int64_t state_bytes(const TrainingPlan& plan) {

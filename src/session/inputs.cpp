@@ -116,6 +116,41 @@ std::string Session::changed_data_files(const RunRecord& stored, const std::stri
   return is_converted_copy(world_, before, *plan_) ? "" : change;
 }
 
+void Session::record_validation_rules() {
+  RunRecord& record = run_.record;
+  const LoopOptions& loop = options_.loop;
+  const ValidationRules before = record.validation;
+  ValidationRules& rules = record.validation =
+      updated_rules(before, loop.validation, metric_names(model()));
+  // Patience counts validations, so a restart that names no interval keeps the run's.
+  if (loop.validate_every > 0 || (before.patience == 0 && rules.patience == 0)) {
+    rules.every = loop.validate_every;
+    rules.is_by_epoch = loop.validate_every == 0;
+  }
+  rules.every = rules.is_by_epoch ? plan_->batches.steps_per_epoch() : rules.every;
+  if (record.best_step >= 0 &&
+      (rules.best_by != before.best_by || rules.best_is_highest != before.best_is_highest)) {
+    if (record.step >= record.total_steps) {
+      refuse(
+          "the run in --out has finished, and kept its best by {}; for another --best-by, raise "
+          "--epochs or --steps, or use a new --out",
+          before.best_by);
+    }
+    warnings_.emplace_back("--best-by has changed, so the search for the best starts again");
+    record.best_step = -1;
+  }
+  if (validation_) {
+    return;
+  }
+  if (loop.validation.patience > 0 || !loop.validation.best_by.empty()) {
+    refuse("--best-by and --patience need validations; give --val-data");
+  }
+  if (!rules.metrics.empty()) {
+    check_measures({rules.metrics}, model().scoring(), {.schema = plan_->data->info().schema});
+    warnings_.emplace_back("without --val-data, only `lockstep eval` measures the --metrics");
+  }
+}
+
 void Session::record_validation(const std::string& fingerprint) {
   RunRecord& record = run_.record;
   const std::string path = options_.validation_data.value_or("");

@@ -60,6 +60,11 @@ bool has_equal_inputs(World& world, const Dataset& a, const Dataset& b) {
 }  // namespace
 
 bool is_converted_copy(World& world, const RunRecord& stored, const TrainingPlan& plan) {
+  // The comparison would see only the centres of photos that are cropped anywhere.
+  if (plan.recipe.data.augmentation.crop == Augmentation::Crop::resized &&
+      !plan.data->file_name(0).empty()) {
+    return false;
+  }
   try {
     std::unique_ptr<Dataset> old_data;
     DataFiles old_files;

@@ -178,6 +178,7 @@ GrainReport check_first_grain(Session& session, const SelftestOptions& selection
   fill_zero_tensors(check.spec, state);
   hardware.device->replace(state);
   state.slots.clear();
+  state.average.clear();
   const std::unique_ptr<Device> cpu = make_cpu_device(session.context().world, check.peer_threads);
   cpu->load(check.spec, state);
   // The gradient is the grain's mean, or in fp16 its sum, which keeps clear of underflow.

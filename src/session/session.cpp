@@ -16,7 +16,10 @@ Session::Session(World& world, const Checkpoint& checkpoint, const HardwareOptio
   grains_in_flight_ = ceil_div(hardware.layout.micro_batch, record.recipe.grain);
 
   ModelState state;
-  world_.on_root([&] { state = restored_state(model(), {}, checkpoint); });
+  world_.on_root([&] {
+    state = restored_state(model(), {}, checkpoint);
+    state.average = {};
+  });
   broadcast_state(world_, model().spec(), 0, state);
   hardware_ = open_hardware(world_, hardware, record.recipe.precision);
   world_.together([&] { hardware_.device->load(model().spec(), state); });
@@ -62,8 +65,10 @@ std::unique_ptr<Dataset> Session::open_data(const DataRecipe& source, DataUse us
   return open_matching_data(recipe, model(), record().schema, use);
 }
 
-Evaluation Session::evaluate(const Dataset& data) {
-  Evaluation evaluation = Evaluator(context(), model(), data, record().recipe.grain).run().value();
+Evaluation Session::evaluate(const Dataset& data, const Measures& measures) {
+  std::optional<Evaluator> evaluator;
+  world_.together([&] { evaluator.emplace(context(), model(), data, measures); });
+  Evaluation evaluation = evaluator->run().value();
   evaluation.step = record().step;
   return evaluation;
 }

@@ -118,6 +118,7 @@ void calibrate(const RankContext& context, const TrainingPlan& plan,
                           tensor_in(state, plan.model.spec(), names[i]).begin());
       }
     }
+    restart_average(plan.model.spec(), state);
     if (!is_finite(state)) {
       refuse(
           "the first grain gives this model first weights that are NaN or infinite; check the "
@@ -297,6 +298,7 @@ void Session::make_record(const std::optional<RunRecord>& stored,
   }
   record.data_files = run_.data_files.digest();
   record_validation(validation_fingerprint);
+  world_.together([&] { record_validation_rules(); });
   record.relative_paths = paths_relative_to(options_.folder, record);
   record_keep(record, options_.loop.keep, steps_found, run_.history);  // only rank 0 prunes
   if (stored && stored->keep < 0 && options_.loop.keep < 0 && record.keep == 0 &&

@@ -35,14 +35,16 @@ bool is_ready(const std::future<Result>& future) {
 
 }  // namespace
 
-Saver::Saver(const RankContext& context, const ModelSpec& spec, RunState& run)
+Saver::Saver(const RankContext& context, const Model& model, RunState& run)
     : world_(context.world),
       device_(context.device),
-      spec_(spec),
+      spec_(model.spec()),
       run_(run),
+      frozen_(model, run.folder.path()),
       verified_step_(run.record.step) {
   if (world_.is_root()) {
-    const size_t floats = run.state.parameters.size() * (1 + run.state.slots.size());
+    const size_t floats =
+        run.state.parameters.size() * (1 + run.state.slots.size()) + run.state.average.size();
     write_seconds_ = static_cast<double>(floats * sizeof(float)) / assumed_bytes_per_second;
   }
 }
@@ -55,6 +57,7 @@ void Saver::start_save() {
   if (world_.is_root()) {
     append_new_rows(history_.steps, run_.history.steps);
     append_new_rows(history_.validations, run_.history.validations);
+    history_.metrics = run_.history.metrics;
     to_write_ = run_.record;
   }
   if (world_.size() == 1) {
@@ -108,8 +111,10 @@ Saver::Written Saver::write(const RunRecord& record) {
   }
   const std::vector<TensorView> state =
       name_tensors(spec_, run_.state, optimizer_slots(record.recipe.optimizer), record.step);
+  const WriteProgress progress = [this] { ++progress_; };
+  const Links links = frozen_.store(state, record.assets, progress);
   const std::string hash = write_checkpoint(run_.folder.checkpoint_path(record.step), record,
-                                            history_, state, [this] { ++progress_; });
+                                            history_, state, progress, links);
   run_.lock->check();
   run_.folder.mark_best(record);
   run_.folder.prune(record);

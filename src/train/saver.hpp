@@ -4,6 +4,7 @@
 #include <future>
 #include <optional>
 
+#include "lockstep/checkpoint/frozen_file.hpp"
 #include "lockstep/train/trainer.hpp"
 
 namespace lockstep {
@@ -12,7 +13,7 @@ namespace lockstep {
 // in the background, the ranks compare the hashes between two steps, and then rank 0 writes.
 class Saver {
  public:
-  Saver(const RankContext& context, const ModelSpec& spec, RunState& run);
+  Saver(const RankContext& context, const Model& model, RunState& run);
 
   // These four are collective. Each throws on every rank if the ranks' weights differ, and all but
   // advance() also if a write has failed or the folder is no longer this run's.
@@ -48,6 +49,7 @@ class Saver {
   Device& device_;
   const ModelSpec& spec_;
   RunState& run_;
+  FrozenFile frozen_;
   History history_;  // the writing thread's own copy
   std::optional<RunRecord> to_write_;
   int64_t copied_step_ = -1;

@@ -24,7 +24,9 @@ namespace {
 // weight for good. `norm` bounds every element of the gradient that the optimizer gets.
 void check_square_fits(const OptimizerRecipe& optimizer, double norm, int64_t step) {
   constexpr double max_norm = 1.8e19;  // just below the root of the largest float
-  if (optimizer.kind != OptimizerKind::sgd && norm > max_norm) {
+  const bool squares =
+      optimizer.kind != OptimizerKind::sgd && optimizer.kind != OptimizerKind::lars;
+  if (squares && norm > max_norm) {
     throw SharedError(
         ExitCode::diverged,
         fmt::format("training diverged in step {}: the gradient's norm is {:.3g}, and the "
@@ -44,6 +46,7 @@ Stepper::Stepper(const RankContext& context, const TrainingPlan& plan, Observer&
       runner_(context, plan.model, Mode::train, *plan.data, plan.batches),
       counter_(context, plan.model, Mode::count_for_training, *plan.data, plan.batches),
       writer_(context.device, plan),
+      updater_(context.device, plan),
       quantum_rule_(plan.recipe.quantum_bits, plan.batches.grains_in(0)),
       loss_scale_(loss_scale) {
   if (plan.recipe.precision == Precision::fp16 && loss_scale.scale == 0) {
@@ -52,7 +55,9 @@ Stepper::Stepper(const RankContext& context, const TrainingPlan& plan, Observer&
   for (const TensorSpec& parameter : plan.model.spec().parameters) {
     const auto stored = std::ranges::find(parameters, parameter.name, &ParameterState::name);
     parameters_.push_back(stored != parameters.end() ? *stored : ParameterState{parameter.name});
-    lr_factors_.push_back(factors_of(parameter.name, plan.recipe.lr_factors));
+  }
+  if (!plan.model.traits().batch_outputs.empty()) {
+    batch_loss_.emplace(context, plan.model, *plan.data, plan.batches, true);
   }
 }
 
@@ -67,6 +72,9 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
   // 1. Sum the batch's gradients, and again in the rare case that one does not fit its quantum.
   Pass pass = plan_pass(step, stats);
   counter_.count(step, pass.constants);
+  if (batch_loss_) {
+    differentiate_batch_loss(pass.constants, report.seconds);
+  }
   choose_quanta(pass, report.seconds);
   sum_gradients(pass, report.seconds);
   if (refit_quanta(pass)) {
@@ -105,6 +113,27 @@ Stepper::Pass Stepper::plan_pass(int64_t step, StatsScope stats) const {
           .gradient_scale = scale};
 }
 
+void Stepper::differentiate_batch_loss(StepConstants constants, TimeSplit& seconds) {
+  constants.sums_gradients = false;
+  constants.defers_outputs = false;
+  constants.stats = StatsScope::off;
+  context_.device.begin(constants);
+  batch_loss_->gather(constants.step);
+  batch_loss_->differentiate();
+  context_.device.finish();
+  seconds.data_wait += batch_loss_->take_data_wait();
+}
+
+// A loss of the whole batch goes first, because a rank's last grains release its sums.
+void Stepper::run_grains(int64_t grains, GrainOutputs* outputs) {
+  if (!batch_loss_) {
+    runner_.run(grains, outputs);
+    return;
+  }
+  batch_loss_->add_to_sums();
+  runner_.run(grains, outputs, [&](Grain& grain) { batch_loss_->give_gradients(grain); });
+}
+
 void Stepper::sum_gradients(Pass& pass, TimeSplit& seconds) {
   const int64_t step = pass.constants.step;
   // The loader reads on across steps. It restarts only for a job's first step or a repeated one.
@@ -116,8 +145,8 @@ void Stepper::sum_gradients(Pass& pass, TimeSplit& seconds) {
   const bool wants_outputs = pass.constants.stats != StatsScope::off || hook_is_due(step);
   pass.outputs.clear();
   context_.device.begin(pass.constants);
-  runner_.run(own_grains(context_.world, plan_.batches, step).count,
-              wants_outputs ? &pass.outputs : nullptr);
+  run_grains(own_grains(context_.world, plan_.batches, step).count,
+             wants_outputs ? &pass.outputs : nullptr);
   pass.sums = context_.device.finish();
 
   seconds.data_wait += runner_.take_data_wait();
@@ -128,9 +157,8 @@ void Stepper::report_loss(const Pass& pass, StepReport& report) const {
   // Padding has no target, so the mean is over the targets that the grains counted.
   const std::vector<double>& totals = pass.sums.totals;
   report.targets = std::llround(totals[targets_total]);
-  report.loss = totals[not_finite_total] > 0
-                    ? NAN
-                    : totals[loss_total] / std::max(totals[targets_total], 1.0);
+  report.loss =
+      totals[not_finite_total] > 0 ? NAN : totals[loss_total] / plan_.model.loss_divisor(totals);
   report.metrics = plan_.model.metrics(totals);
   if (pass.constants.stats != StatsScope::off) {
     report.activations = pool_activations(context_.world, plan_.model, pass.outputs);
@@ -140,9 +168,9 @@ void Stepper::report_loss(const Pass& pass, StepReport& report) const {
 void Stepper::update(const Pass& pass, StepReport& report) {
   const OptimizerRecipe& optimizer = plan_.recipe.optimizer;
   const int64_t step = pass.constants.step;
-  // Only now is the number of real targets known. One factor turns the sum into their mean gradient
-  // and removes the loss scale.
-  const double targets = std::max(pass.sums.totals[targets_total], 1.0);
+  // Only now is the real targets' number or weight known. One factor turns the sum into their mean
+  // gradient and removes the loss scale.
+  const double targets = plan_.model.loss_divisor(pass.sums.totals);
   report.gradient_unit = pass.target_slots / targets / pass.gradient_scale;
   report.gradient_norm = pass.sums.gradient_norm * report.gradient_unit;
   // As in torch.nn.utils.clip_grad_norm_.
@@ -151,9 +179,9 @@ void Stepper::update(const Pass& pass, StepReport& report) {
                               : 1;
   check_square_fits(optimizer, report.gradient_norm * clipping, report.step);
   writer_.write(step);
-  context_.device.update({update_rules(step, report.lr),
-                          static_cast<float>(report.gradient_unit * clipping),
-                          static_cast<float>(optimizer.weight_decay)});
+  updater_.update(
+      {step, report.lr, report.gradient_unit * clipping, step == loss_scale_.skipped_steps},
+      parameters_);
   for (ParameterState& parameter : parameters_) {
     ++parameter.updates;
   }
@@ -164,26 +192,6 @@ void Stepper::update(const Pass& pass, StepReport& report) {
   if (hook_is_due(step)) {
     run_post_update_hook(pass);
   }
-}
-
-// One rule for each range of consecutive parameters that have the same --lr-factor and the same
-// number of updates behind them.
-std::vector<ParamGroup> Stepper::update_rules(int64_t step, double lr) const {
-  std::vector<ParamGroup> runs;
-  double last_factor = 0;
-  for (size_t i = 0; i < lr_factors_.size(); ++i) {
-    const double factor = factor_at(lr_factors_[i], step);
-    const int64_t updates = parameters_[i].updates;
-    if (i == 0 || factor != last_factor || updates != parameters_[i - 1].updates) {
-      const int64_t first = plan_.model.spec().parameters[i].offset;
-      if (!runs.empty()) {
-        runs.back().end = first;
-      }
-      runs.push_back({update_rule(plan_.recipe.optimizer, lr * factor, updates), first});
-      last_factor = factor;
-    }
-  }
-  return runs;
 }
 
 bool Stepper::hook_is_due(int64_t step) const {

@@ -87,7 +87,7 @@ std::vector<float> Stepper::probe(StepConstants constants, TimeSplit& seconds) {
 
   constants.stats = StatsScope::off;
   context_.device.begin(constants);
-  runner_.run(span ? 1 : 0);
+  run_grains(span ? 1 : 0, nullptr);
   const StepSums sums = context_.device.finish();
   seconds.data_wait += runner_.take_data_wait();
   seconds.communication += sums.communication_seconds;

@@ -33,6 +33,7 @@ struct Trainer::Agreement {
 Trainer::Trainer(const RankContext& context, const TrainingPlan& plan, const Dataset* validation,
                  const LoopOptions& options, RunState& run, Observer& observer)
     : world_(context.world),
+      device_(context.device),
       plan_(plan),
       options_(options),
       run_(run),
@@ -41,9 +42,9 @@ Trainer::Trainer(const RankContext& context, const TrainingPlan& plan, const Dat
       first_step_(run.record.step),
       stepper_(context, plan, observer, run.record.loss_scale, run.record.parameters),
       plan_ledger_(context, run.record, observer),
-      saver_(std::make_unique<Saver>(context, plan.model.spec(), run)) {
+      saver_(std::make_unique<Saver>(context, plan.model, run)) {
   if (validation != nullptr) {
-    validator_.emplace(context, plan.model, *validation, plan.recipe.grain);
+    validator_.emplace(context, plan.model, *validation, Measures{record_.validation.metrics});
   }
   if (world_.is_root() && options.monitor.every > 0) {
     monitor_.emplace(options.monitor, context.device, plan, record_.alerts);
@@ -61,7 +62,7 @@ Outcome Trainer::train(const Deadline& deadline) {
     const bool validated = !validates || validate(deadline);
     const Agreement agreed = agree(deadline);
     // A run that was already finished keeps its record, whatever this machine would choose.
-    if (agreed.has_new_plans && first_step_ < record_.total_steps) {
+    if (agreed.has_new_plans && (first_step_ < record_.step || !record_.is_finished())) {
       plan_ledger_.share();
     }
     if (agreed.save_failed) {
@@ -145,32 +146,60 @@ StepReport Trainer::run_step_or_save(StatsScope stats) {
 }
 
 bool Trainer::validation_is_due() const {
-  const int64_t every =
-      options_.validate_every > 0 ? options_.validate_every : plan_.batches.steps_per_epoch();
   const int64_t step = record_.step;
   return validator_ && step > 0 && record_.validated_step != step &&
-         (is_multiple(step, every) || step == record_.total_steps);
+         (is_multiple(step, record_.validation.every) || step == record_.total_steps);
 }
 
 // Returns false if a stop interrupted the validation. The next job then repeats it.
 bool Trainer::validate(const Deadline& deadline) {
+  const auto swap_average = [&] {
+    if (plan_.recipe.optimizer.averages_weights()) {
+      device_.swap_average();
+    }
+  };
+  swap_average();
   std::optional<Evaluation> result =
       validator_->run([&] { return stop_signal() != 0 || is_out_of_time(deadline); });
+  swap_average();
   if (!result) {
     return false;
   }
   result->step = record_.step;
-  record_.validated_step = record_.step;
-  if (std::isfinite(result->loss) && (record_.best_step < 0 || result->loss < record_.best_loss)) {
-    record_.best_step = record_.step;
-    record_.best_loss = result->loss;
-  }
-  run_.history.validations.push_back({static_cast<double>(record_.step), result->loss,
-                                      result->accuracy.value_or(NAN),
-                                      static_cast<double>(result->samples)});
+  record_validation(*result);
   run_.saved_step = -1;
   observer_.validated(*result);
   return true;
+}
+
+void Trainer::record_validation(const Evaluation& result) {
+  const ValidationRules& rules = record_.validation;
+  const auto step = static_cast<double>(result.step);
+  record_.validated_step = result.step;
+  run_.history.validations.push_back(
+      {step, result.loss, result.accuracy.value_or(NAN), static_cast<double>(result.samples)});
+  for (const Metric& metric : result.metrics) {
+    if (metric.values.size() == 1) {
+      run_.history.metrics[metric.name].push_back({step, metric.values[0]});
+    }
+  }
+  const double value = result.scalar(rules.best_by);
+  if (!std::isfinite(value) || !std::isfinite(result.loss)) {
+    return;
+  }
+  if (record_.best_step < 0) {
+    record_.improved_step = -1;
+  }
+  if (record_.best_step < 0 || rules.beats(value, record_.best_value)) {
+    record_.best_step = result.step;
+    record_.best_loss = result.loss;
+    record_.best_value = value;
+  }
+  if (is_multiple(result.step, rules.every) &&
+      (record_.improved_step < 0 || rules.beats(value, record_.improved_value))) {
+    record_.improved_step = result.step;
+    record_.improved_value = value;
+  }
 }
 
 // Never before a job's first step, or a limit that is too short would requeue the job for ever.
@@ -205,7 +234,7 @@ Trainer::Agreement Trainer::agree(const Deadline& deadline) {
 }
 
 std::optional<Outcome> Trainer::reason_to_stop(const Agreement& agreed, bool validated) const {
-  if (validated && record_.step >= record_.total_steps) {
+  if (validated && record_.is_finished()) {
     return Outcome{};
   }
   if (validated && options_.stop_at_step >= 0 && record_.step >= options_.stop_at_step) {

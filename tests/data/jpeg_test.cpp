@@ -11,6 +11,7 @@
 #include "data/image/image.hpp"
 #include "data/image/jpeg_crop.hpp"
 #include "data/samples.hpp"
+#include "lockstep/data/raw_pixels.hpp"
 
 using namespace lockstep;
 using namespace lockstep::data;
@@ -258,6 +259,7 @@ BOOST_AUTO_TEST_CASE(a_folder_is_augmented_as_its_whole_images_are) {
                      {{"augment", augment}, {"crop-size", "20"}, {"shuffle", "false"}});
       DataRequest request = request_for(options);
       request.reads_targets = false;
+      request.assets[centre_crops_asset] = "1";  // a new run would cut from the whole photos
       return open_dataset(request);
     };
     const auto folder =

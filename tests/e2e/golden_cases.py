@@ -33,6 +33,7 @@ def short_form(recipe):
     model = recipe["model"]
     short = {"data": "synthetic", "synthetic_samples": 16}
     short |= dict.fromkeys(["epochs", "val_data", "val_every", "init_from", "held_out"])
+    short |= dict.fromkeys(["best_by", "image_size"])
     short |= capped(recipe, layers=1, context=24, vocabulary=1009, crop_size=40, vq_codes=40)
     if model == "transformer":
         short |= {"batch": 96, "grain": 48}
@@ -94,7 +95,16 @@ def data_paths(folder):
     x = np.ldexp(scrambled(160, 201).reshape(8, 1, 4, 5) - 100.0, -133)
     tiny = write_hdf5(folder / "tiny.h5", x=x.astype(np.float32), y=np.arange(8) % 2)
     subnormal = {"model": "mlp", "hidden": 8, "data": tiny, "std": 1e-38}
-    return {"data/photos": photos, "data/table": table, "data/subnormal": subnormal}
+    methods = {"augment": "vflip,rot90,randaugment:12:4,jitter:0.4:0.1,erase,mixup:1,cutmix"}
+    methods |= {"optimizer": "lamb", "ema_decay": 0.5, "class_weights": "balanced"}
+    muon = {"hidden": "8,6", "optimizer": "muon", "sample_weights": "b", "metrics": "auc,f1"}
+    return {
+        "data/photos": photos,
+        "data/augmented": photos | methods,
+        "data/table": table,
+        "data/weighted": table | muon | {"val_data": table["data"]},
+        "data/subnormal": subnormal,
+    }
 
 
 def golden_cases(folder):

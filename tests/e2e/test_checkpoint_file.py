@@ -41,7 +41,7 @@ def test_h5py_reads_the_weights_the_recipe_and_the_history(lockstep, run):
     shapes = lockstep.json("inspect", run)["tensors"]
     with h5py.File(checkpoints(run)[-1]) as file:
         assert file.attrs["step"] == 20
-        assert file.attrs["format_version"] == 3
+        assert file.attrs["format_version"] == 4
         assert {name: list(tensor.shape) for name, tensor in file["model"].items()} == shapes
         assert file["optimizer/fc1.weight.exp_avg"].dtype == np.float32
         assert (run / "recipe.ini").read_text().endswith(file["recipe"][()].decode())

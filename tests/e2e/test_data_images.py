@@ -105,7 +105,7 @@ def test_jpegs_train_alike_packed_and_without_the_simd_of_libjpeg(lockstep, fold
         "model": "mlp",
         "batch": 6,
         "steps": 4,
-        "augment": "resized-crop,flip",
+        "augment": "crop,flip",
         "crop_size": 16,
     }
     plain_c = {"JSIMD_FORCENONE": "1"}
@@ -115,6 +115,13 @@ def test_jpegs_train_alike_packed_and_without_the_simd_of_libjpeg(lockstep, fold
         lockstep.train(folder.parent / "c", data=folder, image_size=size, env=plain_c, **recipe),
     ]
     assert len(set(hashes)) == 1
+
+    # A resized crop cuts from the whole photo, which the packed copy does not have.
+    recipe |= {"augment": "resized-crop,flip", "data": folder, "image_size": size}
+    whole = lockstep.train(folder.parent / "d", **recipe)
+    assert whole == lockstep.train(folder.parent / "e", env=plain_c, **recipe)
+    moved = recipe | {"data": packed, "steps": 5}
+    assert "--accept-changes" in lockstep.refusal("train", out=folder.parent / "d", **moved)
 
 
 def test_a_large_jpeg_is_decoded_at_a_reduced_size_to_the_same_picture(read, folder):

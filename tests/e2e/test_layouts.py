@@ -76,20 +76,45 @@ def test_accumulation_changes_nothing_with_a_grain_of_one(lockstep, tmp_path):
     assert results[1:] == results[:1] * 3
 
 
-def draw_recipe(draw):
-    optimizer = draw.choice(["sgd", "adam", "adamw", "rmsprop", "rmsprop-tf"])
-    schedule = draw.choice(["exponential", "piecewise", "cosine", "inverse-sqrt"])
+OPTIMIZERS = ["sgd", "adam", "adamw", "rmsprop", "rmsprop-tf", "lars", "lamb", "muon"]
+SCHEDULES = ["exponential", "piecewise", "cosine", "inverse-sqrt", "linear", "wsd"]
+LOSSES = [
+    ({"loss": "mse"}, "mae,r2"),
+    ({"label_smoothing": 0.1}, "top5,f1,auc,iou"),
+    ({"classes": 3}, None),
+    ({"classes": 3, "class_weights": "1,0.2,3", "label_smoothing": 0.1}, "auc"),
+    ({"classes": 4, "class_weights": "0,1,2,3"}, None),
+]
+AUGMENTATIONS = [
+    None,
+    "pad-crop:2,flip",
+    "resized-crop:0.5",
+    "mixup:1",
+    "vflip,cutmix,erase",
+    "rot90,jitter:0.4:0.1",
+    "randaugment,mixup,cutmix",
+]
+
+
+def draw_recipe(draw, seed):
+    """The lists above take turns, so that the seeds cover them all."""
+    optimizer, schedule = OPTIMIZERS[seed % len(OPTIMIZERS)], SCHEDULES[seed % len(SCHEDULES)]
+    loss, metrics = LOSSES[seed % len(LOSSES)]
+    augment = AUGMENTATIONS[seed % len(AUGMENTATIONS)]
     batch = draw.randint(2, 24)
     return {
         "model": draw.choice(["mlp", "cnn"]),
         "hidden": draw.choice(["7", "33,5"]),
         "dropout": draw.choice([0, 0.4]),
-        **draw.choice([{"loss": "mse"}, {"label_smoothing": 0.1}, {"classes": 3}]),
+        **loss,
+        "metrics": metrics,
         "data": "synthetic",
         "val_data": "synthetic",
         "synthetic_samples": batch + draw.randint(0, 40),
-        "synthetic_shape": draw.choice(["1x8x8", "3x6x9"]),
-        "augment": draw.choice([None, "pad-crop:2,flip", "resized-crop:0.5"]),
+        "synthetic_shape": "3x8x8"
+        if "rot90" in (augment or "")
+        else draw.choice(["1x8x8", "3x6x9"]),
+        "augment": augment,
         "shuffle": draw.random() < 0.8,
         "drop_last": draw.random() < 0.3,
         "seed": draw.randrange(2**40),
@@ -97,7 +122,9 @@ def draw_recipe(draw):
         "grain": draw.randint(1, min(batch, 7)),
         "steps": 12,
         "optimizer": optimizer,
-        "momentum": 0 if optimizer.startswith("adam") else draw.choice([0, 0.9]),
+        "momentum": 0 if optimizer in ("adam", "adamw", "lamb") else draw.choice([0, 0.9]),
+        "muon_parameters": "*.weight" if optimizer == "muon" else None,
+        "ema_decay": draw.choice([None, 0.8]),
         "weight_decay": draw.choice([0, 0.01]),
         "no_decay": draw.choice([None, "*.bias"]),
         "clip_norm": draw.choice([0, 0.5]),
@@ -124,10 +151,10 @@ def draw_layout(draw, grain):
     }
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_recipes_on_random_layouts_with_a_restart(lockstep, tmp_path, seed):
     draw = random.Random(seed)
-    recipe = draw_recipe(draw)
+    recipe = draw_recipe(draw, seed)
     first = draw_layout(draw, recipe["grain"]) | {"stop_at_step": draw.randint(0, 11)}
     second = draw_layout(draw, recipe["grain"])
     expected = result(lockstep, tmp_path / "plain", recipe, {"threads": 1})

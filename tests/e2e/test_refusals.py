@@ -18,7 +18,7 @@ TINY = {"data": "synthetic", "synthetic_samples": 32, "synthetic_shape": "1x4x4"
         ({"weight_decay": 1e30}, "at least 0 and at most 1e+18"),
         ({"lr": True}, "--lr needs a value"),
         ({"dropout": 1}, "below 1"),
-        ({"optimizer": "lamb"}, "one of: sgd, adam, adamw, rmsprop, rmsprop-tf"),
+        ({"optimizer": "lion"}, "one of: sgd, adam, adamw, rmsprop, rmsprop-tf"),
         ({"model": "lstm"}, "one of: mlp, cnn"),
         ({"epochs": 1, "steps": 5}, "give only one"),
         ({"accumulate": 2, "update_freq": 4}, "give only one"),

@@ -3,7 +3,7 @@
 
 TORCH_HOME := $(BUILD)/torch
 TORCH_IMPORTS := import torch, onnxscript, safetensors, pytest, xdist, expecttest, h5py, xxhash, \
-	pandas, pyarrow, PIL, datasets, transformers, peft, hatchling, pip
+	pandas, pyarrow, PIL, datasets, transformers, peft, hatchling, pip, sklearn
 TORCH_PROGRAMS := lockstep aten-cases $(if $(NO_CUDA),,lockstep-double aten-cases-double)
 TORCH_PIP := $(TORCH_HOME)/bin/python -m pip install --quiet --disable-pip-version-check
 

@@ -306,7 +306,7 @@ BOOST_AUTO_TEST_CASE(threads_micro_batches_and_validation_change_no_bit) {
     resolve(recipe);
     Trial plain(open_plan(recipe), {}, 1, 1);
     Trial other(open_plan(recipe), {}, 2 + static_cast<int>(random.below(3)), 2 + random.below(5));
-    Evaluator evaluator(other.context, other.plan.model, *other.plan.data, recipe.grain);
+    Evaluator evaluator(other.context, other.plan.model, *other.plan.data);
     for (int64_t step = 0; step < 6; ++step) {
       BOOST_CHECK_EQUAL(plain.stepper->run(step).loss, other.stepper->run(step).loss);
       BOOST_CHECK_EQUAL(evaluator.run()->samples, recipe.data.synthetic_samples);

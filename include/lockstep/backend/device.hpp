@@ -112,12 +112,14 @@ class Device {
   virtual void run(std::span<const GrainJob> jobs) = 0;
   // Sums over all ranks. Collective, and the one place where a step waits for the device.
   virtual StepSums finish() = 0;
-  // Runs a grain whose outputs then replace these parameters or buffers. It comes between finish()
-  // and update(), and its program adds to no sum. Not collective.
+  // Runs a grain whose outputs then replace these tensors of the state. It comes between finish()
+  // and the step's last update(), and its program adds to no sum. Not collective.
   virtual void assign(const GrainJob& job, std::span<const Value> tensors) = 0;
   // Updates the parameters, the optimizer's slots and the running statistics from the finished
   // sums.
   virtual void update(const Update& update) = 0;
+  // Exchanges the weights with their average; a second call restores both. Not collective.
+  virtual void swap_average() = 0;
 
   // Seconds for each instruction of the schedule, run alone. Invalidates the sums. Not collective.
   virtual std::vector<double> time_instructions(Program& program, const Grain& grain) = 0;

@@ -100,4 +100,13 @@ LOCKSTEP_PORTABLE void move_running_moments(const RunningMoments& moments, int64
   running_variance = static_cast<float>(kept * running_variance + moments.momentum * variance);
 }
 
+// Calls visit(running statistic, its average) for one channel's mean and variance.
+template <class Visit>
+LOCKSTEP_PORTABLE void visit_averaged_moments(const RunningMoments& moments, int64_t channel,
+                                              float* buffers, float* average, Visit visit) {
+  visit(buffers[moments.mean_offset + channel], average[moments.average_offset + channel]);
+  visit(buffers[moments.variance_offset + channel],
+        average[moments.average_offset + moments.channels + channel]);
+}
+
 }  // namespace lockstep

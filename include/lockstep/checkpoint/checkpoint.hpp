@@ -7,8 +7,9 @@
 
 #include "lockstep/checkpoint/data_files.hpp"
 #include "lockstep/comm/world.hpp"
+#include "lockstep/config/validation.hpp"
 #include "lockstep/core/error.hpp"
-#include "lockstep/formats/atomic_file.hpp"
+#include "lockstep/formats/archive.hpp"
 #include "lockstep/monitor/alerts.hpp"
 #include "lockstep/nn/model.hpp"
 #include "lockstep/optim/loss_scale.hpp"
@@ -19,13 +20,16 @@
 
 namespace lockstep {
 
-inline constexpr int64_t checkpoint_format = 3;
+inline constexpr int64_t checkpoint_format = 4;
 
 // A reason why, from `step` on, the run may differ from an uninterrupted run of its recipe.
 struct Departure {
   int64_t step = 0;
   std::string text;
 };
+
+// How the text of a Departure begins if the user asked for it.
+inline const std::string accepted_change = "accepted a change of ";
 
 // A checkpoint's metadata. Member names are keys in the file (record_text.cpp), so they must stay.
 struct RunRecord {
@@ -53,6 +57,16 @@ struct RunRecord {
   std::vector<ParameterState> parameters;
   Assets assets;
   AlertMemory alerts;
+  ValidationRules validation;
+  double best_value = 0;  // of the metric that the rules name
+  // The best of the validations at whole intervals. A run's last one may lie between two, and must
+  // not move the early stop of a run that is then made longer.
+  int64_t improved_step = -1;
+  double improved_value = 0;
+
+  // Whether this step's validation was the last that --patience allows.
+  bool stops_early() const;
+  bool is_finished() const { return step >= total_steps || stops_early(); }
 };
 
 struct History {
@@ -67,8 +81,13 @@ struct History {
     double accuracy;  // NaN for a model that does not classify
     double samples;
   };
+  struct Point {
+    double step;
+    double value;
+  };
   std::vector<Step> steps;  // every step since the start of the run
   std::vector<Validation> validations;
+  std::map<std::string, std::vector<Point>> metrics;  // the validations' further ones, by name
 };
 
 struct Checkpoint {
@@ -78,7 +97,7 @@ struct Checkpoint {
   std::string recipe_text;  // as its release wrote it
   History history;
   std::string state_hash;
-  std::vector<NamedTensor> state;  // "model/NAME" and "optimizer/NAME.SLOT"
+  std::vector<NamedTensor> state;  // "model/NAME", "optimizer/NAME.SLOT" and "average/NAME"
 };
 
 // Thrown for a valid file from a later release, which a resume must not skip as if it were damaged.
@@ -90,6 +109,7 @@ class NewerFormat : public Error {
 Checkpoint read_checkpoint(const std::string& path);
 
 inline const std::string model_prefix = "model/";
+inline const std::string average_prefix = "average/";
 std::string slot_name(const TensorSpec& parameter, const SlotSpec& slot);
 
 // Views of a state, with the names used in files. `step` must outlive them: the views of
@@ -100,10 +120,12 @@ std::vector<TensorView> name_tensors(const ModelSpec& spec, const ModelState& st
 // Hashes the step and every tensor's name, shape and bits.
 std::string state_hash(int64_t step, std::vector<TensorView> tensors);
 
-// Returns the state's hash.
+std::vector<TensorView> asset_tensors(const Assets& assets);
+
+// Returns the state's hash. The tensors and assets that `links` names are left to their file.
 std::string write_checkpoint(const std::string& path, const RunRecord& record,
                              const History& history, const std::vector<TensorView>& state,
-                             const WriteProgress& progress = {});
+                             const WriteProgress& progress = {}, const Links& links = {});
 
 // A record is stored as two texts: its recipe in the form of recipe.ini, and the rest as JSON.
 // Neither holds the assets. `origin` names the file in messages.

@@ -46,7 +46,8 @@ class RunFolder {
   // for a new run). Removes a killed run's partial files, sets aside whatever else the run would
   // overwrite, and writes recipe.ini. Returns a warning for each file that has a new name.
   std::vector<std::string> prepare(const RunRecord& record, const std::string& stored_recipe) const;
-  // Links best.h5 to the checkpoint of `record`, if its validation loss is the best so far.
+  // Makes best.h5 the checkpoint of `record`, if its validation is the best so far. That is a hard
+  // link, unless the checkpoint may have links to frozen weights, whose paths must change.
   void mark_best(const RunRecord& record) const;
   // Removes the checkpoints beyond RunRecord::keep.
   void prune(const RunRecord& record) const;

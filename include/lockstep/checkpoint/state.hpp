@@ -11,13 +11,17 @@ namespace lockstep {
 // Checks the parameters and the buffers.
 bool is_finite(const ModelState& state);
 
-// Hashes the parameters and the buffers. The optimizer's slots are left out: corruption in a slot
-// reaches the weights with the next update.
+// Hashes the parameters, the buffers and any average. The optimizer's slots are left out:
+// corruption in a slot reaches the weights with the next update.
 std::string weights_hash(const ModelSpec& spec, const ModelState& state);
 
-// The state in a checkpoint. Optimizer slots that the checkpoint lacks get their initial values.
+// The state in a checkpoint. Optimizer slots that the checkpoint lacks get their initial values,
+// and averages start from the weights.
 ModelState restored_state(const Model& model, const std::vector<SlotSpec>& slots,
                           const Checkpoint& checkpoint);
+
+// Replaces the model's tensors with their averages, in a run that has --ema-decay.
+void use_average(Checkpoint& checkpoint);
 
 // Broadcasts rank 0's state.
 void broadcast_state(World& world, const ModelSpec& spec, size_t slots, ModelState& state);

@@ -4,24 +4,13 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/config/augmentation.hpp"
 #include "lockstep/config/settings.hpp"
 #include "lockstep/core/dtype.hpp"
 #include "lockstep/core/schema.hpp"
 #include "lockstep/core/shape.hpp"
 
 namespace lockstep {
-
-// Random changes to a training image.
-struct Augmentation {
-  enum class Crop { centre, random, resized };
-
-  Crop crop = Crop::centre;
-  int64_t padding = 0;     // black pixels around the image, for a random crop
-  double min_area = 0.08;  // the smallest share of the image that a resized crop covers
-  bool flip = false;
-
-  bool any() const { return flip || crop != Crop::centre; }
-};
 
 enum class DecimalMark { automatic, point, comma };
 
@@ -53,6 +42,8 @@ struct ReadingOptions {
 
   Shape image_size;  // {height, width}
   int64_t channels = 0;
+
+  std::string sample_weights;  // an array or a column
 };
 
 // The part of a recipe that says which samples a step sees.

@@ -21,6 +21,9 @@ class LearningRate {
   int64_t decay_steps() const { return decay_steps_; }
   int64_t warmup_steps() const { return warmup_steps_; }
   const std::vector<int64_t>& change_steps() const { return change_steps_; }
+  // Where cosine, linear and wsd begin to fall towards the run's end; INT64_MAX for the others. The
+  // rates up to this step's do not depend on the run's length.
+  int64_t descent_start() const { return descent_start_; }
 
  private:
   double after_warmup(int64_t step) const;
@@ -30,6 +33,7 @@ class LearningRate {
   int64_t decay_steps_ = 1;
   int64_t warmup_steps_ = 0;
   int64_t total_steps_ = 0;
+  int64_t descent_start_ = INT64_MAX;
   std::vector<int64_t> change_steps_;
 };
 

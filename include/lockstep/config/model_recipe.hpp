@@ -64,7 +64,11 @@ struct ModelRecipe {
   VisionRecipe vision;
   TextRecipe text;
   FlowRecipe flow;
+  std::vector<double> class_weights;
+  bool balances_classes = false;  // until the data has given the class weights
+  std::vector<double> positive_weights;
 
+  bool weights_classes() const { return balances_classes || !class_weights.empty(); }
   bool is_onnx() const;
   bool is_captured() const;                                    // by lockstep.export()
   bool is_file() const { return is_onnx() || is_captured(); }  // `name` is then its path

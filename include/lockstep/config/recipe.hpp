@@ -16,7 +16,7 @@ namespace lockstep {
 
 enum class Precision { fp32, tf32, bf16, fp16 };
 
-enum class LrSchedule { exponential, piecewise, cosine, inverse_sqrt };
+enum class LrSchedule { exponential, piecewise, cosine, inverse_sqrt, linear, wsd };
 enum class LrScaling { linear, sqrt, none };
 
 struct LrRecipe {
@@ -33,6 +33,8 @@ struct LrRecipe {
   std::vector<double> change_epochs;  // these three are for the piecewise schedule
   std::vector<int64_t> change_steps;
   std::vector<double> values;
+  double cooldown = -1;  // these two are for wsd: a share of the run, or steps
+  int64_t cooldown_steps = -1;
 };
 
 // Multiplies the gradient or the learning rate of the parameters whose names match `pattern`, after

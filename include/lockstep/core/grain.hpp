@@ -27,6 +27,8 @@ struct GrainShape {
 struct Grain {
   GrainSpan span;
   // One tensor {samples, ...} for each field of the data's schema. A negative label is padding.
+  // With sample weights, these follow as {samples, 1}. Mixed samples for a built-in loss have such
+  // weights, and then their partners' targets and weights.
   std::vector<Tensor> inputs;
   std::vector<int64_t> lengths;  // of its padded sequences, where they differ from grain to grain
 

@@ -44,4 +44,6 @@ struct NamedTensor {
   TensorView view() const { return {name, tensor.dtype, tensor.shape, tensor.bytes}; }
 };
 
+std::vector<TensorView> views_of(const std::vector<NamedTensor>& tensors);
+
 }  // namespace lockstep

@@ -26,6 +26,7 @@
 //   transform.cpp    The row is cropped and flipped as geometry.cpp chose for its sample, scaled,
 //                    and appended to its field's tensor in Grain::inputs.
 //                    For a GPU, samples of bytes stay unscaled; see Dataset::read_bytes().
+//   augment/         Colours change, boxes are erased and samples are mixed, if --augment says so.
 //   loader.cpp       A Loader calls Dataset::read() ahead of the step, on background threads.
 //
 // Text (text/) and class sequences have their own Datasets, which the same Loader reads.
@@ -72,6 +73,10 @@ struct DataRequest {
   // What the model takes for SampleKind::arrays: f32, i32 or u8. Integers must fit that type, and
   // come as i32. The fingerprint is the same for all three.
   DType input_dtype = DType::f32;
+  bool gives_weights = false;        // see Grain::inputs
+  bool counts_classes = false;       // for DataInfo::class_counts
+  int64_t batch = 0;                 // within which samples are mixed
+  bool loss_takes_partners = false;  // a built-in loss, so the targets themselves need no mixing
 
   bool shuffles() const { return use == DataUse::training && recipe.shuffle; }
   bool wants_targets() const { return reads_targets && use != DataUse::prediction; }
@@ -94,6 +99,7 @@ struct DataInfo {
   // For samples that are stored as u8 and read as floats: the float that each byte becomes, as
   // {channels, 256}, or {1, 256} for all channels.
   std::optional<Tensor> byte_values;
+  std::vector<int64_t> class_counts;  // up to the highest label, where a sample has one
 };
 
 // Samples ready for the model. All methods may be called from several threads at once.

@@ -9,4 +9,7 @@ namespace lockstep {
 // the run across restarts, and does not pass to a new run through --init-from.
 inline const std::string raw_pixels_asset = "raw_pixels";
 
+// Likewise for a run of format 3 or earlier, whose resized-crop saw only the centre of a photo.
+inline const std::string centre_crops_asset = "centre_crops";
+
 }  // namespace lockstep

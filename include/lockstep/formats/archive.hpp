@@ -13,10 +13,14 @@
 
 namespace lockstep {
 
+// By name, the file that holds a tensor under that same name: HDF5's external links.
+using Links = std::map<std::string, std::string>;
+
 struct ArchiveFields {
   std::map<std::string, int64_t> numbers;     // attributes of the root group
   std::map<std::string, std::string> labels;  // short fixed-length string attributes of the root
   std::map<std::string, std::string> texts;   // fixed-length string datasets, of any size
+  Links links;                                // which read_archive() does not follow
 };
 
 struct Archive {

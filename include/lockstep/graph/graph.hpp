@@ -8,8 +8,9 @@
 
 namespace lockstep {
 
-// The memory that a value lives in. Inputs and computed values share a worker's arena.
-enum class Region { arena, parameters, buffers };
+// The memory that a value lives in. Inputs and computed values share a worker's arena. The
+// directions are the optimizer's second slot, which only Muon's element-wise ops read.
+enum class Region { arena, parameters, buffers, directions };
 
 struct Value : TensorType {
   Region region = Region::arena;

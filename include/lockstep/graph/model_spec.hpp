@@ -28,6 +28,7 @@ struct TensorSpec {
   int64_t offset = 0;   // in floats, in the flat array of parameters or of buffers
   bool decays = true;   // whether weight decay applies
   bool frozen = false;  // a parameter that is not trained, and so lies among the buffers
+  bool is_muon_matrix = false;
 
   int64_t size() const { return element_count(shape); }
 };
@@ -39,6 +40,7 @@ struct RunningMoments {
   int64_t channels = 0;
   int64_t first_total = 0;
   double momentum = 0.1;
+  int64_t average_offset = 0;  // in ModelState::average: the means, and then the variances
 };
 
 LOCKSTEP_PORTABLE constexpr int64_t moment_totals(int64_t channels) {
@@ -56,6 +58,7 @@ struct ModelSpec {
   int64_t buffer_floats = 0;
   int64_t totals = common_totals;
   int64_t reported_totals = common_totals;  // how many, from the first, a step reads back
+  int64_t average_floats = 0;               // 0 without --ema-decay
 
   // Each places a tensor after the last.
   const TensorSpec& add_parameter(std::string name, Shape shape);
@@ -63,6 +66,9 @@ struct ModelSpec {
 
   int64_t parameter_count() const;  // with the frozen ones
   int64_t frozen_count() const;
+
+  // The parameters and the running statistics, with their offsets in ModelState::average.
+  std::vector<TensorSpec> averaged_tensors() const;
 };
 
 // All that training changes, as flat arrays.
@@ -70,7 +76,11 @@ struct ModelState {
   std::vector<float> parameters;
   std::vector<float> buffers;
   std::vector<std::vector<float>> slots;  // the optimizer's: 0 to 2, each shaped as `parameters`
+  std::vector<float> average;             // of the parameters, and then of the running statistics
 };
+
+// Sets the average, if the spec has one, to the present weights.
+void restart_average(const ModelSpec& spec, ModelState& state);
 
 // The values of the parameter or buffer with this name.
 std::span<float> tensor_in(ModelState& state, const ModelSpec& spec, const std::string& name);

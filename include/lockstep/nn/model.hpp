@@ -10,6 +10,7 @@
 #include "lockstep/config/recipe.hpp"
 #include "lockstep/core/assets.hpp"
 #include "lockstep/core/grain.hpp"
+#include "lockstep/core/schema.hpp"
 #include "lockstep/graph/model_spec.hpp"
 #include "lockstep/report/events.hpp"
 
@@ -27,6 +28,29 @@ enum class Mode {
   count_for_training,  // only the ModelTraits::batch_sums that training divides by
   count_for_evaluation,  // and those of evaluation
   write,                 // the new values of ModelTraits::written, from the step's first grain
+  score,                 // as evaluate, and it outputs what Scoring describes
+
+  // For a loss of the whole batch. The first two output a grain's ModelTraits::batch_outputs, and
+  // the others take those of all grains.
+  embed_for_training,
+  embed_for_evaluation,
+  batch_gradient,  // it outputs the gradient of each that is a float, and adds to no sum
+  batch_train,     // the loss, the metrics, and the gradients of the loss's own parameters
+  batch_evaluate,  // the loss and the metrics
+};
+
+// What the metrics can measure. A graph of Mode::score outputs f32 scores {rows, columns}, and then
+// either i32 labels {rows} or f32 targets {rows, columns}.
+struct Scoring {
+  bool has_labels = false;
+  bool is_binary = false;   // each target says whether its column applies
+  bool has_values = false;  // each score estimates its target
+  int64_t columns = 0;
+  int64_t rows_per_sample = 1;
+  bool has_probabilities = false;  // in place of logits
+  int64_t ignored_label = -1;      // beside those that name no column
+  std::string targets_field = lockstep::targets_field;
+  std::string obstacle = "the model computes its own loss";  // where nothing can be measured
 };
 
 // The shapes of one sample.
@@ -70,6 +94,10 @@ struct ModelTraits {
   std::string head;         // the name prefix of the last layer's tensors; empty if there is none
   bool classifies = false;  // whether the graph counts correct predictions
   int64_t position_classes = 0;  // where the targets are a label for each position; or else 0
+  int64_t divisor_total = targets_total;  // the loss is a mean over this: a count, or weights
+  // What a loss of the whole batch takes from each sample; none for a loss that grains can compute.
+  // A grain of Mode::train takes, after its fields, the gradient of each that is a float.
+  Schema batch_outputs;
   std::vector<std::string> warnings;
 };
 
@@ -89,6 +117,11 @@ class Model {
   Graph graph(const GrainShape& grain, Mode mode) const;
   Shape prediction_shape() const;  // of one sample
 
+  Scoring scoring() const;
+
+  // What the totals' loss and its gradient are divided by: above 0, even without a target.
+  double loss_divisor(std::span<const double> totals) const;
+
   // The model's own metrics, from the totals of a step or a validation.
   std::vector<Metric> metrics(std::span<const double> totals) const;
 
@@ -102,6 +135,8 @@ class Model {
   void adapt_weights(std::vector<NamedTensor>& tensors) const;
 
  private:
+  void choose_muon_matrices();
+
   const Architecture* architecture_;
   Recipe recipe_;
   SampleShapes shapes_;

@@ -38,6 +38,12 @@ struct NormTensors {
   ValueId variance;
 };
 
+// How many labels or outputs a sample's targets hold: each value of a vector, or each channel of an
+// image.
+inline int64_t target_columns(const Shape& sample) {
+  return sample.size() == 1 || sample.size() > 2 ? sample[0] : 1;
+}
+
 // What a model's code is written against: Builder's ops, plus named tensors, layers and losses.
 // Architecture::build is called with a new Net for each graph, that is, for each mode and grain
 // shape; models/cnn.cpp is a short example. The first call, in Mode::train, defines the model's
@@ -52,7 +58,8 @@ class Net : public Builder {
   const ModelRecipe& recipe = model.recipe().model;
   const SampleShapes& shapes = model.shapes();
   const GrainShape grain;
-  const Mode mode;
+  const Mode mode;  // evaluate, for Mode::score
+  const bool gives_scores;
 
   bool training() const { return mode == Mode::train; }
   bool has_loss() const { return mode == Mode::train || mode == Mode::evaluate; }
@@ -87,13 +94,22 @@ class Net : public Builder {
   ValueId dropout(const std::string& name, ValueId x, double probability);
   ValueId flatten(ValueId x);
 
-  // ---- A loss of the model's own (loss.cpp): the sum of all terms over the count of all targets.
-  // A model that counts no targets gets the recipe's --loss on its output instead.
+  // ---- A loss of the model's own (loss.cpp, recipe_loss.cpp): the sum of all terms over the count
+  // of all targets. A model that counts no targets gets the recipe's --loss on its output instead.
 
   void add_loss(ValueId terms);
   void count_targets(ValueId counts);
   // Calls both of the above, and returns the outputs of the CrossEntropy op.
   std::vector<ValueId> cross_entropy(ValueId logits, ValueId labels, double smoothing);
+
+  // The recipe's cross-entropy, with its weights and mixing. It adds the targets as inputs, each of
+  // `labels` a sample. `as_indices` turns such an input into a label for each row of `logits`.
+  void add_label_loss(ValueId logits, const Shape& labels,
+                      const std::function<ValueId(ValueId)>& as_indices);
+
+  // For Mode::score. Labels go with scores {rows, classes}, and other targets have their shape.
+  void score_labels(ValueId scores, ValueId labels);
+  void score_values(ValueId scores, ValueId targets);
 
   // For a model that brings its own backward pass, and then sets `has_own_gradients`.
   void add_gradient(const std::string& parameter, ValueId gradient);
@@ -118,6 +134,8 @@ class Net : public Builder {
   std::vector<ValueId> stats;          // the outputs of record_stats()
   std::vector<ValueId> extra_outputs;  // for traits.post_update_hook, calibrated or written
   bool has_own_gradients = false;
+  Scoring scoring;
+  std::vector<ValueId> scored;  // the outputs of Mode::score
 
  private:
   friend class Model;
@@ -127,6 +145,8 @@ class Net : public Builder {
 
   ValueId add_forward(const Architecture& architecture);
   void add_recipe_loss(ValueId output);
+  void add_value_loss(ValueId output);
+  int64_t reserve_divisor();
   void add_backward();
   ValueId tensor(const std::string& name, const Shape& shape, WeightInit init, Region region);
 
@@ -135,6 +155,7 @@ class Net : public Builder {
   std::map<std::string, WeightInit> initializers_;
   std::vector<ValueId> loss_terms_;
   bool counts_targets_ = false;
+  bool has_recipe_loss_ = false;
   int64_t reported_totals_ = common_totals;
 };
 

@@ -18,7 +18,7 @@
 // 2. Write its rule here, with `slots`, slot_specs() and operator(), and list it in UpdateRule.
 // 3. Give it a case in update_rule().
 // After step 1, the build fails until steps 2 and 3 are complete. Both back ends and the
-// checkpoints pick the rule up from UpdateRule.
+// checkpoints pick the rule up from UpdateRule. A rule that needs a tensor's norms is Layerwise.
 
 namespace lockstep {
 
@@ -122,7 +122,117 @@ struct RmsPropTf {
   }
 };
 
-using UpdateRule = std::variant<PlainSgd, MomentumSgd, Adam, RmsProp, RmsPropTf>;
+// A rule that scales each tensor's step by a trust ratio. The back end takes the norms of the
+// weights and of measure(), which changes no state, and passes their trust() to operator().
+template <class Rule>
+concept Layerwise = requires(Rule rule) {
+  rule.trust(0.0, 0.0, 0.0F);
+};
+
+// You, Gitman and Ginsburg (2017), algorithm 1.
+struct Lars {
+  static constexpr int slots = 1;
+  static std::array<SlotSpec, 1> slot_specs() { return {{{"momentum_buffer"}}}; }
+  float lr;
+  float momentum;
+  float trust_coefficient;
+
+  LOCKSTEP_PORTABLE float measure(float /*weight*/, float gradient, float /*decay*/,
+                                  float /*velocity*/, float /*second*/) const {
+    return gradient;
+  }
+
+  LOCKSTEP_PORTABLE double trust(double weight_norm, double gradient_norm, float decay) const {
+    return trust_coefficient * weight_norm / (gradient_norm + decay * weight_norm);
+  }
+
+  LOCKSTEP_PORTABLE void operator()(float& weight, float gradient, float decay, float& velocity,
+                                    float& /*second*/, float trust_ratio) const {
+    velocity = momentum * velocity + lr * trust_ratio * (gradient + decay * weight);
+    weight -= velocity;
+  }
+};
+
+// You et al. (2020), algorithm 2.
+struct Lamb {
+  static constexpr int slots = 2;
+  static std::array<SlotSpec, 2> slot_specs() { return Adam::slot_specs(); }
+  float lr;
+  float mean_correction;  // 1 / (1 - beta1^t)
+  float deviation_correction;
+  Average of_gradient;
+  Average of_square;
+  float epsilon;
+
+  LOCKSTEP_PORTABLE float direction(float weight, float gradient, float decay, float& mean,
+                                    float& square) const {
+    of_gradient.update(mean, gradient);
+    of_square.update(square, gradient * gradient);
+    return mean_correction * mean / (std::sqrt(square) * deviation_correction + epsilon) +
+           decay * weight;
+  }
+
+  LOCKSTEP_PORTABLE float measure(float weight, float gradient, float decay, float mean,
+                                  float square) const {
+    return direction(weight, gradient, decay, mean, square);
+  }
+
+  LOCKSTEP_PORTABLE double trust(double weight_norm, double direction_norm, float /*decay*/) const {
+    return weight_norm / direction_norm;
+  }
+
+  LOCKSTEP_PORTABLE void operator()(float& weight, float gradient, float decay, float& mean,
+                                    float& square, float trust_ratio) const {
+    weight -= lr * trust_ratio * direction(weight, gradient, decay, mean, square);
+  }
+};
+
+// It is 1 where a norm is 0, and for the tensors of --no-decay.
+template <Layerwise Rule>
+LOCKSTEP_PORTABLE float trust_ratio(const Rule& rule, double weight_squares,
+                                    double measured_squares, bool decays, float decay) {
+  return decays && weight_squares > 0 && measured_squares > 0
+             ? static_cast<float>(
+                   rule.trust(std::sqrt(weight_squares), std::sqrt(measured_squares), decay))
+             : 1.0F;
+}
+
+// Muon takes two rules, between which a graph orthogonalises the directions (optim/muon.hpp). Its
+// matrices borrow the slots of AdamW: the momentum lies in the first, and the direction in the
+// second, which is 0 between steps.
+struct MuonDirection {
+  static constexpr int slots = 2;
+  static std::array<SlotSpec, 2> slot_specs() { return Adam::slot_specs(); }
+  Average of_gradient;
+
+  LOCKSTEP_PORTABLE void operator()(float& /*weight*/, float gradient, float /*decay*/, float& mean,
+                                    float& direction) const {
+    of_gradient.update(mean, gradient);
+    direction = mean;
+    of_gradient.update(direction, gradient);  // Nesterov's look ahead
+  }
+};
+
+struct MuonStep {
+  static constexpr int slots = 2;
+  static std::array<SlotSpec, 2> slot_specs() { return Adam::slot_specs(); }
+  float lr;
+
+  LOCKSTEP_PORTABLE void operator()(float& weight, float /*gradient*/, float decay, float& /*mean*/,
+                                    float& direction) const {
+    weight -= lr * (direction + decay * weight);
+    direction = 0;
+  }
+};
+
+using UpdateRule = std::variant<PlainSgd, MomentumSgd, Adam, RmsProp, RmsPropTf, Lars, Lamb,
+                                MuonDirection, MuonStep>;
+
+// As torch.lerp, which returns `value` exactly at a share of 1.
+LOCKSTEP_PORTABLE float moved_average(float average, float value, float share) {
+  const float gap = value - average;
+  return share < 0.5F ? average + share * gap : value - (1 - share) * gap;
+}
 
 // The rule for the elements [first, end) of the flat parameters: a whole number of tensors.
 struct ParamGroup {
@@ -131,14 +241,24 @@ struct ParamGroup {
   int64_t end = INT64_MAX;
 };
 
+inline bool is_layerwise(const ParamGroup& run) {
+  return std::visit([]<class Rule>(const Rule& /*rule*/) { return Layerwise<Rule>; }, run.rule);
+}
+
 struct Update {
-  std::vector<ParamGroup> runs;  // in order, covering all; they differ in lr and bias correction
+  std::vector<ParamGroup> runs;  // in order; a parameter outside them stays as it is
   float gradient_scale = 1;      // applied to the summed gradient first, as for clipping
   float weight_decay = 0;        // for tensors whose spec says that they decay
+  bool ends_step = true;         // if so, the running statistics and the average move too
+  float average_share = 0;       // of the new weights in ModelState::average
 };
 
-// The rule for the update that follows a tensor's `updates` finished ones.
+// The rule for the update that follows a tensor's `updates` finished ones. For muon it is the rule
+// of the tensors other than its matrices.
 UpdateRule update_rule(const OptimizerRecipe& recipe, double lr, int64_t updates);
+
+// An average that keeps this share of its old value.
+Average average_with_decay(double beta);
 
 std::vector<SlotSpec> optimizer_slots(const OptimizerRecipe& recipe);
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
@@ -85,6 +87,31 @@ struct Evaluation {
   double loss = 0;
   std::optional<double> accuracy;  // of a classifier
   std::vector<Metric> metrics;
+  std::vector<std::vector<int64_t>> confusion;  // if asked for: by label, then by predicted class
+
+  // The loss, the accuracy, and the metrics that are one number.
+  std::vector<std::pair<std::string, double>> scalars() const {
+    std::vector<std::pair<std::string, double>> all = {{"loss", loss}};
+    if (accuracy) {
+      all.emplace_back("accuracy", *accuracy);
+    }
+    for (const Metric& metric : metrics) {
+      if (metric.values.size() == 1) {
+        all.emplace_back(metric.name, metric.values[0]);
+      }
+    }
+    return all;
+  }
+
+  // NaN for a name that is not among them.
+  double scalar(const std::string& name) const {
+    for (const auto& [own, value] : scalars()) {
+      if (own == name) {
+        return value;
+      }
+    }
+    return NAN;
+  }
 };
 
 // Receives the trainer's events on rank 0. An observer cannot change the result.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -33,14 +34,16 @@ class GrainRunner {
   int64_t grains_in_flight() const { return grains_in_flight_; }
   Graph graph(const GrainShape& shape) const;
   Program& program(const GrainShape& shape);
-  // The grain in the form that program() takes. Safe from several threads at once.
+  // The grain in the form that program() takes, with ones for the gradients of any
+  // ModelTraits::batch_outputs. Safe from several threads at once.
   Grain read(const GrainSpan& span) const;
 
   // Starts to read the grains that the next calls of run() take.
   void read_ahead(Loader::Spans spans);
 
   // Runs the next `grains`. With `outputs`, appends each grain's outputs.
-  void run(int64_t grains, GrainOutputs* outputs = nullptr);
+  using Amend = std::function<void(Grain&)>;  // changes a grain just before it runs
+  void run(int64_t grains, GrainOutputs* outputs = nullptr, const Amend& amend = {});
 
   // The time spent waiting for data since the last call.
   double take_data_wait() { return std::exchange(data_wait_, 0); }

@@ -89,7 +89,7 @@ class Session {
   // Other samples, prepared as in training: `source` is the recipe's, with another location.
   std::unique_ptr<Dataset> open_data(const DataRecipe& source, DataUse use) const;
   // Collective.
-  Evaluation evaluate(const Dataset& data);
+  Evaluation evaluate(const Dataset& data, const Measures& measures = {});
   // Hands the outputs to `sink` on rank 0, in the order of the data. Collective.
   void predict(const Dataset& data, const std::function<void(const Tensor&)>& sink);
 
@@ -107,7 +107,9 @@ class Session {
   const Dataset* validation_data() const { return validation_.get(); }  // may be null
   const RunState& run() const { return run_; }
   std::optional<int64_t> resumed_step() const { return resumed_step_; }
-  bool was_already_finished() const { return resumed_step_ == run_.record.total_steps; }
+  bool was_already_finished() const {
+    return resumed_step_ == run_.record.step && run_.record.is_finished();
+  }
   const std::vector<std::string>& warnings() const { return warnings_; }  // of rank 0's set-up
   GrainRunner& runner() { return trainer().runner(); }
   // Of the state on the device. It equals that of a checkpoint saved now.
@@ -119,6 +121,7 @@ class Session {
   void open_validation_data();
   void hash_files(const RunRecord& stored);
   std::string changed_data_files(const RunRecord& stored, const std::string& fingerprint);
+  void record_validation_rules();
   void record_validation(const std::string& fingerprint);
   void make_record(const std::optional<RunRecord>& stored, const std::vector<int64_t>& steps_found);
   void take_folder(const std::vector<int64_t>& steps_found, const std::string& stored_recipe);

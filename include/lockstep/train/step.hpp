@@ -7,7 +7,9 @@
 #include "lockstep/runtime/grain_runner.hpp"
 #include "lockstep/runtime/training_plan.hpp"
 #include "lockstep/train/batch_counter.hpp"
+#include "lockstep/train/batch_loss.hpp"
 #include "lockstep/train/state_writer.hpp"
+#include "lockstep/train/updater.hpp"
 
 namespace lockstep {
 
@@ -41,10 +43,11 @@ class Stepper {
   };
 
   Pass plan_pass(int64_t step, StatsScope stats) const;
+  void differentiate_batch_loss(StepConstants constants, TimeSplit& seconds);
+  void run_grains(int64_t grains, GrainOutputs* outputs);
   void sum_gradients(Pass& pass, TimeSplit& seconds);
   void report_loss(const Pass& pass, StepReport& report) const;
   void update(const Pass& pass, StepReport& report);
-  std::vector<ParamGroup> update_rules(int64_t step, double lr) const;
   bool hook_is_due(int64_t step) const;
   void run_post_update_hook(const Pass& pass);
 
@@ -63,12 +66,13 @@ class Stepper {
   Observer& observer_;
   GrainRunner runner_;
   BatchCounter counter_;
+  std::optional<BatchLoss> batch_loss_;
   StateWriter writer_;
+  Updater updater_;
   QuantumRule quantum_rule_;
   LossScale loss_scale_;
-  std::vector<ParameterState> parameters_;            // in the order of the spec
-  std::vector<std::vector<GroupFactor>> lr_factors_;  // by parameter
-  int64_t prefetched_step_ = -1;  // the step whose grains the loader yields next
+  std::vector<ParameterState> parameters_;  // in the order of the spec
+  int64_t prefetched_step_ = -1;            // the step whose grains the loader yields next
   int64_t repeated_steps_ = 0;
   int64_t forward_overflows_ = 0;
 };

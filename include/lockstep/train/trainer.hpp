@@ -14,7 +14,7 @@
 
 namespace lockstep {
 
-// When the trainer validates, monitors, saves and stops. None of it changes the result.
+// When the trainer validates, monitors, saves and stops. None of it changes a step's result.
 struct LoopOptions {
   int64_t validate_every = 0;  // steps; 0 for each epoch's end
   int64_t checkpoint_steps = 0;
@@ -23,6 +23,7 @@ struct LoopOptions {
   int64_t verify_every = 1000;
   int64_t stop_at_step = -1;
   MonitorOptions monitor;
+  ValidationOptions validation;
 };
 
 // What a run carries from one job to the next, and where. Only rank 0 has a history and a lock.
@@ -76,6 +77,7 @@ class Trainer {
   StepReport run_step_or_save(StatsScope stats);
   bool validation_is_due() const;
   bool validate(const Deadline& deadline);
+  void record_validation(const Evaluation& result);
   bool is_out_of_time(const Deadline& deadline);
   Agreement agree(const Deadline& deadline);
   std::optional<Outcome> reason_to_stop(const Agreement& agreed, bool validated) const;
@@ -83,6 +85,7 @@ class Trainer {
   void check_data();
 
   World& world_;
+  Device& device_;
   const TrainingPlan& plan_;
   const LoopOptions& options_;
   RunState& run_;

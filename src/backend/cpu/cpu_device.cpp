@@ -2,51 +2,20 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
 #include <optional>
 
 #include "backend/cpu/accumulator.hpp"
 #include "backend/cpu/packed_weights.hpp"
 #include "backend/cpu/program.hpp"
 #include "backend/cpu/simd.hpp"
+#include "backend/cpu/state.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
-#include "lockstep/backend/sums.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep::cpu {
 namespace {
-
-// A part of one parameter tensor, which one worker updates.
-struct UpdateChunk {
-  Range range;
-  bool decays;
-};
-
-// A value that only decays would end among the subnormal numbers, and stay there by rounding. Many
-// processors are slow on those.
-float normal_or_zero(float value) {
-  return std::fabs(value) < std::numeric_limits<float>::min() ? 0.0F : value;
-}
-
-template <class Rule>
-void update_weights(Rule rule, float scale, float decay, const float* __restrict gradient,
-                    float* __restrict weights, float* __restrict first, float* __restrict second,
-                    Range range) {
-  for (int64_t i = range.first; i < range.first + range.count; ++i) {
-    float weight = weights[i];
-    float slots[2] = {Rule::slots > 0 ? first[i] : 0, Rule::slots > 1 ? second[i] : 0};
-    rule(weight, gradient[i] * scale, decay, slots[0], slots[1]);
-    weights[i] = normal_or_zero(weight);
-    if constexpr (Rule::slots > 0) {
-      first[i] = normal_or_zero(slots[0]);
-    }
-    if constexpr (Rule::slots > 1) {
-      second[i] = normal_or_zero(slots[1]);
-    }
-  }
-}
 
 class CpuDevice : public Device {
  public:
@@ -59,51 +28,24 @@ class CpuDevice : public Device {
   const DeviceInfo& info() const override { return info_; }
 
   void load(const ModelSpec& spec, const ModelState& state) override {
-    parameters_ = AlignedArray<float>(std::ssize(state.parameters));
-    buffers_ = AlignedArray<float>(std::ssize(state.buffers));
-    slot_count_ = state.slots.size();
-    for (size_t slot = 0; slot < slot_count_; ++slot) {
-      slots_[slot] = AlignedArray<float>(std::ssize(state.slots[slot]));
-    }
     spec_ = spec;
-    update_chunks_.clear();
-    for (const TensorSpec& tensor : spec.parameters) {
-      for (int64_t done = 0; done < tensor.size(); done += Accumulator::chunk_floats) {
-        const int64_t count = std::min(Accumulator::chunk_floats, tensor.size() - done);
-        update_chunks_.push_back({{tensor.offset + done, count}, tensor.decays});
-      }
-    }
+    state_.emplace(spec_, state, workers_);
     accumulator_.emplace(spec, world_, workers_);
     reducer_.emplace(spec_, world_, *accumulator_);
     packed_ = {};
     bytes_after_backward_ = 0;
-    replace(state);
   }
 
-  void store(ModelState& state) override {
-    const auto copy = [](const AlignedArray<float>& from, std::vector<float>& to) {
-      to.assign(from.data(), from.data() + from.size());
-    };
-    copy(parameters_, state.parameters);
-    copy(buffers_, state.buffers);
-    state.slots.resize(slot_count_);
-    for (size_t slot = 0; slot < slot_count_; ++slot) {
-      copy(slots_[slot], state.slots[slot]);
-    }
-  }
+  void store(ModelState& state) override { state_->store(state); }
 
   void replace(const ModelState& state) override {
-    std::ranges::copy(state.parameters, parameters_.data());
-    std::ranges::copy(state.buffers, buffers_.data());
-    for (size_t slot = 0; slot < slot_count_; ++slot) {
-      std::ranges::copy(state.slots[slot], slots_[slot].data());
-    }
+    state_->replace(state);
     packed_.invalidate(Region::parameters);
     packed_.invalidate(Region::buffers);
   }
 
   void store_gradient(std::vector<float>& gradient) override {
-    gradient.assign(accumulator_->gradient(), accumulator_->gradient() + parameters_.size());
+    gradient.assign(accumulator_->gradient(), accumulator_->gradient() + spec_.parameter_floats);
   }
 
   std::unique_ptr<Program> compile(Graph graph) override {
@@ -187,34 +129,24 @@ class CpuDevice : public Device {
     }
     for (size_t i = 0; i < tensors.size(); ++i) {
       std::copy_n(ctx.at(program.schedule().outputs.at(i)), tensors[i].size(), ctx.at(tensors[i]));
+      packed_.invalidate(tensors[i].region);
     }
-    packed_.invalidate(Region::parameters);
-    packed_.invalidate(Region::buffers);
   }
 
   void update(const Update& update) override {
-    workers_.for_each(std::ssize(update_chunks_), [&](int64_t index, int /*worker*/) {
-      const UpdateChunk& chunk = update_chunks_[index];
-      const auto apply = [&](auto rule) {
-        vectorised([&] {
-          update_weights(rule, update.gradient_scale, chunk.decays ? update.weight_decay : 0,
-                         accumulator_->gradient(), parameters_.data(), slots_[0].data(),
-                         slots_[1].data(), chunk.range);
-        });
-      };
-      const auto reaches = [&](const ParamGroup& run) { return chunk.range.first < run.end; };
-      std::visit(apply, std::ranges::find_if(update.runs, reaches)->rule);
-    });
-    for (const RunningMoments& moments : spec_.moments) {
-      for (int64_t channel = 0; channel < moments.channels; ++channel) {
-        move_running_moments(moments, channel, accumulator_->totals(), buffers_.data());
-      }
+    state_->update(update, accumulator_->gradient(), accumulator_->totals());
+    if (update.ends_step) {
+      packed_.invalidate(Region::parameters);
     }
+  }
+
+  void swap_average() override {
+    state_->swap_average();
     packed_.invalidate(Region::parameters);
   }
 
   void mark_parameters() override {
-    marked_.assign(parameters_.data(), parameters_.data() + parameters_.size());
+    marked_.assign(state_->parameters(), state_->parameters() + spec_.parameter_floats);
   }
 
   std::vector<ParameterStatistics> measure_parameters(
@@ -222,7 +154,7 @@ class CpuDevice : public Device {
     std::vector<ParameterStatistics> statistics(spec_.parameters.size());
     for (size_t i = 0; i < statistics.size(); ++i) {
       statistics[i] =
-          measure_parameter(tensor_of(marked_.data(), i), tensor_of(parameters_.data(), i),
+          measure_parameter(tensor_of(marked_.data(), i), tensor_of(state_->parameters(), i),
                             tensor_of(accumulator_->gradient(), i), requests[i]);
     }
     return statistics;
@@ -267,16 +199,14 @@ class CpuDevice : public Device {
   }
 
  private:
-  void pack_weights() { packed_.pack(bytes_of(parameters_), bytes_of(buffers_), workers_); }
+  void pack_weights() {
+    packed_.pack(state_->start_of(Region::parameters), state_->start_of(Region::buffers), workers_);
+  }
 
   template <class Float>
   std::span<Float> tensor_of(Float* flat, size_t parameter) const {
     const TensorSpec& tensor = spec_.parameters[parameter];
     return {flat + tensor.offset, static_cast<size_t>(tensor.size())};
-  }
-
-  static std::byte* bytes_of(const AlignedArray<float>& array) {
-    return reinterpret_cast<std::byte*>(array.data());
   }
 
   Context load_lone_grain(const CpuProgram& program, const Grain& grain, int threads) {
@@ -297,7 +227,8 @@ class CpuDevice : public Device {
     const Context ctx = {&workers_,
                          team,
                          min_piece_cost_,
-                         {memory.data(), bytes_of(parameters_), bytes_of(buffers_)},
+                         {memory.data(), state_->start_of(Region::parameters),
+                          state_->start_of(Region::buffers), state_->start_of(Region::directions)},
                          memory.data() + schedule.arena_bytes,
                          memory.data() + program.grain_bytes(),
                          program.thread_bytes(),
@@ -336,12 +267,8 @@ class CpuDevice : public Device {
   StepConstants constants_;
 
   ModelSpec spec_;
-  AlignedArray<float> parameters_;
-  AlignedArray<float> buffers_;
-  AlignedArray<float> slots_[2];
-  size_t slot_count_ = 0;
+  std::optional<ResidentState> state_;
   std::vector<float> marked_;  // the parameters at mark_parameters()
-  std::vector<UpdateChunk> update_chunks_;
   std::optional<Accumulator> accumulator_;
   std::optional<Reducer> reducer_;
   PackedWeights packed_;

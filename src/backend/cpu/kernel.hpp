@@ -27,7 +27,7 @@ struct Context {
   Workers* workers = nullptr;
   Team team;
   int64_t min_piece_cost = 0;
-  std::byte* regions[3] = {};  // by Region
+  std::byte* regions[4] = {};  // by Region
   std::byte* scratch = nullptr;
   std::byte* thread_scratch = nullptr;  // of all members, one after another
   int64_t thread_scratch_bytes = 0;

@@ -168,6 +168,8 @@ class CudaDevice : public Device {
     state_->update(update, accumulator_->gradient(), accumulator_->totals());
   }
 
+  void swap_average() override { state_->swap_average(); }
+
   void mark_parameters() override { mark_ = Mark::pending; }
 
   std::vector<ParameterStatistics> measure_parameters(

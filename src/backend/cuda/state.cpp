@@ -4,7 +4,6 @@
 #include <set>
 
 #include "backend/cuda/copies.hpp"
-#include "backend/cuda/step_kernels.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -22,6 +21,20 @@ std::vector<ChunkInfo> chunks_of(const ModelSpec& spec) {
   return chunks;
 }
 
+std::vector<TensorPart> parts_of(const ModelSpec& spec) {
+  std::vector<TensorPart> parts;
+  for (const TensorSpec& tensor : spec.parameters) {
+    const auto first_part = static_cast<int32_t>(parts.size());
+    const auto count = static_cast<int32_t>(ceil_div(tensor.size(), TensorPart::max_floats));
+    for (int64_t done = 0; done < tensor.size(); done += TensorPart::max_floats) {
+      const auto floats =
+          static_cast<int32_t>(std::min(TensorPart::max_floats, tensor.size() - done));
+      parts.push_back({tensor.offset + done, floats, first_part, count, tensor.decays});
+    }
+  }
+  return parts;
+}
+
 template <class T>
 int64_t count_of(const Memory& memory) {
   return memory.bytes() / int64_t{sizeof(T)};
@@ -30,7 +43,8 @@ int64_t count_of(const Memory& memory) {
 }  // namespace
 
 int64_t ResidentState::device_bytes(const ModelState& state) {
-  const size_t floats = state.parameters.size() * (1 + state.slots.size()) + state.buffers.size();
+  const size_t floats = state.parameters.size() * (1 + state.slots.size()) + state.buffers.size() +
+                        state.average.size();
   return static_cast<int64_t>(floats * sizeof(float));
 }
 
@@ -41,7 +55,11 @@ ResidentState::ResidentState(const ModelSpec& spec, const ModelState& state, con
       parameters_(uploaded(state.parameters)),
       buffers_(uploaded(state.buffers)),
       chunks_(uploaded(chunks_of(spec))),
-      moments_(uploaded(spec.moments)) {
+      moments_(uploaded(spec.moments)),
+      average_(uploaded(state.average)),
+      parts_(parts_of(spec)),
+      parts_on_device_(uploaded(parts_)),
+      part_squares_(Memory::on_device(bytes_of<PartSquares>(std::ssize(parts_)))) {
   for (const std::vector<float>& slot : state.slots) {
     slots_.push_back(uploaded(slot));
   }
@@ -69,7 +87,9 @@ ResidentState::CopyKey ResidentState::key_of(const Operand& operand) const {
 }
 
 AnyArray ResidentState::master_of(const Operand& operand) const {
-  const Memory& flat = operand.region == Region::parameters ? parameters_ : buffers_;
+  const Memory& flat = operand.region == Region::parameters ? parameters_
+                       : operand.region == Region::buffers  ? buffers_
+                                                            : slots_.at(1);
   const Shape* unpadded = unpadded_shape(operand);
   const int64_t floats =
       unpadded != nullptr ? element_count(*unpadded) : operand.bytes() / byte_size(operand.dtype);
@@ -148,6 +168,7 @@ void ResidentState::store(ModelState& state) const {
   };
   download(parameters_, state.parameters);
   download(buffers_, state.buffers);
+  download(average_, state.average);
   state.slots.resize(slots_.size());
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
     download(slots_[slot], state.slots[slot]);
@@ -159,6 +180,7 @@ void ResidentState::replace(const ModelState& state) {
   wait_(stream_);
   stream_.upload(parameters_.as(), state.parameters.data(), parameters_.bytes());
   stream_.upload(buffers_.as(), state.buffers.data(), buffers_.bytes());
+  stream_.upload(average_.as(), state.average.data(), average_.bytes());
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
     stream_.upload(slots_[slot].as(), state.slots.at(slot).data(), slots_[slot].bytes());
   }
@@ -166,23 +188,54 @@ void ResidentState::replace(const ModelState& state) {
   wait_(stream_);
 }
 
+void ResidentState::update_run(const ParamGroup& run, const Update& update, float* gradient) {
+  const int needed = std::visit([](auto rule) { return rule.slots; }, run.rule);
+  if (needed > std::ssize(slots_)) {
+    fail("the optimizer needs {} slots, but the state has {}", needed, slots_.size());
+  }
+  const int64_t first = is_layerwise(run) ? 0 : run.first;
+  const int64_t count = std::min(run.end, count_of<float>(parameters_)) - first;
+  const auto part = [&](float* flat) { return array_of(flat + first, count); };
+  UpdateArrays arrays = {part(gradient), chunks_.as<ChunkInfo>() + first / floats_per_chunk,
+                         part(parameters_.as<float>())};
+  for (int slot = 0; slot < needed; ++slot) {
+    arrays.slots[slot] = part(slots_[slot].as<float>());
+  }
+  if (!is_layerwise(run)) {
+    apply_update(stream_, count, run.rule, update, arrays);
+    return;
+  }
+  const auto part_at = [&](int64_t element) {
+    return std::ranges::lower_bound(parts_, element, {}, &TensorPart::first) - parts_.begin();
+  };
+  apply_layerwise_update(stream_, part_at(run.first), part_at(run.end), run.rule, update, arrays,
+                         parts_on_device_.as<TensorPart>(), part_squares_.as<PartSquares>());
+}
+
+AveragedArrays ResidentState::averaged_arrays() const {
+  const int64_t floats = count_of<float>(parameters_);
+  return {array_of(parameters(), floats), buffers_.as<float>(),
+          array_of(average_.as<float>(), floats), moments_.as<RunningMoments>(),
+          count_of<RunningMoments>(moments_)};
+}
+
 void ResidentState::update(const Update& update, float* gradient, const uint64_t* totals) {
   for (const ParamGroup& run : update.runs) {
-    const int needed = std::visit([](auto rule) { return rule.slots; }, run.rule);
-    if (needed > std::ssize(slots_)) {
-      fail("the optimizer needs {} slots, but the state has {}", needed, slots_.size());
-    }
-    const int64_t count = std::min(run.end, count_of<float>(parameters_)) - run.first;
-    const auto part = [&](float* flat) { return array_of(flat + run.first, count); };
-    UpdateArrays arrays = {part(gradient), chunks_.as<ChunkInfo>() + run.first / floats_per_chunk,
-                           part(parameters_.as<float>())};
-    for (int slot = 0; slot < needed; ++slot) {
-      arrays.slots[slot] = part(slots_[slot].as<float>());
-    }
-    apply_update(stream_, count, run.rule, update, arrays);
+    update_run(run, update, gradient);
+  }
+  if (!update.ends_step) {
+    return;
   }
   move_moments(stream_, count_of<RunningMoments>(moments_), moments_.as<RunningMoments>(), totals,
                buffers_.as<float>());
+  if (update.average_share > 0) {
+    move_average(stream_, averaged_arrays(), update.average_share);
+  }
+  refill_copies();
+}
+
+void ResidentState::swap_average() {
+  cuda::swap_average(stream_, averaged_arrays());
   refill_copies();
 }
 

@@ -6,6 +6,7 @@
 
 #include "backend/cuda/arrays.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "backend/cuda/step_kernels.hpp"
 #include "lockstep/compiler/schedule.hpp"
 #include "lockstep/graph/model_spec.hpp"
 #include "lockstep/optim/optimizer.hpp"
@@ -30,8 +31,9 @@ class ResidentState {
 
   void store(ModelState& state) const;
   void replace(const ModelState& state);
-  // Only puts work on the stream.
+  // These two only put work on the stream.
   void update(const Update& update, float* gradient, const uint64_t* totals);
+  void swap_average();
 
   template <class T>
   Memory uploaded(const std::vector<T>& values) const {
@@ -54,6 +56,8 @@ class ResidentState {
   AnyArray master_of(const Operand& operand) const;
   void fill(const WeightCopy& copy) const;
   void refill_copies();
+  void update_run(const ParamGroup& run, const Update& update, float* gradient);
+  AveragedArrays averaged_arrays() const;
 
   const Stream& stream_;
   Wait wait_;
@@ -62,6 +66,10 @@ class ResidentState {
   std::vector<Memory> slots_;
   Memory chunks_;
   Memory moments_;
+  Memory average_;
+  std::vector<TensorPart> parts_;
+  Memory parts_on_device_;
+  Memory part_squares_;
   std::map<std::pair<Region, int64_t>, Shape> shapes_;  // of the weights, by their byte offset
   std::map<CopyKey, WeightCopy> copies_;
   CapturedGraph refill_;  // null until it is needed, and when a copy has been added

@@ -106,6 +106,103 @@ KERNEL update_weights(int64_t packs, Rule rule, float gradient_scale, float weig
   }
 }
 
+struct LayerwiseArguments {
+  int64_t first_part;  // that of block 0
+  float gradient_scale;
+  float weight_decay;
+  const TensorPart* table;
+  PartSquares* squares;
+};
+
+// The parts follow from the spec, which fixes each thread's elements and so the order.
+template <class Rule>
+KERNEL measure_part(Rule rule, LayerwiseArguments given, UpdateArrays arrays) {
+  const TensorPart part = given.table[given.first_part + blockIdx.x];
+  PartSquares sum = {};
+  for (int64_t at = part.first + threadIdx.x; at < part.first + part.floats; at += block_threads) {
+    const float weight = arrays.parameters[at];
+    const double measured =
+        rule.measure(weight, arrays.gradient[at] * given.gradient_scale, given.weight_decay,
+                     arrays.slots[0][at], Rule::slots > 1 ? arrays.slots[1][at] : 0.0F);
+    sum = sum + PartSquares{static_cast<double>(weight) * weight, measured * measured};
+  }
+  sum = reduce_block(sum, Plus{});
+  if (threadIdx.x == 0) {
+    given.squares[given.first_part + blockIdx.x] = sum;
+  }
+}
+
+// Every block of a tensor adds its parts in the same order, and so gets the same ratio.
+template <class Rule>
+KERNEL update_part(Rule rule, LayerwiseArguments given, UpdateArrays arrays) {
+  const TensorPart part = given.table[given.first_part + blockIdx.x];
+  PartSquares sum = {};
+  for (int64_t other = threadIdx.x; other < part.parts; other += block_threads) {
+    sum = sum + given.squares[part.first_part + other];
+  }
+  sum = reduce_block(sum, Plus{});
+  const float decay = part.decays ? given.weight_decay : 0.0F;
+  const float trust = trust_ratio(rule, sum.of_weights, sum.of_measured, part.decays, decay);
+  for (int64_t at = part.first + threadIdx.x; at < part.first + part.floats; at += block_threads) {
+    float unused = 0;
+    rule(arrays.parameters[at], arrays.gradient[at] * given.gradient_scale, decay,
+         arrays.slots[0][at], Rule::slots > 1 ? arrays.slots[1][at] : unused, trust);
+  }
+}
+
+struct MoveAverage {
+  static constexpr bool changes_weights = false;
+  float share;
+
+  __device__ void operator()(float& weight, float& average) const {
+    average = moved_average(average, weight, share);
+  }
+};
+
+struct SwapAverage {
+  static constexpr bool changes_weights = true;
+
+  __device__ void operator()(float& weight, float& average) const {
+    const float old = weight;
+    weight = average;
+    average = old;
+  }
+};
+
+template <class Visit>
+KERNEL pair_parameters(int64_t packs, Array<float> parameters, Array<float> average, Visit visit) {
+  if (thread_index() >= packs) {
+    return;
+  }
+  const int64_t at = thread_index() * wide;
+  Pack<wide> weights = load<wide>(parameters, at);
+  Pack<wide> averages = load<wide>(average, at);
+  for (int i = 0; i < wide; ++i) {
+    visit(weights[i], averages[i]);
+  }
+  store(average, at, averages);
+  if (Visit::changes_weights) {
+    store(parameters, at, weights);
+  }
+}
+
+// A block for each layer.
+template <class Visit>
+KERNEL pair_moments(const RunningMoments* layers, float* buffers, float* average, Visit visit) {
+  const RunningMoments layer = layers[blockIdx.x];
+  for (int64_t channel = threadIdx.x; channel < layer.channels; channel += block_threads) {
+    visit_averaged_moments(layer, channel, buffers, average, visit);
+  }
+}
+
+template <class Visit>
+void pair_with_average(cudaStream_t stream, const AveragedArrays& arrays, Visit visit) {
+  launch_threads(pair_parameters<Visit>, stream, arrays.parameters.bytes / bytes_of<float>(wide),
+                 arrays.parameters, arrays.average, visit);
+  launch_blocks(pair_moments<Visit>, stream, arrays.layer_count, arrays.layers, arrays.buffers,
+                arrays.average.data, visit);
+}
+
 // A block for each layer.
 KERNEL move_layer_moments(const RunningMoments* layers, const uint64_t* totals, float* buffers) {
   const RunningMoments layer = layers[blockIdx.x];
@@ -170,11 +267,37 @@ void sum_squares(cudaStream_t stream, int64_t count, float* gradient, double* pa
 void apply_update(cudaStream_t stream, int64_t count, const UpdateRule& any_rule,
                   const Update& update, const UpdateArrays& arrays) {
   std::visit(
-      [&](auto rule) {
-        launch_threads(update_weights<decltype(rule)>, stream, count / wide, rule,
-                       update.gradient_scale, update.weight_decay, arrays);
+      [&]<class Rule>(Rule rule) {
+        if constexpr (!Layerwise<Rule>) {
+          launch_threads(update_weights<Rule>, stream, count / wide, rule, update.gradient_scale,
+                         update.weight_decay, arrays);
+        }
       },
       any_rule);
+}
+
+void apply_layerwise_update(cudaStream_t stream, int64_t first_part, int64_t end_part,
+                            const UpdateRule& any_rule, const Update& update,
+                            const UpdateArrays& arrays, const TensorPart* table,
+                            PartSquares* squares) {
+  const LayerwiseArguments arguments = {first_part, update.gradient_scale, update.weight_decay,
+                                        table, squares};
+  std::visit(
+      [&]<class Rule>(Rule rule) {
+        if constexpr (Layerwise<Rule>) {
+          launch_blocks(measure_part<Rule>, stream, end_part - first_part, rule, arguments, arrays);
+          launch_blocks(update_part<Rule>, stream, end_part - first_part, rule, arguments, arrays);
+        }
+      },
+      any_rule);
+}
+
+void move_average(cudaStream_t stream, const AveragedArrays& arrays, float share) {
+  pair_with_average(stream, arrays, MoveAverage{share});
+}
+
+void swap_average(cudaStream_t stream, const AveragedArrays& arrays) {
+  pair_with_average(stream, arrays, SwapAverage{});
 }
 
 void move_moments(cudaStream_t stream, int64_t layer_count, const RunningMoments* layers,

@@ -1,8 +1,11 @@
 // A captured model of x and y on the data of the built-in models: their grains, in its types.
 
 #include <algorithm>
+#include <filesystem>
 
+#include "data/augment/value_augmentation.hpp"
 #include "data/axes.hpp"
+#include "data/dataset_kinds.hpp"
 #include "data/fields/field_datasets.hpp"
 #include "data/fields/field_matching.hpp"
 #include "data/fields/field_transforms.hpp"
@@ -16,11 +19,34 @@ bool takes_class_labels(const Field& y) {
   return !is_float(y.dtype) && element_count(y.shape) == 1;
 }
 
+// A folder of classes has only labels, so a model that takes a row of floats gets them one-hot.
+bool takes_one_hot_rows(const DataRequest& request) {
+  const Field& y = request.fields.back();
+  if (y.name != targets_field || !is_float(y.dtype) || y.shape.size() != 1 || y.shape[0] < 2) {
+    return false;
+  }
+  std::error_code unreadable;
+  const Location first = locate(request.recipe.path).at(0);
+  return !class_names(request.schema).empty() ||
+         (first.targets_path.empty() && std::filesystem::is_directory(first.path, unreadable));
+}
+
+Tensor one_hot_rows(std::span<const int32_t> labels, int64_t classes) {
+  Tensor rows = Tensor::zeros(DType::f32, {std::ssize(labels), classes});
+  for (size_t i = 0; i < labels.size(); ++i) {
+    if (labels[i] >= 0) {
+      rows.as<float>()[i * classes + labels[i]] = 1;
+    }
+  }
+  return rows;
+}
+
 DataRequest request_for_arrays(const DataRequest& stated) {
   DataRequest request = stated;
   const Field& x = stated.fields[0];
   request.samples = SampleKind::arrays;
   request.fields.clear();
+  request.recipe.augmentation = stated.recipe.augmentation.only_moves();
   request.input_shape = x.shape.empty() ? Shape{1} : x.shape;
   request.input_dtype = is_float(x.dtype) || x.dtype == DType::u8 ? x.dtype : DType::i32;
   request.reads_targets = fields_to_read(stated).size() == 2;
@@ -28,6 +54,10 @@ DataRequest request_for_arrays(const DataRequest& stated) {
     const Field& y = stated.fields[1];
     request.targets = takes_class_labels(y) ? TargetKind::classes : TargetKind::values;
     request.integer_targets = !is_float(y.dtype);
+    if (takes_one_hot_rows(stated)) {
+      request.targets = TargetKind::classes;
+      request.classes = y.shape[0];
+    }
     // The model's prediction may read y too.
     request.use = stated.use == DataUse::prediction ? DataUse::evaluation : stated.use;
   }
@@ -59,13 +89,15 @@ void check_has_all_classes(const Field& y, const DataRequest& request) {
   }
 }
 
-class ArrayAdapter final : public Dataset {
+class ArrayAdapter final : public ForwardingDataset {
  public:
   explicit ArrayAdapter(const DataRequest& request)
-      : wanted_(fields_to_read(request)),
-        arrays_(open_dataset(request_for_arrays(request))),
-        info_(arrays_->info()) {
-    if (wanted_.size() == 2) {
+      : ForwardingDataset(open_dataset(request_for_arrays(request))),
+        wanted_(fields_to_read(request)) {
+    if (wanted_.size() == 2 && takes_one_hot_rows(request)) {
+      info_.schema[1].low = 0;
+      info_.schema[1].high = 1;
+    } else if (wanted_.size() == 2) {
       const Field& y = info_.schema[1];
       if (!equal_when_squeezed(y.shape, wanted_[1].shape)) {
         refuse(
@@ -82,18 +114,10 @@ class ArrayAdapter final : public Dataset {
     info_.assets[array_rules_asset] = "true";
   }
 
-  const DataInfo& info() const override { return info_; }
-  Grain read(const GrainSpan& span) const override { return adapted(arrays_->read(span)); }
+  Grain read(const GrainSpan& span) const override { return adapted(inner_->read(span)); }
   Grain read_bytes(const GrainSpan& span) const override {
-    return adapted(arrays_->read_bytes(span));
+    return adapted(inner_->read_bytes(span));
   }
-  std::vector<std::string> places(const GrainSpan& span) const override {
-    return arrays_->places(span);
-  }
-  std::string file_name(int64_t sample) const override { return arrays_->file_name(sample); }
-  std::vector<std::string> files() const override { return arrays_->files(); }
-  void write_cache() const override { arrays_->write_cache(); }
-  std::string fingerprint() const override { return arrays_->fingerprint(); }
 
  private:
   Grain adapted(Grain grain) const {
@@ -103,6 +127,8 @@ class ArrayAdapter final : public Dataset {
       if (!is_float(wanted_[i].dtype)) {
         tensor.bytes = converted_integers(i, tensor.as<int32_t>(), grain.span);
         tensor.dtype = wanted_[i].dtype;
+      } else if (i == 1 && tensor.dtype == DType::i32) {
+        tensor = one_hot_rows(tensor.as<int32_t>(), wanted_[i].shape[0]);
       }
     }
     return grain;
@@ -129,14 +155,17 @@ class ArrayAdapter final : public Dataset {
   }
 
   Schema wanted_;
-  std::unique_ptr<Dataset> arrays_;
-  DataInfo info_;
 };
 
 }  // namespace
 
 std::unique_ptr<Dataset> open_array_adapter(const DataRequest& request) {
-  return std::make_unique<ArrayAdapter>(request);
+  Names augmented = request.recipe.augment_fields;
+  if (augmented.empty()) {
+    augmented =
+        request.recipe.fixed_targets ? Names{samples_field} : Names{samples_field, targets_field};
+  }
+  return with_value_augmentation(std::make_unique<ArrayAdapter>(request), augmented, request);
 }
 
 }  // namespace lockstep::data

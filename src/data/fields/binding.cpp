@@ -22,8 +22,8 @@ std::string group_prefix(std::string group) {
 }
 
 void refuse_options_of_arrays(const DataRequest& request) {
-  const Names usable = {"data", "divide-by", "divide-targets-by", "void-label",
-                        "synthetic-samples"};
+  const Names usable = {"data",       "divide-by",      "divide-targets-by",
+                        "void-label", "sample-weights", "synthetic-samples"};
   DataRecipe stated = request.recipe;
   DataRecipe unset;
   const std::vector<Setting> defaults = source_settings(unset);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/augment/value_augmentation.hpp"
 #include "data/dataset_kinds.hpp"
 #include "data/fields/field_datasets.hpp"
 #include "data/fields/field_matching.hpp"
@@ -114,7 +115,9 @@ class FieldDataset final : public DatasetBase {
 
 std::unique_ptr<Dataset> open_field_dataset(std::vector<FileContents> files,
                                             const DataRequest& request) {
-  return std::make_unique<FieldDataset>(std::move(files), augmented_fields(request), request);
+  const Names augmented = augmented_fields(request);
+  return with_value_augmentation(
+      std::make_unique<FieldDataset>(std::move(files), augmented, request), augmented, request);
 }
 
 }  // namespace lockstep::data

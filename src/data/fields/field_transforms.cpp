@@ -14,8 +14,10 @@
 namespace lockstep::data {
 namespace {
 
-bool crops_or_flips(const DataRecipe& recipe) {
-  return recipe.augmentation.any() || !recipe.crop_size.empty();
+bool needs_image(const DataRecipe& recipe) {
+  const Augmentation& all = recipe.augmentation;
+  return all.moves() || all.recolours() || all.erasing > 0 || all.cutmix > 0 ||
+         !recipe.crop_size.empty();
 }
 
 // {channels, height, width}, for an image with or without an axis of channels.
@@ -26,12 +28,11 @@ Shape with_channels(const Shape& image) {
 // As for the built-in models, y follows x if it may have a value for each pixel.
 Names plain_augmented_fields(const DataRequest& request) {
   const Shape x = with_channels(request.fields[0].shape);
-  if (request.fields.size() == 1 || request.recipe.fixed_targets || x.size() != 3) {
+  if (request.fields.size() == 1 || request.recipe.fixed_targets || x.size() < 3) {
     return {samples_field};
   }
   const Shape& y = request.fields[1].shape;
-  const bool is_flat_image =
-      y.size() == 1 && y[0] > 1 && (y[0] == x[1] * x[2] || y[0] == element_count(x));
+  const bool is_flat_image = y.size() == 1 && zoom_between(y, x) > 0;
   const bool is_image = y.size() >= 2 && y.back() > 1 && y.end()[-2] > 1;
   return is_image || is_flat_image ? Names{samples_field, targets_field} : Names{samples_field};
 }
@@ -39,9 +40,10 @@ Names plain_augmented_fields(const DataRequest& request) {
 // Axes are never reordered, so a flip of 32x32x3 would swap the colours.
 void check_is_image(const Field& field) {
   const Shape& shape = field.shape;
-  const bool has_channels_last = shape.size() == 3 && shape[0] > 4 &&
-                                 (shape[2] <= 4 || (shape[0] == shape[1] && shape[1] != shape[2]));
-  if (shape.size() < 2 || shape.size() > 3 || has_channels_last) {
+  const bool has_channels_last =
+      shape.size() >= 3 && shape[0] > 4 &&
+      (shape.back() <= 4 || (shape.size() == 3 && shape[0] == shape[1] && shape[1] != shape[2]));
+  if (shape.size() < 2 || shape.size() > 4 || has_channels_last) {
     refuse(
         "--augment and --crop-size need an image of height x width, with any channels first, but "
         "{} has the shape {}; export the model with such images, or leave the options out",
@@ -82,15 +84,14 @@ Geometry still_geometry() {
 void check_can_follow(const Field& field, const Geometry& geometry, const Names& augmented) {
   const Shape& image = geometry.shape();
   const Shape& shape = field.shape;
-  const int64_t zoom = shape.size() >= 2 ? shape.back() / image[2] : 0;
-  if (zoom == 0 || shape.back() != zoom * image[2] || shape.end()[-2] != zoom * image[1]) {
+  if (shape.size() < 2 || zoom_between(shape, image) == 0) {
     Names others = augmented;
     std::erase(others, field.name);
     refuse(
         "{} of shape {} cannot move with the pixels of {}: its last two axes must be {}x{}, or a "
         "multiple. To leave it as it is, give --augment-fields {}",
-        excerpt(field.name), shape_text(shape), excerpt(augmented[0]), image[1], image[2],
-        join(others, ","));
+        excerpt(field.name), shape_text(shape), excerpt(augmented[0]), image.end()[-2],
+        image.back(), join(others, ","));
   }
 }
 
@@ -136,7 +137,7 @@ FieldTransforms::FieldTransforms(const Schema& fields, const Names& augmented,
       geometry_(still_geometry()) {
   // A prediction may read none of the augmented fields.
   if (const Field* image = find_field(fields, image_);
-      image != nullptr && crops_or_flips(request.recipe)) {
+      image != nullptr && needs_image(request.recipe)) {
     check_is_image(*image);
     geometry_ = Geometry(with_channels(image->shape), request);
   }
@@ -161,7 +162,7 @@ void FieldTransforms::add(const Field& stored, const Field& wanted, const Names&
   Field source = stored;
   source.stored_dtype = is_float(stored.dtype) ? stored.stored_dtype : stored.dtype;
   Field planes = source;
-  planes.shape = crops_or_flips(request.recipe) ? with_channels(stored.shape) : stored.shape;
+  planes.shape = needs_image(request.recipe) ? with_channels(stored.shape) : stored.shape;
   const Transform& transform =
       transforms_.emplace_back(source,
                                is_image ? normalizing_scaler(planes, request.recipe)

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <optional>
 
 #include "data/avx2_clone.hpp"
 #include "data/image/decoder.hpp"
@@ -100,22 +101,31 @@ void check_is_grey(const std::vector<Sample>& rgb, const std::string& place) {
   }
 }
 
-// For the axis of the rows (1) or columns (2), the filter that resizes and centre-crops. At equal
-// sizes all weights are 0 or 1, so the pixels stay unchanged.
-AxisFilter covering_filter(const Shape& from, const Shape& to, int axis, Pixels pixels) {
+// The part of an axis that becomes the result. It need not end on pixels.
+struct Stretch {
+  double start;
+  double length;
+};
+
+// For the axis of the rows (1) or columns (2): the centre that covers `to`. At equal sizes all of
+// its filter's weights are 0 or 1, so the pixels stay unchanged.
+Stretch covering_stretch(const Shape& from, const Shape& to, int axis) {
   const auto ratio = [&](int i) {
     return static_cast<double>(from[i]) / static_cast<double>(to[i]);
   };
   const double length = std::min(ratio(1), ratio(2)) * static_cast<double>(to[axis]);
-  const double start = (static_cast<double>(from[axis]) - length) / 2;
-  AxisFilter filter(from[axis], start, length, to[axis]);
+  return {(static_cast<double>(from[axis]) - length) / 2, length};
+}
+
+AxisFilter filter_for(int64_t extent, Stretch part, int64_t outputs, Pixels pixels) {
+  AxisFilter filter(extent, part.start, part.length, outputs);
   if (pixels == Pixels::labels) {  // one tap, on the nearest pixel
     filter.taps = 1;
-    filter.weights.assign(to[axis], 1);
-    for (int64_t i = 0; i < to[axis]; ++i) {
+    filter.weights.assign(outputs, 1);
+    for (int64_t i = 0; i < outputs; ++i) {
       const double centre =
-          start + (static_cast<double>(i) + 0.5) * length / static_cast<double>(to[axis]);
-      filter.first[i] = std::clamp<int64_t>(static_cast<int64_t>(centre), 0, from[axis] - 1);
+          part.start + (static_cast<double>(i) + 0.5) * part.length / static_cast<double>(outputs);
+      filter.first[i] = std::clamp<int64_t>(static_cast<int64_t>(centre), 0, extent - 1);
     }
   }
   return filter;
@@ -141,10 +151,8 @@ LOCKSTEP_AVX2_CLONE void read_channel(const Sample* pixels, int64_t channels,
 
 // How a box of the sample is made from the upright image.
 struct Resize {
-  Resize(const Shape& upright, const Shape& sample, const Box& wanted, Pixels pixels)
-      : box(wanted),
-        rows(covering_filter(upright, sample, 1, pixels)),
-        columns(covering_filter(upright, sample, 2, pixels)) {
+  Resize(AxisFilter all_rows, AxisFilter all_columns, const Box& wanted)
+      : box(wanted), rows(std::move(all_rows)), columns(std::move(all_columns)) {
     rows.keep(box.top, box.height);
     columns.keep(box.left, box.width);
   }
@@ -187,6 +195,55 @@ void resize_and_crop(const std::vector<Sample>& samples, int64_t channels, const
   }
 }
 
+// Without a `cut`, the centre that covers the format is resized.
+void decode_part(std::string_view file, const std::string& place, Pixels pixels,
+                 const ImageFormat& format, const std::optional<Box>& cut, const Box& box,
+                 std::byte* out) {
+  const std::unique_ptr<Decoder> decoder = open_decoder(file, place, pixels);
+  const ImageHeader header = decoder->read_header();
+  const Shape full = upright_format(header, pixels).shape;
+  const Box used = cut.value_or(Box{0, 0, full[1], full[2]});
+  const int64_t reduction = std::min(used.height / format.shape[1], used.width / format.shape[2]);
+  const Shape stored = decoder->reduce(header, pixels == Pixels::labels ? 1 : reduction);
+  const Turn turn(pixels == Pixels::raw ? 1 : header.orientation);
+  const Box whole = turn.swapped({0, 0, stored[1], stored[2]});
+  const Shape reduced = {stored[0], whole.height, whole.width};
+  const auto filter = [&](int axis, int64_t start, int64_t length) {
+    const double scale = static_cast<double>(reduced[axis]) / static_cast<double>(full[axis]);
+    const Stretch part =
+        cut ? Stretch{static_cast<double>(start) * scale, static_cast<double>(length) * scale}
+            : covering_stretch(reduced, format.shape, axis);
+    return filter_for(reduced[axis], part, format.shape[axis], pixels);
+  };
+  const Resize resize(filter(1, used.top, used.height), filter(2, used.left, used.width), box);
+  // Every pixel of a mask is checked.
+  const Box needed = pixels == Pixels::labels ? whole : resize.needed();
+  Bitmap bitmap = decoder->decode(header, turn.to_stored(needed, stored));
+  const Box part =
+      turn.to_upright({bitmap.top, bitmap.left, bitmap.shape[1], bitmap.shape[2]}, stored);
+  if (pixels == Pixels::raw) {
+    round_to_bytes(bitmap);
+  }
+  const auto finish = [&]<class Sample>(std::vector<Sample>& samples) {
+    if constexpr (std::is_integral_v<Sample>) {
+      if (header.alpha >= 0) {
+        remove_alpha(samples, bitmap.shape, header, pixels, place);
+      }
+    }
+    if (bitmap.shape[0] == 3 && format.shape[0] == 1) {
+      if (pixels == Pixels::labels) {
+        check_is_grey(samples, place);
+      }
+      make_grey(samples, bitmap.shape);
+    }
+    if (turn.moves_pixels()) {
+      turn_upright(samples, bitmap.shape, turn);
+    }
+    resize_and_crop(samples, bitmap.shape[0], part, resize, pixels, format, out);
+  };
+  std::visit(finish, bitmap.samples);
+}
+
 }  // namespace
 
 bool is_jpeg(std::string_view start) {
@@ -216,40 +273,12 @@ ImageFormat image_format(std::string_view file, const std::string& place, Pixels
 
 void decode_image(std::string_view file, const std::string& place, Pixels pixels,
                   const ImageFormat& format, const Box& box, std::byte* out) {
-  const std::unique_ptr<Decoder> decoder = open_decoder(file, place, pixels);
-  const ImageHeader header = decoder->read_header();
-  const Shape full = upright_format(header, pixels).shape;
-  const int64_t reduction = std::min(full[1] / format.shape[1], full[2] / format.shape[2]);
-  const Shape stored = decoder->reduce(header, pixels == Pixels::labels ? 1 : reduction);
-  const Turn turn(pixels == Pixels::raw ? 1 : header.orientation);
-  const Box whole = turn.swapped({0, 0, stored[1], stored[2]});
-  const Resize resize({stored[0], whole.height, whole.width}, format.shape, box, pixels);
-  // Every pixel of a mask is checked.
-  const Box needed = pixels == Pixels::labels ? whole : resize.needed();
-  Bitmap bitmap = decoder->decode(header, turn.to_stored(needed, stored));
-  const Box part =
-      turn.to_upright({bitmap.top, bitmap.left, bitmap.shape[1], bitmap.shape[2]}, stored);
-  if (pixels == Pixels::raw) {
-    round_to_bytes(bitmap);
-  }
-  const auto finish = [&]<class Sample>(std::vector<Sample>& samples) {
-    if constexpr (std::is_integral_v<Sample>) {
-      if (header.alpha >= 0) {
-        remove_alpha(samples, bitmap.shape, header, pixels, place);
-      }
-    }
-    if (bitmap.shape[0] == 3 && format.shape[0] == 1) {
-      if (pixels == Pixels::labels) {
-        check_is_grey(samples, place);
-      }
-      make_grey(samples, bitmap.shape);
-    }
-    if (turn.moves_pixels()) {
-      turn_upright(samples, bitmap.shape, turn);
-    }
-    resize_and_crop(samples, bitmap.shape[0], part, resize, pixels, format, out);
-  };
-  std::visit(finish, bitmap.samples);
+  decode_part(file, place, pixels, format, std::nullopt, box, out);
+}
+
+void decode_cut(std::string_view file, const std::string& place, Pixels pixels,
+                const ImageFormat& format, const Box& cut, std::byte* out) {
+  decode_part(file, place, pixels, format, cut, {0, 0, format.shape[1], format.shape[2]}, out);
 }
 
 }  // namespace lockstep::data

@@ -40,6 +40,10 @@ ImageFormat image_format(std::string_view file, const std::string& place, Pixels
 void decode_image(std::string_view file, const std::string& place, Pixels pixels,
                   const ImageFormat& format, const Box& box, std::byte* out);
 
+// Resizes a box of the upright image to `format`, with the same conversions.
+void decode_cut(std::string_view file, const std::string& place, Pixels pixels,
+                const ImageFormat& format, const Box& cut, std::byte* out);
+
 // resample.cpp: bilinear resizing. When an image shrinks, the triangle filter widens to cover every
 // pixel, as in Pillow and in PyTorch with antialias=True.
 

@@ -36,6 +36,16 @@ FileContents read_packed(hid_t file, const StoragePointer& storage, const std::s
     contents.missing_targets = path + " was packed without targets; pack it again with them";
   } else if (request.wants_targets()) {
     contents.targets = array(targets_field);
+    const ReadingOptions& options = request.recipe.reading;
+    if (has(packed_weights_array) && !options.sample_weights.empty()) {
+      contents.weights = array(packed_weights_array);
+    } else if (has(packed_weights_array) &&
+               std::ranges::count(options.ignored_arrays, packed_weights_array) == 0) {
+      refuse(
+          "{0} was packed with sample weights; train with --sample-weights {1}, or give "
+          "--ignore-arrays {1} to go without them",
+          path, packed_weights_array);
+    }
   }
   contents.is_offset_applied = hdf5::number_attribute(file, "label_offset_applied") != 0;
   contents.class_names = texts("class_names");

@@ -132,16 +132,36 @@ class ImageArray final : public Array {
 
   void read_box(int64_t row, const Box& box, std::byte* out) const override {
     const std::string file = read_image_file(path(row));
-    const ImageFormat found = image_format(file, path(row), format_.pixels);
-    check_size(row, found.shape);
-    check_channels(path(row), found.shape[0]);
-    check_depth(path(row), found.dtype);
+    checked_shape(row, file);
     decode_image(file, path(row), format_.pixels, format_, box, out);
+  }
+
+  bool holds_photos() const override { return true; }
+
+  Shape photo_size(int64_t row) const override {
+    const Shape whole = format_of(path(row), format_.pixels).shape;
+    return {whole[1], whole[2]};
+  }
+
+  void read_cut(int64_t row, const BoxChooser& choose, const Shape& size,
+                std::byte* out) const override {
+    const std::string file = read_image_file(path(row));
+    const Shape whole = checked_shape(row, file);
+    const ImageFormat format = {batched(format_.shape[0], size), format_.dtype};
+    decode_cut(file, path(row), format_.pixels, format, choose(whole[1], whole[2]), out);
   }
 
   const std::string& path(int64_t row) const { return paths_[row]; }
 
  private:
+  Shape checked_shape(int64_t row, const std::string& file) const {
+    const ImageFormat found = image_format(file, path(row), format_.pixels);
+    check_size(row, found.shape);
+    check_channels(path(row), found.shape[0]);
+    check_depth(path(row), found.dtype);
+    return found.shape;
+  }
+
   void check_size(int64_t row, const Shape& found) const {
     if (images_) {
       const Shape image = format_of(images_->path(row), images_->format_.pixels).shape;

@@ -41,7 +41,8 @@ class ArrayChooser {
       : location_(location), request_(request), options_(request.recipe.reading) {
     for (const ArrayEntry& entry : entries) {
       names_.push_back(entry.name);
-      const bool is_ignored = has_name(options_.ignored_arrays, entry.name);
+      const bool is_ignored =
+          has_name(options_.ignored_arrays, entry.name) || entry.name == options_.sample_weights;
       if (!is_ignored && (!entry.is_coordinate || is_migrated(request.schema))) {
         variables_.push_back(entry.name);
       }
@@ -68,6 +69,15 @@ class ArrayChooser {
   std::string further_input(const std::string& input, const std::string& x_name) const {
     const std::string own = counterpart(input, {}, part_words(x_name));
     return !own.empty() ? own : has_name(names_, input) ? input : "";
+  }
+
+  // Empty if the file has none for these samples, as w_test is for x_test.
+  std::string weights(const std::string& x_name) const {
+    const std::string& wanted = options_.sample_weights;
+    if (std::string same = find(wanted); !same.empty() && !is_later()) {
+      return same;
+    }
+    return counterpart(wanted, split_words(wanted), split_words(x_name));
   }
 
   // Empty unless exactly one array fits.
@@ -273,6 +283,10 @@ FileContents choose_arrays(const Location& location, const ArrayEntries& entries
       return contents;
     }
     contents.targets = use(contents.target_name, Role::target);
+    if (const bool has_option = !request.recipe.reading.sample_weights.empty();
+        has_option && !chooser.weights(x_name).empty()) {
+      contents.weights = use(chooser.weights(x_name), Role::input);
+    }
   }
   if (x_name != "x" || (contents.targets && contents.target_name != "y")) {
     contents.notes.push_back(contents.targets ? fmt::format("arrays {} and {}", excerpt(x_name),

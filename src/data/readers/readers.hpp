@@ -56,6 +56,7 @@ struct FileContents {
   std::vector<Column> target_columns;
   Names class_names;               // by label, if the file names its classes
   bool is_offset_applied = false;  // --label-offset has already been subtracted
+  ArrayPointer weights;            // of --sample-weights; null if the file has none
   Schema packed_from;              // of a packed file: how its original was read
 
   // A table's cells, which encode_tables() turns into the members above.
@@ -71,6 +72,9 @@ struct FileContents {
   // Empty files to create in DataRequest::cache_folder. Each spares later jobs a slow check.
   Names cache_markers;
 };
+
+// A packed file has its sample weights under this name, whatever the original called them.
+inline const std::string packed_weights_array = "sample_weights";
 
 // What a packed file records of its original's field; all defaults for any other file.
 inline const Field& original_of(const FileContents& contents, const std::string& name) {

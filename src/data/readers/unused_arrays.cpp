@@ -87,7 +87,8 @@ void report_unused_arrays(const std::string& path, const ArrayEntries& entries, 
     const bool may_matter =
         !entry.broken_link.empty() ||
         (purpose != nullptr && !is_for_other_samples(name, contents.input_name, entries));
-    if (!may_matter || std::ranges::count(request.recipe.reading.ignored_arrays, name) > 0) {
+    if (!may_matter || name == request.recipe.reading.sample_weights ||
+        std::ranges::count(request.recipe.reading.ignored_arrays, name) > 0) {
       continue;
     }
     if (is_migrated(request.schema) && !request.is_from_other_run) {
@@ -101,9 +102,12 @@ void report_unused_arrays(const std::string& path, const ArrayEntries& entries, 
           path, name, entry.broken_link);
     }
     refuse(
-        "{} has the array {}, which may be {}, but would have no effect; apply it to the data and "
-        "remove it, or give --ignore-arrays {} to go without it",
-        path, excerpt(name), purpose, name);
+        "{} has the array {}, which may be {}, but would have no effect; {}, or give "
+        "--ignore-arrays {} to go without it",
+        path, excerpt(name), purpose,
+        purpose == std::string("weights") ? "train with --sample-weights " + name
+                                          : "apply it to the data and remove it",
+        name);
   }
   if (!unused.empty()) {
     contents.notes.push_back("unused: " + name_list(unused));

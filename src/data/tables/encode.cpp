@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "data/tables/decimal_mark.hpp"
 #include "data/tables/encoded_array.hpp"
@@ -59,6 +60,10 @@ TableFile table_file(FileContents& contents, const DataRequest& request) {
   check_no_total(table);
   file.features = std::move(roles.features);
   file.targets = std::move(roles.targets);
+  file.weights = roles.weights;
+  if (file.weights >= 0) {
+    file.number_columns.push_back(file.weights);
+  }
   file.category_columns =
       listed_columns(table, "category-columns", options.category_columns, request);
   file.kept_columns = listed_columns(table, "keep-columns", options.kept_columns, request);
@@ -98,6 +103,15 @@ void settle_cells(TableFile& file, bool has_usual_gaps) {
   file.table = std::move(again);
   for (const int64_t column : file.number_columns) {
     check_numbers({file.table.get(), column}, has_usual_gaps);
+  }
+}
+
+// A gap becomes NaN, which the start-up check refuses with its line.
+void encode_weights(const TableFile& file) {
+  if (file.weights >= 0) {
+    ColumnCode code = {.column = file.weights};
+    code.texts.assign(file.table->columns[file.weights].spellings.size(), {0, NAN});
+    file.contents->weights = encoded_array(file.table, {code}, {}, DType::f32);
   }
 }
 
@@ -159,6 +173,7 @@ void encode_tables(std::vector<FileContents>& files, const DataRequest& request)
     }
     encode_features(set);
     encode_targets(set);
+    std::ranges::for_each(set.files, encode_weights);
     files[0].notes.insert(files[0].notes.end(), set.notes.begin(), set.notes.end());
   }
   const Names trained = class_names(request.schema);

@@ -122,6 +122,18 @@ ColumnIndices unused_labels(const ParsedTable& table, int64_t candidates,
              : find_targets(table, request).columns;
 }
 
+// -1 if there is none. In a later file, a position may have become a feature's.
+int64_t weights_column(const ParsedTable& table, const DataRequest& request) {
+  const std::string& name = request.recipe.reading.sample_weights;
+  const std::set<int64_t> found =
+      listed_columns(table, "sample-weights", name.empty() ? Names() : Names{name}, request);
+  const int64_t column = found.empty() ? -1 : *found.begin();
+  const bool is_feature = column >= 0 && !request.is_for_training() && !table.names.empty() &&
+                          std::ranges::count(trained_columns(request, samples_field),
+                                             table.names[column], &Column::name) > 0;
+  return is_feature ? -1 : column;
+}
+
 }  // namespace
 
 const std::vector<Column>& trained_columns(const DataRequest& request, const std::string& field) {
@@ -201,6 +213,10 @@ Roles assign_roles(const ParsedTable& table, const DataRequest& request) {
   if (roles.has_row_index) {
     unused.insert(0);
   }
+  const int64_t weights = weights_column(table, request);
+  if (weights >= 0) {
+    unused.insert(weights);
+  }
   FoundTargets targets =
       request.use == DataUse::prediction
           ? FoundTargets{unused_labels(table, table.width() - std::ssize(unused), request)}
@@ -211,6 +227,11 @@ Roles assign_roles(const ParsedTable& table, const DataRequest& request) {
       refuse("{}", targets.error);
     }
     roles.targets = std::move(targets.columns);
+    if (std::ranges::count(roles.targets, weights) == 0) {
+      roles.weights = weights;
+    } else if (request.is_for_training()) {
+      refuse("--sample-weights names the column of the targets in {}; name another", table.path);
+    }
     roles.has_row_index = roles.has_row_index && std::ranges::count(roles.targets, 0) == 0;
   }
   roles.features = all_columns(table);

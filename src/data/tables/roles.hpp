@@ -29,6 +29,7 @@ struct Roles {
   ColumnIndices targets;   // none unless the request wants them
   ColumnIndices features;  // all others but those of --ignore-columns and a row index
   bool has_row_index = false;
+  int64_t weights = -1;  // the column of --sample-weights, if the request wants targets
 };
 
 Roles assign_roles(const ParsedTable& table, const DataRequest& request);

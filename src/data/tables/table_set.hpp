@@ -15,6 +15,7 @@ struct TableFile {
   bool is_packed = false;  // then its targets are already an array
   ColumnIndices features;  // in the order of the set's columns
   ColumnIndices targets;
+  int64_t weights = -1;
   std::set<int64_t> category_columns;  // those that an option or a packed file names
   std::set<int64_t> kept_columns;
   Parsing parsing;

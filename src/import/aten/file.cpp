@@ -90,10 +90,10 @@ class DescriptionParser {
     all_.summed_metrics = optional_list(root, "summed_metrics").get<std::set<std::string>>();
     all_.couples_samples = root.value("couples_samples", "");
     for (const json& field : list_of(root.at("fields"))) {
-      const std::string name = new_name(field, fields_);
-      const DType dtype = named_dtype(field.at("dtype"));
-      const Shape shape = parse_shape(field.at("shape"));
-      all_.fields.push_back({name, dtype, computed_as(dtype), shape});
+      all_.fields.push_back(parse_field(field, fields_));
+    }
+    for (const json& output : optional_list(root, "batch_outputs")) {
+      all_.batch_outputs.push_back(parse_field(output, batch_outputs_));
     }
     for (const json& tensor : list_of(root.at("tensors"))) {
       all_.tensors.push_back(parse_tensor(tensor));
@@ -122,6 +122,13 @@ class DescriptionParser {
     return indices.at(name);
   }
 
+  static FieldEntry parse_field(const json& field, Indices& indices) {
+    const std::string name = new_name(field, indices);
+    const DType dtype = named_dtype(field.at("dtype"));
+    const Shape shape = parse_shape(field.at("shape"));
+    return {name, dtype, computed_as(dtype), shape};
+  }
+
   TensorEntry parse_tensor(const json& tensor) {
     constexpr std::string_view roles[] = {"parameter", "frozen", "buffer", "counter", "constant"};
     TensorEntry entry;
@@ -141,12 +148,14 @@ class DescriptionParser {
   Reference parse_reference(const json& value, const AtenGraph& graph) const {
     using Kind = Reference::Kind;
     if (value.contains("field")) {
-      return {Kind::field, index_of(value["field"], fields_)};
+      const std::string name = value["field"];
+      return batch_outputs_.contains(name) ? Reference{Kind::batch_output, batch_outputs_.at(name)}
+                                           : Reference{Kind::field, index_of(name, fields_)};
     }
     if (value.contains("tensor")) {
       return {Kind::tensor, index_of(value["tensor"], tensors_)};
     }
-    if (value.contains("seed") && graph.mode == "train") {
+    if (value.contains("seed") && graph.mode.ends_with("train")) {
       return {Kind::seed};
     }
     const size_t node = integer_in(value.at("node").at(0), 0, std::ssize(graph.nodes) - 1);
@@ -235,6 +244,7 @@ class DescriptionParser {
 
   Description all_;
   Indices fields_;
+  Indices batch_outputs_;
   Indices tensors_;
 };
 

@@ -23,9 +23,9 @@ struct Size {
 };
 
 struct Reference {
-  enum class Kind { node, field, tensor, seed };
+  enum class Kind { node, field, batch_output, tensor, seed };
   Kind kind = Kind::seed;
-  size_t index = 0;   // in the graph's nodes, or the description's fields or tensors
+  size_t index = 0;   // in the graph's nodes, or the description's list of that kind
   size_t output = 0;  // of the node
 };
 
@@ -85,6 +85,7 @@ struct Description {
   std::set<std::string> summed_metrics;
   std::string couples_samples;
   std::vector<FieldEntry> fields;
+  std::vector<FieldEntry> batch_outputs;  // what a loss of the whole batch takes
   std::vector<TensorEntry> tensors;
   std::vector<AtenGraph> graphs;
 

@@ -7,16 +7,32 @@
 
 #include "import/aten/assets.hpp"
 #include "import/aten/call.hpp"
+#include "import/aten/scores.hpp"
 #include "lockstep/core/error.hpp"
 
 namespace lockstep::aten {
 namespace {
 
 std::string mode_name(Mode mode) {
-  if (mode == Mode::predict) {
-    return "predict";
+  switch (mode) {
+    case Mode::predict:
+      return "predict";
+    case Mode::evaluate:
+    case Mode::count_for_evaluation:
+    case Mode::embed_for_evaluation:
+      return "evaluate";
+    case Mode::batch_gradient:
+    case Mode::batch_train:
+      return "batch_train";
+    case Mode::batch_evaluate:
+      return "batch_evaluate";
+    default:
+      return "train";
   }
-  return mode == Mode::evaluate || mode == Mode::count_for_evaluation ? "evaluate" : "train";
+}
+
+bool takes_whole_batch(Mode mode) {
+  return mode_name(mode).starts_with("batch_");
 }
 
 bool writes_read_data(const AtenGraph& graph) {
@@ -44,28 +60,34 @@ class StepImporter {
     add_tensors();
     call_.totals = reserve_step_totals(net_, all_);
     note_writes();
-    if (net_.mode != Mode::write || net_.traits.writes_read_data) {
+    if (!takes_whole_batch(net_.mode) &&
+        (net_.mode != Mode::write || net_.traits.writes_read_data)) {
       add_fields();
     }
+    add_batch_outputs();
     ValueId prediction = no_value;
     if (net_.mode == Mode::predict) {
       want(graph.outputs[0].second, [&](const Proxy& x) { prediction = predicted(x); });
     } else if (net_.mode == Mode::write) {
       want_writes(graph);
+    } else if (!all_.batch_outputs.empty()) {
+      want_part_of_batch_loss(graph);
     } else if (net_.has_loss()) {
       want_loss_and_metrics(graph);
     } else {
       want_counts(graph);
     }
-    if (net_.training()) {
+    if (net_.training() || net_.mode == Mode::batch_train) {
       want_gradients(graph);
     }
-    call_.asserts = net_.has_loss() || net_.mode == Mode::predict;
-    lower_graph(
-        call_, graph, results_, [&](const Reference& value) { return leaf(value); },
-        [&](size_t i, const Proxy& x) { sinks_[i](x); });
+    call_.asserts = call_.asserts || net_.has_loss() || net_.mode == Mode::predict;
+    lower_wanted(graph);
+    if (net_.gives_scores) {
+      add_scores(graph);
+    }
     std::vector<ValueId> kept = net_.stats;
     kept.insert(kept.end(), net_.extra_outputs.begin(), net_.extra_outputs.end());
+    kept.insert(kept.end(), net_.scored.begin(), net_.scored.end());
     if (prediction != no_value) {
       kept.push_back(prediction);
     }
@@ -81,6 +103,15 @@ class StepImporter {
           "the model of this run returns only its loss, so it has nothing to predict. Let it "
           "return "
           "a dict with the predictions too, or predict in PyTorch after lockstep.load(model, run)");
+    }
+    if (takes_whole_batch(net_.mode)) {
+      if (graph == nullptr) {
+        refuse(
+            "the loss of {0} does not serve a batch of {1}; lower --batch, or export it with "
+            "lockstep.export(model, batch, path, batch_loss=f, max_batch={1})",
+            net_.recipe.name, call_.rows);
+      }
+      return *graph;
     }
     const int64_t rows = std::max(call_.rows, net_.model.recipe().grain);
     if (graph == nullptr || rows > all_.grain) {
@@ -102,6 +133,19 @@ class StepImporter {
           fields_[i] =
               call_.proxy(net_.graph.add_input(batched(call_.rows, field.shape), field.dtype));
         }
+      }
+    }
+  }
+
+  // The loss takes the outputs of the whole batch, and a grain's backward pass their gradients.
+  void add_batch_outputs() {
+    for (size_t i = 0; i < batch_outputs_.size(); ++i) {
+      const FieldEntry& output = all_.batch_outputs[i];
+      net_.traits.batch_outputs.push_back(
+          {.name = output.name, .dtype = output.dtype, .shape = output.shape});
+      if (takes_whole_batch(net_.mode) || (net_.training() && is_float(output.dtype))) {
+        batch_outputs_[i] =
+            call_.proxy(net_.graph.add_input(batched(call_.rows, output.shape), output.dtype));
       }
     }
   }
@@ -137,6 +181,16 @@ class StepImporter {
       }
       return fields_[value.index];
     }
+    if (value.kind == Reference::Kind::batch_output) {
+      if (!batch_outputs_[value.index].defined()) {
+        refuse("it reads {}, which its graph is not given", all_.batch_outputs[value.index].name);
+      }
+      return batch_outputs_[value.index];
+    }
+    // The gradients of the batch's outputs have the seed in them already.
+    if (value.kind == Reference::Kind::seed && !batch_outputs_.empty() && net_.training()) {
+      return importing::scalar(1.0);
+    }
     // LossSeed is the gradient of one sample's loss.
     if (value.kind == Reference::Kind::seed) {
       return times_samples(call_.apply(LossSeed{}, {}), all_.sums_losses);
@@ -154,6 +208,65 @@ class StepImporter {
   void want(const Reference& value, std::function<void(const Proxy&)> sink) {
     results_.push_back(value);
     sinks_.push_back(std::move(sink));
+  }
+
+  void lower_wanted(const AtenGraph& graph) {
+    lower_graph(
+        call_, graph, results_, [&](const Reference& value) { return leaf(value); },
+        [&](size_t i, const Proxy& x) { sinks_[i](x); });
+    results_.clear();
+    sinks_.clear();
+  }
+
+  // A copy, because an output needs memory of its own: one tensor's new value may be another's old
+  // one.
+  ValueId output_of(const Proxy& x, DType dtype, const Shape& shape) {
+    const Proxy shaped = call_.reshape(call_.cast(x, dtype), shape);
+    net_.graph.keeps_fp32 = true;
+    const ValueId copy = net_.map(Copy{}, call_.value(shaped));
+    net_.graph.keeps_fp32 = false;
+    return copy;
+  }
+
+  void want_part_of_batch_loss(const AtenGraph& graph) {
+    const Mode mode = net_.mode;
+    call_.asserts = mode != Mode::embed_for_training && mode != Mode::batch_gradient;
+    if (mode == Mode::batch_train || mode == Mode::batch_evaluate) {
+      want_loss_and_metrics(graph);
+      return;
+    }
+    if (net_.has_loss()) {
+      net_.count_targets(net_.constant(0, {1}));  // the graph of the loss counts them
+      return;
+    }
+    for (const FieldEntry& output : all_.batch_outputs) {
+      if (mode == Mode::batch_gradient && !is_float(output.dtype)) {
+        continue;
+      }
+      const auto found =
+          std::ranges::find(graph.outputs, output.name, &NamedValues::value_type::first);
+      if (found == graph.outputs.end()) {
+        refuse("a graph of {} lacks {}; export it again", net_.recipe.name, output.name);
+      }
+      want(found->second, [&, at = net_.extra_outputs.size()](const Proxy& x) {
+        net_.extra_outputs[at] = output_of(x, output.dtype, batched(call_.rows, output.shape));
+      });
+      net_.extra_outputs.push_back(no_value);
+    }
+  }
+
+  // Only the graph of the prediction names the scores, so it runs beside that of the loss.
+  void add_scores(const AtenGraph& evaluation) {
+    const AtenGraph* prediction = all_.find_graph("predict", call_.rows);
+    const std::optional<size_t> field = scored_field(all_, evaluation, prediction, net_.scoring);
+    if (!field) {
+      return;
+    }
+    Proxy scores;
+    want(prediction->outputs[0].second, [&](const Proxy& x) { scores = x; });
+    call_.asserts = false;
+    lower_wanted(*prediction);
+    score_prediction(call_, evaluation, scores, fields_[*field]);
   }
 
   ValueId predicted(const Proxy& x) {
@@ -214,17 +327,13 @@ class StepImporter {
     }
   }
 
-  // Each is a copy, because one tensor's new value may be another's old one.
   void want_writes(const AtenGraph& graph) {
     const std::vector<std::string>& names = net_.traits.written;
     net_.extra_outputs.resize(names.size());
     for (size_t i = 0; i < names.size(); ++i) {
       const ValueId old = tensors_.at(names[i]);
       const auto take = [this, i, old](const Proxy& x) {
-        const Proxy shaped = call_.reshape(call_.cast(x, DType::f32), net_.shape(old));
-        net_.graph.keeps_fp32 = true;
-        net_.extra_outputs[i] = net_.map(Copy{}, call_.value(shaped));
-        net_.graph.keeps_fp32 = false;
+        net_.extra_outputs[i] = output_of(x, DType::f32, net_.shape(old));
       };
       const auto found = std::ranges::find(graph.writes, names[i], &NamedValues::value_type::first);
       if (found == graph.writes.end()) {
@@ -260,6 +369,7 @@ class StepImporter {
   const Description& all_ = captured_->description;
   Call call_;
   std::vector<Proxy> fields_ = std::vector<Proxy>(all_.fields.size());
+  std::vector<Proxy> batch_outputs_ = std::vector<Proxy>(all_.batch_outputs.size());
   std::map<std::string, ValueId> tensors_;  // no_value for a constant
   std::map<std::string, Proxy> constants_;
   std::vector<Reference> results_;

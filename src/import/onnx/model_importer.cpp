@@ -39,6 +39,7 @@ class ModelImporter {
       stored_tensor(name);
     }
     std::vector<ValueId> results = net_.stats;
+    results.insert(results.end(), net_.scored.begin(), net_.scored.end());
     results.push_back(output);
     remove_dead_nodes(net_.graph, results);
     return output;
@@ -181,10 +182,10 @@ class ModelImporter {
     if (!net_.has_loss()) {
       return ctx_.value(scores);
     }
-    const Proxy given = ctx_.proxy(net_.graph.add_input(batched(ctx_.rows, targets), DType::i32));
     const ValueId rows = ctx_.value(ctx_.as_rows(scores, {axis}));
-    net_.cross_entropy(rows, ctx_.index_value(given, scores.shape[axis]),
-                       net_.recipe.label_smoothing);
+    net_.add_label_loss(rows, targets, [&](ValueId given) {
+      return ctx_.index_value(ctx_.proxy(given), scores.shape[axis]);
+    });
     return rows;
   }
 
@@ -240,6 +241,7 @@ class ModelImporter {
       const ValueId correct = net_.add_node(CrossEntropy{}, {ctx_.value(output), labels})[1];
       net_.add_node(AddTotal{correct_total}, {correct});
       net_.traits.classifies = true;
+      net_.score_labels(ctx_.value(output), labels);
     } else if (classes > 2 || element_count(sample) > 1) {
       net_.traits.warnings.push_back(fmt::format(
           "the targets are integers, so they are labels of {} classes, but an output of width {} "
@@ -281,15 +283,6 @@ class ModelImporter {
 };
 
 }  // namespace
-
-Shape sample_of(const Shape& shape) {
-  return {shape.begin() + (shape.empty() ? 0 : 1), shape.end()};
-}
-
-Shape without_ones(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
-}
 
 bool is_static(const Shape& shape) {
   return std::ranges::all_of(shape, [](int64_t extent) { return extent > 0; });

@@ -10,8 +10,6 @@ ValueId add_onnx_graph(Net& net);
 
 // ---- What the data and the graph must agree on
 
-Shape sample_of(const Shape& shape);
-Shape without_ones(Shape shape);
 bool is_static(const Shape& shape);  // it has no symbolic axis
 // One score for each class, as {N, K} or {N, K, 1, 1}.
 bool scores_whole_samples(const Shape& output);

@@ -23,6 +23,7 @@ from .tracing import StepTracer
 _SMALL_SIZES = (1, 2, 3)
 # A graph of fewer nodes is also traced at an odd size between 3 and the grain.
 _CHEAP_NODES = 150
+_MAX_TRACED_BATCHES = 1024
 
 
 @dataclass
@@ -40,7 +41,9 @@ class Capture:
         self._example = example
         self._grain = grain
         self._training = training
-        self._modes: Sequence[Mode] = ("train",) if training else ("evaluate", "predict")
+        self._modes: Sequence[Mode] = ("train",) if training else ("evaluate",)
+        if not training and example.part != "head":
+            self._modes = ("evaluate", "predict")
         self._traces: dict[int, Trace] = {}
         with in_mode(example.model, training):
             self._tracer = StepTracer(example.model, example.state, training, written)
@@ -104,10 +107,12 @@ class Capture:
                 self._add(size)
 
     def _prepared(self, mode: Mode) -> list[Trace]:
-        traces = select_results([self._traces[rows] for rows in sorted(self._traces)], mode)
+        is_part = self._example.part != "whole"
+        traces = [self._traces[rows] for rows in sorted(self._traces)]
+        traces = select_results(traces, mode, with_outputs=is_part)
         if not all(trace.outputs for trace in traces):
             return []
-        return prepare_all(traces, dict(self._example.model.named_parameters()))
+        return prepare_all(traces, dict(self._example.model.named_parameters()), not is_part)
 
     def _check(self, traces: Sequence[Trace], rows: int) -> None:
         def unstable_line() -> str | None:
@@ -130,6 +135,12 @@ class Capture:
             if merged := template(served[first:], constants):
                 return Graphs([*(encode(one, constants) for one in served[:first]), merged], traces)
         if served and len(served) < self._grain:
+            if self._example.part == "head" and self._grain > _MAX_TRACED_BATCHES:
+                raise ExportError(
+                    "batch_loss takes other ops or shapes for each size of batch, so every size "
+                    "must be traced. Give max_batch= your --batch, which may be up to "
+                    f"{_MAX_TRACED_BATCHES}"
+                )
             # A model that changes from trace to trace is refused before all sizes are traced.
             self._check(traces, 2)
             self._add_all(range(1, self._grain + 1))

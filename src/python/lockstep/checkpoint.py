@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
@@ -14,7 +15,7 @@ import xxhash
 
 from .packing.output import CHECKPOINT_START
 
-NEWEST_FORMAT = 3
+NEWEST_FORMAT = 4
 _HEADER_BYTES = 512
 
 
@@ -57,22 +58,50 @@ def _verify_file(raw: IO[bytes]) -> None:
         raise ValueError("is damaged or truncated: its contents do not match its hash")
 
 
-def group_of(file: h5py.File, group: str) -> dict[str, h5py.Dataset]:
-    """By their own names. HDF5 forbids a slash in a name, so the file has it percent-encoded."""
-    return {unquote(name): array for name, array in file.get(group, {}).items()}
+@dataclass
+class Checkpoint:
+    file: h5py.File
+    frozen: h5py.File | None = None  # the file that its links lead to
+
+    def group(self, group: str) -> dict[str, h5py.Dataset]:
+        """By their own names. HDF5 forbids a slash in one, so the file has it percent-encoded."""
+        arrays = {}
+        for name in self.file.get(group, {}):
+            is_link = isinstance(self.file[group].get(name, getlink=True), h5py.ExternalLink)
+            source = self.frozen if is_link and self.frozen is not None else self.file
+            if name not in source.get(group, {}):
+                raise ValueError(f"lacks {unquote(name)}, as does its file of frozen weights")
+            arrays[unquote(name)] = source[group][name]
+        return arrays
 
 
-def _state_hash(file: h5py.File) -> str:
-    hasher = xxhash.xxh3_128(int(file.attrs["step"]).to_bytes(8, "little"))
-    for group in ("model", "optimizer"):
-        for name, array in sorted(group_of(file, group).items()):
+def _frozen_path(file: h5py.File, path: Path) -> Path | None:
+    """The file of frozen weights lies beside the checkpoint, or one folder up."""
+    links = (file["model"].get(name, getlink=True) for name in file.get("model", {}))
+    names = [Path(link.filename).name for link in links if isinstance(link, h5py.ExternalLink)]
+    if not names:
+        return None
+    for place in (path.absolute(), path.resolve()):
+        for folder in (place.parent, place.parent.parent):
+            if (folder / names[0]).exists():
+                return folder / names[0]
+    raise ValueError(
+        f"needs its run's frozen weights; copy {names[0]} from the run folder, and put it beside it"
+    )
+
+
+def _state_hash(checkpoint: Checkpoint) -> str:
+    hasher = xxhash.xxh3_128(int(checkpoint.file.attrs["step"]).to_bytes(8, "little"))
+    for group in ("average", "model", "optimizer"):
+        for name, array in sorted(checkpoint.group(group).items()):
             for text in (f"{group}/{name}", "x".join(map(str, array.shape)) or "scalar"):
                 hasher.update(len(text.encode()).to_bytes(8, "little") + text.encode())
             hasher.update(np.ravel(array[()]).data)
     return str(hasher.hexdigest())
 
 
-def _verify_contents(file: h5py.File, named_step: int | None) -> None:
+def _verify_contents(checkpoint: Checkpoint, named_step: int | None) -> None:
+    file = checkpoint.file
     version = file.attrs["format_version"]
     if version > NEWEST_FORMAT:
         raise ValueError(
@@ -81,7 +110,7 @@ def _verify_contents(file: h5py.File, named_step: int | None) -> None:
         )
     if named_step not in (None, file.attrs["step"]):
         raise ValueError(f"holds step {file.attrs['step']}, against its name")
-    if _state_hash(file) != file.attrs["state_hash"].decode():
+    if _state_hash(checkpoint) != file.attrs["state_hash"].decode():
         raise ValueError("is damaged: its tensors do not give its state hash")
 
 
@@ -94,16 +123,24 @@ def _naming(path: Path, advice: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_checkpoint(run: str | os.PathLike[str], best: bool = False) -> Iterator[h5py.File]:
+def open_checkpoint(run: str | os.PathLike[str], best: bool = False) -> Iterator[Checkpoint]:
     """A checkpoint file, or the newest or best one of a run folder."""
     *older, path = _checkpoints_of(Path(run), best)
     advice = f". To load an older checkpoint, name it: {older[-1]}" if older else ""
     named_step = _step_in_name(path) if Path(run).is_dir() else None
-    # Opened once, because a live run may prune or replace the file.
-    with path.open("rb") as raw:
+    with ExitStack() as stack:
+
+        def verified(named: Path, advice: str) -> h5py.File:
+            # Opened once, because a live run may prune or replace the file.
+            raw = stack.enter_context(named.open("rb"))
+            with _naming(named, advice):
+                _verify_file(raw)
+            return stack.enter_context(h5py.File(raw))
+
+        checkpoint = Checkpoint(verified(path, advice))
+        with _naming(path, ""):
+            frozen = _frozen_path(checkpoint.file, path)
+        checkpoint.frozen = verified(frozen, "") if frozen else None
         with _naming(path, advice):
-            _verify_file(raw)
-        with h5py.File(raw) as file:
-            with _naming(path, advice):
-                _verify_contents(file, named_step)
-            yield file
+            _verify_contents(checkpoint, named_step)
+        yield checkpoint

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ class Example:
     state: Batch  # on the CPU
     batch: Batch
     keeps_first_axis: bool = False  # see KeptFirstAxis
+    part: Literal["whole", "tower", "head"] = "whole"  # see batch_loss.py
 
     @property
     def size(self) -> int:

@@ -5,7 +5,7 @@ import logging
 import operator
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .batch_loss import DEFAULT_MAX_BATCH, WithBatchLoss, split
 from .batchwise import Combination, analyse, coupling_in_many_rows
-from .capturing import Capture, refuse_unsupported_ops
+from .capturing import Capture, Graphs, refuse_unsupported_ops
 from .container import as_real, write_file
 from .description import describe_tensors, tensor_entry
 from .encoding import Constants, Json, type_of
 from .errors import ExportError
 from .examples import Example, in_mode
-from .stepping import state_of
+from .graphs import Mode, Trace
+from .loss_state import BatchLoss
+from .stepping import Batch, state_of
 from .wrapping import Loss, wrapped
 
 __all__ = ["export", "tensor_entry", "wrapped"]
 
 TESTED_TORCH = "2.14"
 _MAX_GRAIN = 2**20
+_DRAWS = ("lockstep.uniform.default", "lockstep.dropout_mask.default")
 
 
 @contextmanager
@@ -101,14 +105,43 @@ def _warnings_of(combination: Combination) -> Iterator[str]:
         )
 
 
-def _write(example: Example, grain: int, path: Path) -> Combination:
-    training = Capture(example, grain, training=True)
-    evaluation = Capture(example, grain, training=False, written=training.written())
+def _captured(
+    example: Example, rows: int, constants: Constants, written: Collection[str] = ()
+) -> tuple[Capture, dict[Mode, list[Trace]], tuple[Graphs, Graphs]]:
+    """The capture of training, the small traces of all modes, and both captures' graphs."""
+    training = Capture(example, rows, training=True)
+    evaluation = Capture(example, rows, training=False, written={*training.written(), *written})
     small = training.small_traces | evaluation.small_traces
     refuse_unsupported_ops([trace for traces in small.values() for trace in traces])
+    return training, small, (training.finish(constants), evaluation.finish(constants))
+
+
+def _head_graphs(
+    head: Example, max_batch: int, constants: Constants, written: Collection[str]
+) -> Graphs:
+    training, _, parts = _captured(head, max_batch, constants, written)
+    if changed := sorted(training.written()):
+        raise ExportError(
+            f"batch_loss changes {changed[0]}, which lockstep does not keep. Move that into the "
+            "model, or give a batch norm track_running_stats=False"
+        )
+    graphs = [graph | {"mode": f"batch_{graph['mode']}"} for x in parts for graph in x.encoded]
+    if any(node["op"] in _DRAWS for graph in graphs for node in graph["nodes"]):
+        raise ExportError(
+            "batch_loss draws random numbers. Draw them in the model, and return them"
+        )
+    return Graphs(graphs, parts[0].traces)
+
+
+def _entries(fields: Batch) -> list[Json]:
+    return [{"name": name} | type_of(as_real(x[0])) for name, x in fields.items()]
+
+
+def _write(whole: Example, grain: int, max_batch: int, path: Path) -> Combination:
+    halves = split(whole) if isinstance(whole.model, WithBatchLoss) else None
+    example = halves.tower if halves else whole
     constants = Constants()
-    parts = training.finish(constants), evaluation.finish(constants)
-    graphs = [graph for part in parts for graph in part.encoded]
+    training, small, parts = _captured(example, grain, constants)
     combination = Combination()
     if len(small["train"]) > 1 and len(small["evaluate"]) > 1:
         # Weights that start at 0 would hide the terms of the loss that they multiply.
@@ -117,23 +150,40 @@ def _write(example: Example, grain: int, path: Path) -> Combination:
         combination.couples_samples = combination.couples_samples or coupling_in_many_rows(
             parts[0].traces, state, example.batch, combination.reduction
         )
-    values = {**example.state, **constants.tensors}
+    head = Graphs()
+    if halves:
+        head = _head_graphs(halves.head, max_batch, constants, training.written())
+        combination = Combination(couples_samples=combination.couples_samples)
+    graphs = [graph for part in (*parts, head) for graph in part.encoded]
+    values = {**whole.state, **constants.tensors}
     entries, tensors = describe_tensors(
-        example.model, values, graphs, parts[0].traces, training.written()
+        whole.model, values, graphs, parts[0].traces + head.traces, training.written()
     )
     description: dict[str, Json] = {
         "torch": torch.__version__,
         "grain": grain,
         "reduction": combination.reduction,
         "summed_metrics": combination.summed_metrics,
-        "fields": [{"name": name} | type_of(as_real(x[0])) for name, x in example.batch.items()],
+        "fields": _entries(whole.batch),
         "tensors": entries,
         "graphs": graphs,
     }
+    if halves:
+        description["batch_outputs"] = _entries(halves.head.batch)
     if combination.couples_samples:
         description["couples_samples"] = combination.couples_samples
     write_file(path, description, tensors)
     return combination
+
+
+def with_losses(
+    model: nn.Module, batch: Any, loss: Loss | None, targets: Any, batch_loss: BatchLoss | None
+) -> tuple[nn.Module, dict[str, Tensor]]:
+    """As wrapped(), for a loss of the whole batch too."""
+    if batch_loss is not None and (loss is not None or targets is not None):
+        raise ExportError("give batch_loss= alone, and let the model return the targets for it")
+    module, fields = wrapped(model, batch, loss, targets)
+    return module if batch_loss is None else WithBatchLoss(module, batch_loss), fields
 
 
 def export(
@@ -144,13 +194,17 @@ def export(
     loss: Loss | None = None,
     targets: Any = None,
     grain: int | None = None,
+    batch_loss: BatchLoss | None = None,
+    max_batch: int = DEFAULT_MAX_BATCH,
 ) -> None:
     """Writes the model's training step, evaluation and prediction to a .lockstep file.
 
     `model(**batch)` returns the loss, or a dict with "loss". Its further scalars become metrics,
     and "logits", or else its first output with a row for each sample, is the prediction. With
     `loss` and `targets`, `batch` is the model's input: the step is `loss(model(x), y)`, on data
-    with the fields x and y.
+    with the fields x and y. With `batch_loss`, the model returns a dict of outputs with a row for
+    each sample, and the loss is `batch_loss(**outputs)` of the whole global batch, which may have
+    up to `max_batch` samples.
 
     The file serves grains of up to `grain` rows, by default as many as the batch has. The model is
     left as it was, except that lazy modules are initialised. Raises ExportError for anything that
@@ -161,8 +215,9 @@ def export(
         raise ExportError(f"{target} must end in .lockstep, by which `lockstep train` knows it")
     if not target.parent.is_dir():
         raise ExportError(f"the folder {target.parent} does not exist")
-    if grain is not None and not 1 <= operator.index(grain) <= _MAX_GRAIN:
-        raise ExportError(f"grain={grain} must be from 1 to {_MAX_GRAIN}")
+    for name, rows in {"grain": grain, "max_batch": max_batch}.items():
+        if rows is not None and not 1 <= operator.index(rows) <= _MAX_GRAIN:
+            raise ExportError(f"{name}={rows} must be from 1 to {_MAX_GRAIN}")
     if not torch.__version__.startswith(f"{TESTED_TORCH}."):
         warnings.warn(
             f"PyTorch {torch.__version__} is untested: lockstep.export() is tested with "
@@ -170,9 +225,11 @@ def export(
             stacklevel=2,
         )
     with isolated():
-        module, fields = wrapped(model, batch, loss, targets)
+        module, fields = with_losses(model, batch, loss, targets, batch_loss)
         example = Example(module, _state_on_cpu(module), fields)
         messages = _check_batch_norms(module)
-        messages += _warnings_of(_write(example, int(grain or example.size), target))
+        messages += _warnings_of(
+            _write(example, int(grain or example.size), int(max_batch), target)
+        )
     for message in messages:
         warnings.warn(message, stacklevel=2)

@@ -14,16 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from .capturing import Capture
-from .checkpoint import group_of, open_checkpoint
+from .checkpoint import open_checkpoint
 from .container import as_real
 from .examples import Example, in_mode
-from .exporting import export, isolated
+from .exporting import export, isolated, with_losses
+from .loss_state import BatchLoss
 from .packing import pack
 from .self_check import same_draws
 from .snapshots import preserved
 from .stepping import Batch, labelled_outputs, plain_kernels, state_of
 from .training import PathLike, TrainError, find_program, train
-from .wrapping import Loss, wrapped
+from .wrapping import Loss
 
 Gradients = dict[str, Tensor]
 
@@ -76,6 +77,7 @@ def check(
     *,
     loss: Loss | None = None,
     targets: Any = None,
+    batch_loss: BatchLoss | None = None,
     program: PathLike | None = None,
     **options: Any,
 ) -> CheckResult:
@@ -89,10 +91,13 @@ def check(
     program = find_program(program)
     with tempfile.TemporaryDirectory(prefix="lockstep-check-") as temporary:
         file, data, out = (Path(temporary, name) for name in ("net.lockstep", "data.h5", "run"))
-        export(model, batch, file, loss=loss, targets=targets)
-        description = _description_in(file)
-        module, fields = wrapped(model, batch, loss, targets)
+        with isolated():
+            module, fields = with_losses(model, batch, loss, targets, batch_loss)
         rows = pack(fields, data)
+        export(
+            model, batch, file, loss=loss, targets=targets, batch_loss=batch_loss, max_batch=rows
+        )
+        description = _description_in(file)
         # Unequal grains show whether a mean over valid targets is the whole batch's.
         grain = rows if description.get("couples_samples") else min(rows // 2 + 1, rows - 1) or 1
         options |= _ONE_STEP | {"batch": rows, "grain": grain}
@@ -123,8 +128,8 @@ def _description_in(file: Path) -> Any:
 
 
 def _read_gradients(run: Path) -> Gradients:
-    with open_checkpoint(run) as file:
-        slots = group_of(file, "optimizer")
+    with open_checkpoint(run) as checkpoint:
+        slots = checkpoint.group("optimizer")
         return {name.removesuffix(_SLOT): torch.as_tensor(x[()]) for name, x in slots.items()}
 
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import h5py
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import group_of, open_checkpoint
+from .checkpoint import open_checkpoint
+from .loss_state import LOSS_PREFIX, BatchLoss, state_of_loss
 
 # An h5py dataset, which is read only when needed, or a NumPy array.
 Stored = Any
@@ -22,18 +22,33 @@ _CONSTANT_TYPES = {"bool": "?", "uint8": "u1", "int64": "<i8", "uint32": "<i8", 
 _CONSTANT_TYPES |= dict.fromkeys(("int8", "int16", "uint16", "int32"), "<i4")
 
 
-def load(model: nn.Module, run: str | os.PathLike[str], best: bool = False) -> int:
+def load(
+    model: nn.Module,
+    run: str | os.PathLike[str],
+    best: bool = False,
+    *,
+    raw_weights: bool = False,
+    batch_loss: BatchLoss | None = None,
+) -> int:
     """Copies a run's weights and buffers into `model`, and returns their step.
 
     `run` is a run folder or a checkpoint file. A folder gives its newest checkpoint, or with `best`
-    that of the lowest validation loss. The model's tensors keep their types and devices.
+    that of the best validation. A run with --ema-decay gives its average, unless `raw_weights`.
+    `batch_loss` is export()'s, and gets its own tensors. All keep their types and devices.
 
     Raises ValueError, before anything is changed, if the checkpoint is damaged or does not fit.
     """
     tensors, optional = _tensors_of(unwrapped(model))
-    with open_checkpoint(run, best) as file, torch.no_grad():
-        state = group_of(file, "model")
-        constants, aliases = _constants_of(file, state, tensors)
+    own = state_of_loss(unwrapped(model), batch_loss) if batch_loss else None
+    if own is not None:
+        own_tensors, own_optional = _tensors_of(own)
+        tensors |= {f"{LOSS_PREFIX}.{name}": x for name, x in own_tensors.items()}
+        optional |= {f"{LOSS_PREFIX}.{name}" for name in own_optional}
+    with open_checkpoint(run, best) as checkpoint, torch.no_grad():
+        state = checkpoint.group("model") | ({} if raw_weights else checkpoint.group("average"))
+        if not any(name.startswith(f"{LOSS_PREFIX}.") for name in tensors):
+            state = {k: x for k, x in state.items() if not k.startswith(f"{LOSS_PREFIX}.")}
+        constants, aliases = _constants_of(checkpoint.group("assets"), state, tensors)
         pairs, mismatches = _match(tensors, optional, state, constants, aliases)
         if mismatches:
             shown = mismatches[:_MOST_SHOWN_MISMATCHES]
@@ -46,7 +61,7 @@ def load(model: nn.Module, run: str | os.PathLike[str], best: bool = False) -> i
             is_kept = is_wider or not tensor.requires_grad
             if not (is_kept and torch.equal(tensor.cpu().to(values.dtype), values)):
                 tensor.copy_(values)
-        return int(file.attrs["step"])
+        return int(checkpoint.file.attrs["step"])
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -107,13 +122,12 @@ def _onnx_constants(
 
 
 def _constants_of(
-    file: h5py.File, state: Mapping[str, Stored], tensors: Mapping[str, Tensor]
+    assets: Mapping[str, Stored], state: Mapping[str, Stored], tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Stored], dict[str, str]]:
     """The buffers that the graph holds in place of /model, and the further names of tied tensors.
 
     A model that is built anew needs them too: they may be random, or pretrained statistics.
     """
-    assets = group_of(file, "assets")
     if "captured-description" in assets:
         return _captured_constants(assets)
     if "onnx-graph" in assets and tensors.keys() - state.keys():

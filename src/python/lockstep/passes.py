@@ -9,18 +9,22 @@ from .randomness import place_draws
 from .static_sizes import make_sizes_static
 
 
-def prepare_all(traces: Sequence[Trace], parameters: Collection[str]) -> list[Trace]:
+def prepare_all(
+    traces: Sequence[Trace], parameters: Collection[str], shares: bool = True
+) -> list[Trace]:
     """Afterwards all values are real and of static size, and only our own ops draw or count.
 
     `traces` are all of one mode, each traced under `randomness.own_draws()`, and are changed in
     place. Their shapes are compared to find the samples' axes, so give at least two sizes, even
-    for a grain of 1. `parameters` has the names of the model's parameters, frozen ones too.
+    for a grain of 1. `parameters` has the names of the model's parameters, frozen ones too. Without
+    `shares`, a divisor stays that of the trace's own rows.
     """
     for trace in traces:
         make_sizes_static(trace)
         as_real_graph(trace)
     sample_axes = place_draws(traces)
-    share_divisors(traces, parameters)
+    if shares:
+        share_divisors(traces, parameters)
     for trace in traces:
         trace.module.graph.eliminate_dead_code()
         trace.module.recompile()

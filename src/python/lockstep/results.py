@@ -69,12 +69,12 @@ def is_counter(name: str) -> bool:
     return name.rpartition(".")[2] == "num_batches_tracked"
 
 
-def _for_training(trace: Trace, metrics: Collection[str]) -> Trace:
+def _for_training(trace: Trace, wanted: Collection[Label]) -> Trace:
     old, results = trace.named_inputs(), trace.named_results()
     kept = {
         (kind, name): node
         for (kind, name), node in results.items()
-        if kind in ("loss", "gradients") or (kind == "metrics" and name in metrics)
+        if kind == "gradients" or (kind, name) in wanted
     }
     live = ancestors(kept.values())
     trained = [name for kind, name in kept if kind == "gradients"]
@@ -133,7 +133,7 @@ def _for_prediction(trace: Trace, shapes: dict[str, tuple[int, ...]]) -> Trace:
     return with_results(trace, kept)
 
 
-def select_results(traces: Sequence[Trace], mode: Mode) -> list[Trace]:
+def select_results(traces: Sequence[Trace], mode: Mode, with_outputs: bool = False) -> list[Trace]:
     """Copies of the traces, which are of one step at several sizes, with the mode's results."""
     copies = [replace(trace.copy(), mode=mode) for trace in traces]
     if mode == "predict":
@@ -142,7 +142,8 @@ def select_results(traces: Sequence[Trace], mode: Mode) -> list[Trace]:
     labels = {label for trace in traces for label in trace.outputs}
     metrics = {name for kind, name in labels if kind == "metrics"}
     metrics -= {name for kind, name in labels if kind == "outputs"}
-    if mode == "train":
-        return [_for_training(trace, metrics) for trace in copies]
     wanted = {("loss", "loss"), *(("metrics", name) for name in metrics)}
+    wanted |= {label for label in labels if with_outputs and label[0] == "outputs"}
+    if mode == "train":
+        return [_for_training(trace, wanted) for trace in copies]
     return [keep_outputs(trace, lambda label, _: label in wanted) for trace in copies]

@@ -235,8 +235,14 @@ def take_step(
     # A buffer that the model assigns anew comes back in this dictionary.
     swapped = {f"model.{name}": value for name, value in own.items()}
     fields = {name: value.detach().clone() for name, value in batch.items()}
+    differentiated = vars(model).get("differentiated_fields", []) if seed is not None else []
+    for name in differentiated:
+        fields[name].requires_grad_()
     with torch.enable_grad():
         found: Results = torch.func.functional_call(runner, swapped, (fields, seed))
+    for name in differentiated:
+        gradient = fields[name].grad
+        found["outputs", name] = torch.zeros_like(fields[name]) if gradient is None else gradient
     for name, old in own.items():
         new = swapped[f"model.{name}"]
         if new is None or new.shape != old.shape:

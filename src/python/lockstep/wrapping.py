@@ -31,7 +31,7 @@ def _accuracy(scores: Tensor, labels: Tensor, ignored: int) -> Tensor | None:
     return None
 
 
-class _Wrapper(nn.Module):
+class Wrapper(nn.Module):
     """It shares the model's tables, so the tensors keep their names."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -40,18 +40,18 @@ class _Wrapper(nn.Module):
         self.__dict__.update({name: vars(model)[name] for name in shared})
         self.__dict__.update(_wrapped=model)
 
-    def train(self, mode: bool = True) -> "_Wrapper":
+    def train(self, mode: bool = True) -> "Wrapper":
         self.training = mode
         self._wrapped.train(mode)
         return self
 
 
-class _TakesDict(_Wrapper):
+class _TakesDict(Wrapper):
     def forward(self, /, **batch: Tensor) -> Any:
         return self._wrapped(batch)
 
 
-class Supervised(_Wrapper):
+class Supervised(Wrapper):
     """loss(model(x), y)"""
 
     def __init__(self, model: nn.Module, loss: Loss) -> None:
