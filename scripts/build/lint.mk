@@ -23,7 +23,7 @@ $(LINT_TOOLS)/installed: scripts/build/lint-requirements.txt
 
 format: lint-tools
 	$(CLANG_FORMAT) -i $(CPP_FILES)
-	$(LINT_TOOLS)/bin/ruff format scripts src/python tests
+	$(LINT_TOOLS)/bin/ruff format packaging scripts src/python tests
 
 check-format:
 	@echo "clang-format"
@@ -44,8 +44,8 @@ check-shell:
 	shellcheck .ci/run $(call find,jobs scripts tests,*.sh *.sbatch)
 
 check-python: lint-tools
-	$(LINT_TOOLS)/bin/ruff format --check scripts src/python tests
-	$(LINT_TOOLS)/bin/ruff check scripts src/python tests
+	$(LINT_TOOLS)/bin/ruff format --check packaging scripts src/python tests
+	$(LINT_TOOLS)/bin/ruff check packaging scripts src/python tests
 	$(LINT_TOOLS)/bin/mypy $(call find,scripts,*.py)
 	$(LINT_TOOLS)/bin/mypy src/python
 

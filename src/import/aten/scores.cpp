@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "import/aten/step_importer.hpp"
+#include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep::aten {
