@@ -38,10 +38,17 @@ ranks=$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))
 srun --mpi=pmix --kill-on-bad-exit=1 --ntasks="$ranks" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
   "${LOCKSTEP:-lockstep}" train --device cpu "$@"
 
-read -r status < "$LOCKSTEP_STATUS_FILE" || status=1
+{ read -r status || status=1; read -r faulty_nodes; } < "$LOCKSTEP_STATUS_FILE"
 
-# 75 means stopped with a good checkpoint. A cancelled job also exits 75, but is no longer RUNNING.
-if [[ $status == 75 && $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
+# 75 means stopped with a good checkpoint, and 76 that a spot check found a faulty node. A cancelled
+# job also exits 75, but is no longer RUNNING.
+if [[ $status == 7[56] && $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
+  excluded=$(squeue --noheader --jobs="$job" --format=%x)
+  # Only a pending job can exclude a node, so the last command must outlive the requeue's TERM.
+  trap '' TERM
   scontrol requeue "$job"
+  if [[ $status == 76 ]]; then
+    scontrol update JobId="$job" ExcNodeList="${excluded:+$excluded,}$faulty_nodes"
+  fi
 fi
 exit "$status"

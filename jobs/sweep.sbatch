@@ -91,10 +91,17 @@ trap : TERM
 srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
   "${LOCKSTEP:-lockstep}" train "${arguments[@]}" "${chosen[@]}" --out "$out/$name"
 
-read -r status < "$LOCKSTEP_STATUS_FILE" || status=1
+{ read -r status || status=1; read -r faulty_nodes; } < "$LOCKSTEP_STATUS_FILE"
 
-# 75 means stopped with a good checkpoint. A cancelled job also exits 75, but is no longer RUNNING.
-if [[ $status == 75 && $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
+# 75 means stopped with a good checkpoint, and 76 that a spot check found a faulty node. A cancelled
+# job also exits 75, but is no longer RUNNING.
+if [[ $status == 7[56] && $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
+  excluded=$(squeue --noheader --jobs="$job" --format=%x)
+  # Only a pending job can exclude a node, so the last command must outlive the requeue's TERM.
+  trap '' TERM
   scontrol requeue "$job"
+  if [[ $status == 76 ]]; then
+    scontrol update JobId="$job" ExcNodeList="${excluded:+$excluded,}$faulty_nodes"
+  fi
 fi
 exit "$status"

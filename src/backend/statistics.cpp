@@ -179,18 +179,14 @@ OrderStatistics order_statistics(std::span<const float> values, std::span<const 
   return order;
 }
 
-ParameterStatistics measure_parameter(std::span<float> before, std::span<const float> after,
-                                      std::span<const float> gradient,
-                                      const StatisticsRequest& request) {
-  ParameterStatistics statistics = {sum_of_squares(before), squared_distance(after, before),
-                                    sum_of_squares(gradient)};
+void describe_values(ParameterStatistics& statistics, std::span<const float> weights,
+                     const StatisticsRequest& request, std::span<float> scratch) {
   if (!std::isnan(statistics.squared_change)) {
-    statistics.order = order_statistics(after, request.thresholds, before);
+    statistics.order = order_statistics(weights, request.thresholds, scratch);
   }
   if (request.wants_values) {
-    statistics.values.assign(after.begin(), after.end());
+    statistics.values.assign(weights.begin(), weights.end());
   }
-  return statistics;
 }
 
 }  // namespace lockstep

@@ -15,9 +15,9 @@ const std::string asset_prefix = "assets/";
 const std::string metric_prefix = "history/val.";
 
 template <class Row>
-TensorView table_of(const std::string& name, const std::vector<Row>& rows) {
+LazyTensor table_of(const std::string& name, const std::vector<Row>& rows) {
   const int64_t columns = sizeof(Row) / byte_size(DType::f64);
-  return {name, DType::f64, {std::ssize(rows), columns}, std::as_bytes(std::span(rows))};
+  return lazy({name, DType::f64, {std::ssize(rows), columns}, std::as_bytes(std::span(rows))});
 }
 
 template <class Row>
@@ -48,60 +48,29 @@ bool RunRecord::stops_early() const {
          step - since >= validation.patience * validation.every;
 }
 
-std::vector<TensorView> name_tensors(const ModelSpec& spec, const ModelState& state,
-                                     const std::vector<SlotSpec>& slots, const int64_t& step) {
-  std::vector<TensorView> views;
-  const auto add = [&](const std::string& name, const TensorSpec& tensor,
-                       std::span<const float> flat) {
-    views.push_back({name, DType::f32, tensor.shape,
-                     std::as_bytes(flat.subspan(tensor.offset, tensor.size()))});
-  };
-  for (const TensorSpec& tensor : spec.parameters) {
-    add(model_prefix + tensor.name, tensor, state.parameters);
-    for (size_t slot = 0; slot < slots.size(); ++slot) {
-      add(slot_name(tensor, slots[slot]), tensor, state.slots[slot]);
-    }
-  }
-  for (const TensorSpec& tensor : spec.buffers) {
-    add(model_prefix + tensor.name, tensor, state.buffers);
-  }
-  for (const TensorSpec& tensor :
-       state.average.empty() ? std::vector<TensorSpec>() : spec.averaged_tensors()) {
-    add(average_prefix + tensor.name, tensor, state.average);
-  }
-  for (const std::string& name : spec.step_counters) {
-    views.push_back({model_prefix + name, DType::i64, {}, std::as_bytes(std::span(&step, 1))});
-  }
-  return views;
-}
-
-std::string slot_name(const TensorSpec& parameter, const SlotSpec& slot) {
-  return "optimizer/" + parameter.name + "." + slot.name;
-}
-
-std::string state_hash(int64_t step, std::vector<TensorView> tensors) {
-  std::ranges::sort(tensors, {}, &TensorView::name);
+std::string state_hash(int64_t step, std::vector<LazyTensor> tensors) {
+  std::ranges::sort(tensors, {}, &LazyTensor::name);
   Hasher hasher;
   hasher.add_number(step);
-  for (const TensorView& tensor : tensors) {
+  for (const LazyTensor& tensor : tensors) {
     hasher.add_text(tensor.name);
     hasher.add_text(shape_text(tensor.shape));
-    hasher.add_bytes(tensor.bytes);
+    tensor.for_each_piece([&](std::span<const std::byte> piece) { hasher.add_bytes(piece); });
   }
   return hasher.hex();
 }
 
-std::vector<TensorView> asset_tensors(const Assets& assets) {
-  std::vector<TensorView> tensors;
+std::vector<LazyTensor> asset_tensors(const Assets& assets) {
+  std::vector<LazyTensor> tensors;
   for (const auto& [name, bytes] : assets) {
-    tensors.push_back(
-        {asset_prefix + name, DType::u8, {std::ssize(bytes)}, std::as_bytes(std::span(bytes))});
+    tensors.push_back(lazy(
+        {asset_prefix + name, DType::u8, {std::ssize(bytes)}, std::as_bytes(std::span(bytes))}));
   }
   return tensors;
 }
 
 std::string write_checkpoint(const std::string& path, const RunRecord& record,
-                             const History& history, const std::vector<TensorView>& state,
+                             const History& history, const std::vector<LazyTensor>& state,
                              const WriteProgress& progress, const Links& links) {
   std::string hash = state_hash(record.step, state);
   const ArchiveFields fields = {
@@ -109,15 +78,15 @@ std::string write_checkpoint(const std::string& path, const RunRecord& record,
       .labels = {{"state_hash", hash}, {"written_by", "lockstep " + version()}},
       .texts = {{"recipe", recipe_text(record.recipe)}, {"run", record_json(record)}},
       .links = links};
-  std::vector<TensorView> tensors = asset_tensors(record.assets);
+  std::vector<LazyTensor> tensors = asset_tensors(record.assets);
   tensors.insert(tensors.end(), state.begin(), state.end());
-  std::erase_if(tensors, [&](const TensorView& tensor) { return links.contains(tensor.name); });
+  std::erase_if(tensors, [&](const LazyTensor& tensor) { return links.contains(tensor.name); });
   tensors.push_back(table_of("history/train", history.steps));
   tensors.push_back(table_of("history/val", history.validations));
   for (const auto& [name, points] : history.metrics) {
     tensors.push_back(table_of(metric_prefix + name, points));
   }
-  write_archive(path, fields, tensors, progress);
+  write_archive(path, fields, std::move(tensors), progress);
   return hash;
 }
 
@@ -134,25 +103,25 @@ Checkpoint read_checkpoint(const std::string& path) {
   checkpoint.recipe_text = field(fields.texts, "recipe", path);
   checkpoint.record = parse_record(field(fields.texts, "run", path), checkpoint.recipe_text, path);
   follow_links(archive, path);
-  for (NamedTensor& tensor : archive.tensors) {
+  for (LazyTensor& tensor : archive.tensors) {
     if (tensor.name == "history/train") {
-      checkpoint.history.steps = rows_of<History::Step>(tensor.tensor);
+      checkpoint.history.steps = rows_of<History::Step>(tensor.load());
     } else if (tensor.name == "history/val") {
-      checkpoint.history.validations = rows_of<History::Validation>(tensor.tensor);
+      checkpoint.history.validations = rows_of<History::Validation>(tensor.load());
     } else if (tensor.name.starts_with(metric_prefix)) {
       checkpoint.history.metrics[tensor.name.substr(metric_prefix.size())] =
-          rows_of<History::Point>(tensor.tensor);
+          rows_of<History::Point>(tensor.load());
     } else if (tensor.name.starts_with(asset_prefix)) {
-      const std::span<const char> bytes = tensor.tensor.as<char>();
-      checkpoint.record.assets[tensor.name.substr(asset_prefix.size())].assign(bytes.begin(),
-                                                                               bytes.end());
+      std::string& bytes = checkpoint.record.assets[tensor.name.substr(asset_prefix.size())];
+      bytes.resize(tensor.bytes());
+      tensor.read(0, std::as_writable_bytes(std::span(bytes)));
     } else {
       checkpoint.state.push_back(std::move(tensor));
     }
   }
 
   // read_archive() has checked the file's hash. This one also detects corruption before the write.
-  checkpoint.state_hash = state_hash(checkpoint.record.step, views_of(checkpoint.state));
+  checkpoint.state_hash = state_hash(checkpoint.record.step, checkpoint.state);
   if (checkpoint.state_hash != field(fields.labels, "state_hash", path)) {
     refuse("{} is damaged: its tensors do not give its state hash", path);
   }

@@ -117,13 +117,13 @@ FirstWeights read_weights(const Model& model, const ModelRecipe& recipe) {
     std::ranges::copy_if(tensor_names(spec), std::inserter(fresh, fresh.end()), in_head);
     warn_of_frozen_head(model, first.warnings);
   }
-  first.state = load_state_dict(spec, tensors, fresh, mismatches);
+  first.state = load_state_dict(spec, match_state_dict(spec, tensors, fresh, mismatches));
   const bool only_head = std::ranges::all_of(mismatches, in_head);
   refuse_mismatches(saved.origin, mismatches,
                     only_head ? head_advice(model, tensors) : mismatch_advice(model));
   warn_of_other_options(saved, model.recipe(), first.warnings);
   // Hashed while the fresh tensors are still zero, so that the hash does not depend on the seed.
-  first.hash = weights_hash(spec, first.state);
+  first.hash = state_hash(0, name_weights(spec, first.state));
 
   if (!fresh.empty()) {
     ModelState seeded = model.initial_state();
@@ -136,7 +136,7 @@ FirstWeights read_weights(const Model& model, const ModelRecipe& recipe) {
 
 FirstWeights seeded_weights(const Model& model) {
   ModelState state = model.initial_state();
-  std::string hash = weights_hash(model.spec(), state);
+  std::string hash = state_hash(0, name_weights(model.spec(), state));
   return {std::move(state), std::move(hash), model.traits().calibrated};
 }
 
@@ -158,8 +158,6 @@ FirstWeights first_weights(const Model& model, const Recipe& recipe) {
         "that does, or drop init-hash to take these",
         file);
   }
-  add_initial_slots(first.state, optimizer_slots(recipe.optimizer));
-  restart_average(model.spec(), first.state);
   return first;
 }
 

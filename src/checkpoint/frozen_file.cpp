@@ -10,13 +10,13 @@
 namespace lockstep {
 namespace {
 
-std::string frozen_name(std::vector<TensorView> tensors) {
+std::string frozen_name(std::vector<LazyTensor> tensors) {
   return fmt::format("frozen-{:.16}.h5", state_hash(0, std::move(tensors)));
 }
 
 Archive read_frozen_file(const std::filesystem::path& path) {
   Archive archive = read_archive(path);
-  if (frozen_name(views_of(archive.tensors)) != path.filename()) {
+  if (frozen_name(archive.tensors) != path.filename()) {
     refuse("{} holds other weights than its name says; restore the run's own", path.string());
   }
   return archive;
@@ -57,14 +57,14 @@ FrozenFile::FrozenFile(const Model& model, std::string folder) : folder_(std::mo
   }
 }
 
-Links FrozenFile::store(const std::vector<TensorView>& state, const Assets& assets,
+Links FrozenFile::store(const std::vector<LazyTensor>& state, const Assets& assets,
                         const WriteProgress& progress) {
   if (names_.empty()) {
     return {};
   }
-  std::vector<TensorView> tensors = asset_tensors(assets);
+  std::vector<LazyTensor> tensors = asset_tensors(assets);
   std::ranges::copy_if(state, std::back_inserter(tensors),
-                       [&](const TensorView& tensor) { return names_.contains(tensor.name); });
+                       [&](const LazyTensor& tensor) { return names_.contains(tensor.name); });
   const std::string name = frozen_name(tensors);
   const std::string path = folder_ + "/" + name;
   if (!(path == sound_path_ ? is_archive(path) : is_sound(path))) {
@@ -72,7 +72,7 @@ Links FrozenFile::store(const std::vector<TensorView>& state, const Assets& asse
   }
   sound_path_ = path;
   Links links;
-  for (const TensorView& tensor : tensors) {
+  for (const LazyTensor& tensor : tensors) {
     links[tensor.name] = "../" + name;
   }
   return links;
@@ -89,7 +89,7 @@ void follow_links(Archive& archive, const std::string& path) {
   }
   Archive frozen = read_frozen_file(find_frozen_file(path, name));
   std::ranges::move(frozen.tensors, std::back_inserter(archive.tensors));
-  std::ranges::sort(archive.tensors, {}, &NamedTensor::name);
+  std::ranges::sort(archive.tensors, {}, &LazyTensor::name);
 }
 
 void copy_to_run_folder(const std::string& checkpoint, const std::string& path) {
@@ -97,7 +97,7 @@ void copy_to_run_folder(const std::string& checkpoint, const std::string& path) 
   for (auto& [name, target] : archive.fields.links) {
     target = std::filesystem::path(target).filename();
   }
-  write_archive(path, archive.fields, views_of(archive.tensors));
+  write_archive(path, archive.fields, archive.tensors);
 }
 
 }  // namespace lockstep

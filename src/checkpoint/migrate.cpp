@@ -54,8 +54,8 @@ Schema schema_from_names(const RunRecord& record, const nlohmann::json& keys) {
 std::vector<ParameterState> parameters_with_slots(const Checkpoint& checkpoint) {
   const std::string prefix = "optimizer/";
   std::set<std::string> names;
-  for (const auto& [name, tensor] : checkpoint.state) {
-    if (name.starts_with(prefix)) {
+  for (const LazyTensor& tensor : checkpoint.state) {
+    if (const std::string& name = tensor.name; name.starts_with(prefix)) {
       names.insert(name.substr(prefix.size(), name.rfind('.') - prefix.size()));
     }
   }

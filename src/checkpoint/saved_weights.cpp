@@ -43,7 +43,7 @@ void refuse_other_formats(const std::string& path) {
   }
 }
 
-SavedWeights checkpoint_weights(const std::string& path) {
+SavedWeights checkpoint_weights(const std::string& path, bool with_values) {
   refuse_other_formats(path);
   std::vector<std::string> faults;
   Checkpoint checkpoint = open_run(path, faults);
@@ -58,10 +58,9 @@ SavedWeights checkpoint_weights(const std::string& path) {
     saved.description.tokenizer = {{tokenizer_kind_asset, record.assets.at(tokenizer_kind_asset)},
                                    {tokenizer_asset, record.assets.at(tokenizer_asset)}};
   }
-  for (auto& [name, tensor] : checkpoint.state) {
-    if (name.starts_with(model_prefix)) {
-      saved.tensors.push_back({name.substr(model_prefix.size()), std::move(tensor)});
-    }
+  for (const LazyTensor& tensor :
+       with_values ? model_tensors(checkpoint) : std::vector<LazyTensor>()) {
+    saved.tensors.push_back({tensor.name, tensor.load()});
   }
   return saved;
 }
@@ -82,13 +81,14 @@ SavedWeights read_saved_weights(const ModelRecipe& recipe) {
   if (is_safetensors(path)) {
     return {path, read_safetensors(path), describe_safetensors(path, recipe)};
   }
-  return checkpoint_weights(path);
+  return checkpoint_weights(path, true);
 }
 
 WeightDescription describe_weights(const ModelRecipe& recipe) {
   const std::string path = weights_path(recipe.init_from);
-  WeightDescription description = is_safetensors(path) ? describe_safetensors(path, recipe)
-                                                       : checkpoint_weights(path).description;
+  WeightDescription description = is_safetensors(path)
+                                      ? describe_safetensors(path, recipe)
+                                      : checkpoint_weights(path, false).description;
   // No weight of a transformer depends on --context, which only left long pairs out of its data.
   if (counts_tokens(description.recipe)) {
     description.recipe.model.text.context = 0;

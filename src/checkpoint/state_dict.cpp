@@ -7,15 +7,11 @@
 
 namespace lockstep {
 
-void copy_in(const TensorView& from, const TensorSpec& to, std::vector<float>& flat) {
-  std::memcpy(flat.data() + to.offset, from.bytes.data(), from.bytes.size());
-}
-
-ModelState load_state_dict(const ModelSpec& spec, StateDict tensors,
+StateDict match_state_dict(const ModelSpec& spec, StateDict tensors,
                            const std::set<std::string>& skipped, Mismatches& mismatches) {
-  const auto load = [&](const std::vector<TensorSpec>& wanted, int64_t floats) {
-    std::vector<float> flat(floats);
-    for (const TensorSpec& tensor : wanted) {
+  StateDict fitting;
+  for (const std::vector<TensorSpec>* wanted : {&spec.parameters, &spec.buffers}) {
+    for (const TensorSpec& tensor : *wanted) {
       const auto found = tensors.extract(tensor.name);
       if (skipped.contains(tensor.name)) {
         continue;
@@ -29,20 +25,31 @@ ModelState load_state_dict(const ModelSpec& spec, StateDict tensors,
       } else if (found.mapped().dtype != DType::f32) {
         mismatches.push_back(tensor.name + " holds integers");
       } else {
-        copy_in(found.mapped(), tensor, flat);
+        fitting[tensor.name] = found.mapped();
       }
     }
-    return flat;
-  };
-  ModelState state = {load(spec.parameters, spec.parameter_floats),
-                      load(spec.buffers, spec.buffer_floats)};
+  }
   for (const std::string& counter : spec.step_counters) {
     tensors.erase(counter);
   }
   for (const auto& [name, unexpected] : tensors) {
     mismatches.push_back(name + " is not in the model");
   }
-  return state;
+  return fitting;
+}
+
+ModelState load_state_dict(const ModelSpec& spec, const StateDict& tensors) {
+  const auto load = [&](const std::vector<TensorSpec>& wanted, int64_t floats) {
+    std::vector<float> flat(floats);
+    for (const TensorSpec& tensor : wanted) {
+      if (const auto found = tensors.find(tensor.name); found != tensors.end()) {
+        const std::span<const std::byte> bytes = found->second.bytes;
+        std::memcpy(flat.data() + tensor.offset, bytes.data(), bytes.size());
+      }
+    }
+    return flat;
+  };
+  return {load(spec.parameters, spec.parameter_floats), load(spec.buffers, spec.buffer_floats)};
 }
 
 std::string mismatch_advice(const Model& model) {
@@ -57,12 +64,6 @@ void refuse_mismatches(const std::string& origin, const Mismatches& mismatches,
                        const std::string& advice) {
   if (!mismatches.empty()) {
     refuse("{} does not fit the model; {}:\n  {}", origin, advice, join(mismatches, "\n  "));
-  }
-}
-
-void add_initial_slots(ModelState& state, const std::vector<SlotSpec>& slots) {
-  for (const SlotSpec& slot : slots) {
-    state.slots.emplace_back(state.parameters.size(), slot.initial);
   }
 }
 

@@ -17,18 +17,18 @@ using StateDict = std::map<std::string, TensorView>;
 // before refusing, so that one message shows everything to correct.
 using Mismatches = std::vector<std::string>;
 
-void copy_in(const TensorView& from, const TensorSpec& to, std::vector<float>& flat);
-
-// As PyTorch's strict load_state_dict(), except that the tensors in `skipped` stay zero.
-ModelState load_state_dict(const ModelSpec& spec, StateDict tensors,
+// As PyTorch's strict load_state_dict(), but for the tensors in `skipped`. It reads no values, and
+// returns the tensors that fit.
+StateDict match_state_dict(const ModelSpec& spec, StateDict tensors,
                            const std::set<std::string>& skipped, Mismatches& mismatches);
+
+// The weights that `tensors` lacks are zero.
+ModelState load_state_dict(const ModelSpec& spec, const StateDict& tensors);
 
 std::string mismatch_advice(const Model& model);
 
 // Does nothing if there are none.
 void refuse_mismatches(const std::string& origin, const Mismatches& mismatches,
                        const std::string& advice);
-
-void add_initial_slots(ModelState& state, const std::vector<SlotSpec>& slots);
 
 }  // namespace lockstep

@@ -38,6 +38,7 @@ ExitCode run_predict(const Invocation& invocation);
 ExitCode run_pack(const Invocation& invocation);
 ExitCode run_inspect(const Invocation& invocation);
 ExitCode run_diff(const Invocation& invocation);
+ExitCode run_replay(const Invocation& invocation);
 ExitCode run_compare(const Invocation& invocation);
 ExitCode run_export(const Invocation& invocation);
 ExitCode run_bench(const Invocation& invocation);

@@ -34,17 +34,18 @@ std::string distance_text(const Tensor& a, const Tensor& b) {
 std::map<std::string, std::string> tensor_changes(const Checkpoint& first,
                                                   const Checkpoint& second) {
   std::map<std::string, std::string> changes;
-  for (const NamedTensor& named : second.state) {
-    changes[named.name] = "only in the second";
+  for (const LazyTensor& tensor : second.state) {
+    changes[tensor.name] = "only in the second";
   }
-  for (const auto& [name, tensor] : first.state) {
-    const auto other = std::ranges::find(second.state, name, &NamedTensor::name);
+  for (const LazyTensor& tensor : first.state) {
+    const auto other = std::ranges::find(second.state, tensor.name, &LazyTensor::name);
     if (other == second.state.end()) {
-      changes[name] = "only in the first";
-    } else if (tensor.shape != other->tensor.shape || tensor.bytes != other->tensor.bytes) {
-      changes[name] = distance_text(tensor, other->tensor);
+      changes[tensor.name] = "only in the first";
+    } else if (const Tensor a = tensor.load(), b = other->load();
+               a.shape != b.shape || a.bytes != b.bytes) {
+      changes[tensor.name] = distance_text(a, b);
     } else {
-      changes.erase(name);
+      changes.erase(tensor.name);
     }
   }
   return changes;

@@ -96,7 +96,11 @@ ExitCode run_export(const Invocation& invocation) {
     refuse("an ONNX file needs all its weights; with --trained-only, write a .safetensors file");
   }
 
-  std::vector<TensorView> tensors = model_tensors(checkpoint);
+  std::vector<NamedTensor> weights;
+  for (const LazyTensor& tensor : model_tensors(checkpoint)) {
+    weights.push_back({tensor.name, tensor.load()});
+  }
+  std::vector<TensorView> tensors = views_of(weights);
   const int64_t step = record.step;
   std::vector<std::string> signature;
   if (writes_onnx) {

@@ -47,7 +47,7 @@ Json checkpoint_json(const Checkpoint& checkpoint, const std::vector<std::string
     }
   }
   Json tensors = Json::object();
-  for (const TensorView& tensor : model_tensors(checkpoint)) {
+  for (const LazyTensor& tensor : model_tensors(checkpoint)) {
     tensors[tensor.name] = tensor.shape;
   }
   Json departures = Json::array();
@@ -196,7 +196,7 @@ void print_as_text(const Checkpoint& checkpoint, const std::vector<std::string>&
   fmt::print("\n{}", recipe_text(record.recipe));
   print_history(checkpoint.history, target_unit(record));
   fmt::print("\n");
-  for (const TensorView& tensor : model_tensors(checkpoint)) {
+  for (const LazyTensor& tensor : model_tensors(checkpoint)) {
     fmt::print("{:<32} {}\n", tensor.name, shape_text(tensor.shape));
   }
   print_curves(checkpoint);

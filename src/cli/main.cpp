@@ -11,6 +11,7 @@
 #include "lockstep/core/numerics.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/core/version.hpp"
+#include "lockstep/train/spot_check.hpp"
 #include "lockstep/train/stopping.hpp"
 
 namespace lockstep {
@@ -32,6 +33,8 @@ const Command commands[] = {
      "lockstep inspect runs/fashion", Ranks::first, run_inspect},
     {"diff", {"RUN", "RUN"}, "Compare two states: exit 0 if they are identical, else 1.",
      "lockstep diff runs/one-rank runs/four-ranks", Ranks::first, run_diff},
+    {"replay", {"RUN"}, "Compute some steps again: exit 0 if they agree with the run, else 1.",
+     "lockstep replay runs/fashion --steps 1000:1200", Ranks::all, run_replay},
     {"compare", {"RUN..."}, "Set runs side by side: their options, metrics and curves.",
      "lockstep compare runs/sweep/* --html sweep.html", Ranks::first, run_compare},
     {"export", {"RUN"}, "Write the weights as safetensors, or an imported model as ONNX.",
@@ -101,10 +104,12 @@ void print_error(const std::string& message) {
   std::fprintf(stderr, "lockstep: %s\n", message.c_str());
 }
 
-// Launchers do not pass exit codes on reliably, so job scripts read this file.
-void write_status(ExitCode code) {
+// Launchers do not pass exit codes on reliably, so job scripts read this file. Its second line has
+// the nodes that the next job should do without, if there are any.
+void write_status(ExitCode code, const std::vector<std::string>& faulty_nodes = {}) {
   if (const char* path = std::getenv("LOCKSTEP_STATUS_FILE")) {
-    std::ofstream(path) << static_cast<int>(code) << '\n';
+    std::ofstream(path) << static_cast<int>(code) << '\n'
+                        << (faulty_nodes.empty() ? "" : join(faulty_nodes, ",") + '\n');
   }
 }
 
@@ -112,9 +117,13 @@ void write_status(ExitCode code) {
 ExitCode run_and_finalize(const std::vector<std::string>& arguments, World& world,
                           const Stopwatch& start) {
   ExitCode code = ExitCode::finished;
+  std::vector<std::string> faulty_nodes;
   try {
     code = run_command(arguments, world, start);
   } catch (const SharedError& error) {
+    if (const auto* fault = dynamic_cast<const FaultyHardware*>(&error)) {
+      faulty_nodes = fault->nodes();
+    }
     code = error.code();
     if (world.is_root() && code == ExitCode::finished) {
       std::puts(error.what());
@@ -128,7 +137,7 @@ ExitCode run_and_finalize(const std::vector<std::string>& arguments, World& worl
     code = ExitCode::failure;
   }
   if (world.is_root()) {
-    write_status(code);
+    write_status(code, faulty_nodes);
   }
   world.leave();
   return code;
@@ -161,8 +170,8 @@ int main(int argc, char** argv) {
     message = error.what();
   } catch (const std::bad_alloc&) {
     message =
-        "out of memory; ask for more, lower --threads, --micro-batch or --grain, or use a smaller "
-        "model";
+        "out of memory; ask for more, state what there is with --memory, lower --grain, or use a "
+        "smaller model";
   } catch (const std::exception& error) {
     message = error.what();
   }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <filesystem>
 #include <set>
@@ -160,12 +161,8 @@ struct PlanReport {
   Layout layout;
   Split split;
   std::vector<int64_t> steps;
-  RankMemory memory;
+  MemoryPlan memory;
   std::optional<ScalingPlan> scaling;
-
-  int64_t rank_bytes() const {
-    return memory.total(layout.threads, ceil_div(split.micro_batch, batches.grain()));
-  }
 };
 
 Json plan_json(const PlanReport& report) {
@@ -190,7 +187,15 @@ Json plan_json(const PlanReport& report) {
                {"lr_at", lr_at}};
   if (report.plan != nullptr) {
     json["parameters"] = report.plan->model.spec().parameter_count();
-    json["memory_bytes"] = report.rank_bytes();
+    const MemoryPlan& way = report.memory;
+    json["memory_bytes"] = way.needed_bytes();
+    json["state_bytes"] = way.memory.state + way.memory.copies;
+    json["activation_bytes"] = way.memory.activations;
+    json["snapshot_bytes"] = way.memory.snapshot;
+    json["sharding"] = std::array{"none", "state", "full"}[static_cast<int>(way.sharding)];
+    json["recomputes"] = way.recomputes;
+    json["saves_in_background"] = way.has_snapshot;
+    json["fits"] = way.obstacle.empty();
   }
   if (report.scaling) {
     json["estimate"] = report.scaling->as_json();
@@ -200,13 +205,10 @@ Json plan_json(const PlanReport& report) {
 
 void print_costs(const PlanReport& report) {
   const Model& model = report.plan->model;
-  const RankMemory& memory = report.memory;
-  print_field(stdout, "memory",
-              fmt::format("about {} a CPU rank: {} of state, {} for saving, {} for monitoring, "
-                          "{} for each running grain",
-                          bytes_text(report.rank_bytes()), bytes_text(memory.state + memory.packed),
-                          bytes_text(memory.snapshot), bytes_text(memory.monitor),
-                          bytes_text(memory.team)));
+  print_memory(stdout, report.memory);
+  if (!report.memory.obstacle.empty()) {
+    print_warning(report.memory.obstacle);
+  }
   const int64_t pass_bytes = model.spec().parameter_floats * pass_bytes_per_float;
   const double flops = count_flops(model.graph(report.plan->largest_grain(), Mode::train));
   print_field(
@@ -234,6 +236,25 @@ void print_as_text(const PlanReport& report) {
   if (report.scaling) {
     report.scaling->print();
   }
+}
+
+// For a rank that has a node like this one to itself, or a GPU of 80 GB, unless --memory is stated.
+// Only then is a model refused, since the job may have larger nodes than this one.
+MemoryPlan planned_memory(const TrainingPlan& plan, HardwareOptions options,
+                          int64_t grains_in_flight) {
+  const bool is_stated = options.memory_bytes > 0;
+  const bool is_gpu = options.device == DeviceChoice::cuda;
+  options.memory_bytes = is_gpu && !is_stated ? 80'000'000'000 : options.memory_bytes;
+  RankResources resources = resources_of(options, is_gpu ? INT64_MAX : 0, 1);
+  resources.host_bytes = is_gpu ? INT64_MAX : resources.host_bytes;
+  resources.threads = options.layout.threads;
+  resources.grains_in_flight = grains_in_flight;
+  World alone;
+  MemoryPlan way = plan_memory(alone, plan, options, resources);
+  if (is_stated && !way.obstacle.empty()) {
+    refuse("{}", way.obstacle);
+  }
+  return way;
 }
 
 void check_estimate_options(const CommandLine& line, const SettingGroup& group, bool has_model) {
@@ -285,7 +306,6 @@ ExitCode run_plan(const Invocation& invocation) {
   const Inheritance inherited =
       samples == 0 && has_weights ? inherit_from_weights(alone, recipe) : Inheritance();
   const int64_t stated = complete_recipe(recipe, layout);
-  const int64_t in_flight = stated > 0 ? stated : default_cpu_grains_in_flight(layout.threads);
   if (samples == 0 && recipe.data.path.empty()) {
     refuse("plan needs the size of the data; give --data PATH or --samples N");
   }
@@ -294,6 +314,11 @@ ExitCode run_plan(const Invocation& invocation) {
     plan = open_plan(recipe, inherited);
     check_inherited_schema(inherited.schema, plan->data->info().schema, recipe);
   }
+  const MemoryPlan memory = plan ? planned_memory(*plan, options.session.hardware, stated)
+                                 : MemoryPlan{.grains_in_flight = stated};
+  const int64_t in_flight = memory.grains_in_flight > 0
+                                ? memory.grains_in_flight
+                                : default_cpu_grains_in_flight(layout.threads);
   const Batches batches = plan ? plan->batches : Batches(recipe, samples);
   const LearningRate lr(recipe.lr, batches);
   PlanReport report = {recipe,
@@ -302,10 +327,8 @@ ExitCode run_plan(const Invocation& invocation) {
                        lr,
                        layout,
                        split_of(batches, layout, in_flight),
-                       steps.empty() ? steps_to_show(recipe, batches, lr) : steps};
-  if (plan) {
-    report.memory = rank_memory(*plan, options.session.loop.monitor.every > 0);
-  }
+                       steps.empty() ? steps_to_show(recipe, batches, lr) : steps,
+                       memory};
   if (line.has("throughput")) {
     report.scaling.emplace(*plan, cluster, options.session.hardware);
   }

@@ -195,6 +195,21 @@ void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batch
   std::ranges::for_each(ineffective_options(recipe), print_warning);
 }
 
+void print_memory(std::FILE* stream, const MemoryPlan& plan) {
+  const RankMemory& memory = plan.memory;
+  const std::string saving =
+      fmt::format(plan.resources.is_gpu ? fmt::runtime("; {} on the host for saving")
+                                        : fmt::runtime(", {} for saving"),
+                  bytes_text(memory.snapshot));
+  print_field(
+      stream, "memory",
+      fmt::format("about {} a {}: {} of state, {} of activations{}",
+                  bytes_text(plan.needed_bytes()), plan.resources.is_gpu ? "GPU" : "CPU rank",
+                  bytes_text(memory.state + memory.copies), bytes_text(memory.activations),
+                  memory.snapshot > 0 ? saving : ""));
+  print_field(stream, "", plan.text());
+}
+
 void print_hardware(std::FILE* stream, const Hardware& hardware) {
   print_field(stream, "device",
               fmt::format("{} ({})", hardware.device->info().kind, hardware.reason));
@@ -219,7 +234,11 @@ void print_start(std::FILE* stream, Session& session) {
   print_derived(stream, plan.recipe, plan.batches, plan.lr, layout,
                 split_of(plan.batches, layout, in_flight, session.hardware().is_gpu),
                 plan.data->info().unit);
+  print_memory(stream, session.memory_plan());
   print_hardware(stream, session.hardware());
+  if (!session.collectives().empty()) {
+    print_field(stream, "collectives", session.collectives());
+  }
 }
 
 }  // namespace lockstep

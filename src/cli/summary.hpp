@@ -38,6 +38,7 @@ Evaluation evaluation_of(const History& history, const History::Validation& row)
 void print_derived(std::FILE* stream, const Recipe& recipe, const Batches& batches,
                    const LearningRate& lr, const Layout& layout, const Split& split,
                    const std::string& unit);
+void print_memory(std::FILE* stream, const MemoryPlan& plan);
 void print_hardware(std::FILE* stream, const Hardware& hardware);
 // The data, the model, and the two above.
 void print_start(std::FILE* stream, Session& session);

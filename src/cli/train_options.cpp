@@ -26,6 +26,26 @@ Setting kernels_setting(FastPaths& paths) {
           [&paths] { return fast_paths_text(paths); }};
 }
 
+// As Slurm's --mem, except that GB and its kin are powers of ten.
+Setting memory_setting(int64_t& bytes) {
+  const auto parse = [&bytes](const std::string& text) {
+    const std::string size = lower_case(trimmed(text));
+    const size_t unit = size.find_first_of("kmgt");
+    const std::string rest = unit == std::string::npos ? "?" : size.substr(unit + 1);
+    if (!rest.empty() && rest != "b" && rest != "ib") {
+      refuse("--memory takes a size with its unit, as in 80GB or 24GiB, not '{}'", text);
+    }
+    double value = parse_number("memory", size.substr(0, unit), {0, 1e6, true});
+    for (size_t power = 0; power <= std::string_view("kmgt").find(size[unit]); ++power) {
+      value *= rest == "b" ? 1000 : 1024;
+    }
+    bytes = std::max<int64_t>(static_cast<int64_t>(value), 1);
+  };
+  return {"memory", "SIZE",
+          "of each GPU, or else of each rank, as in 80GB or 24GiB (default: what there is)", parse,
+          [] { return std::string(); }};
+}
+
 SettingGroup operation_settings(TrainOptions& options) {
   SessionOptions& session = options.session;
   LoopOptions& loop = session.loop;
@@ -46,6 +66,9 @@ SettingGroup operation_settings(TrainOptions& options) {
            integer_setting(
                "verify-every", loop.verify_every, step_count,
                "steps between comparisons of the ranks' weights, beside those at each save"),
+           integer_setting("spot-check-every", loop.spot_check_every, step_count,
+                           "steps between comparisons of one grain's gradient on all ranks, beside "
+                           "those at a job's first step and at each save; 0 turns them all off"),
            integer_setting("stop-at-step", loop.stop_at_step, step_count, "save there and exit 0"),
            duration_setting("time-limit", options.time_limit,
                             "save and exit 75 before this time is up"),
@@ -58,7 +81,7 @@ SettingGroup operation_settings(TrainOptions& options) {
 
 std::vector<SettingGroup> train_settings(TrainOptions& options) {
   std::vector<SettingGroup> groups = recipe_settings(options.recipe);
-  groups.push_back(hardware_settings(options.session.hardware));
+  groups.push_back(training_hardware_settings(options.session.hardware));
   groups.push_back(operation_settings(options));
   groups.push_back({"Validation (a restart keeps these unless it states others)",
                     validation_settings(options.session.loop.validation)});
@@ -87,6 +110,22 @@ SettingGroup hardware_settings(HardwareOptions& options) {
        kernels_setting(options.cuda.paths),
        duration_setting("hang-timeout", options.hang_timeout,
                         "end the job when a rank keeps the others waiting this long; 0 never")}};
+}
+
+SettingGroup training_hardware_settings(HardwareOptions& options) {
+  SettingGroup group = hardware_settings(options);
+  group.settings.insert(
+      group.settings.end(),
+      {choice_setting(
+           "shard", options.shard, {"auto", "on", "off", "full"},
+           "each rank keeps the optimizer's state for only its part of the weights; full "
+           "does that for the integer sums too, and auto only what memory asks for"),
+       choice_setting("recompute", options.recompute, {"auto", "on", "off"},
+                      "compute activations twice in place of keeping them; auto if memory asks"),
+       memory_setting(options.memory_bytes),
+       choice_setting("collectives", options.collectives, {"auto", "mpi", "ring"},
+                      "what sums gradients where NCCL does not; between hosts, auto times both")});
+  return group;
 }
 
 }  // namespace lockstep

@@ -17,5 +17,7 @@ struct TrainOptions {
 
 std::vector<SettingGroup> train_settings(TrainOptions& options);
 SettingGroup hardware_settings(HardwareOptions& options);
+// With the options that matter only where there are gradients.
+SettingGroup training_hardware_settings(HardwareOptions& options);
 
 }  // namespace lockstep

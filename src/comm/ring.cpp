@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "comm/world_impl.hpp"
+#include "comm/mpi_call.hpp"
 #include "lockstep/core/shape.hpp"
 
 namespace lockstep {
@@ -25,11 +25,7 @@ std::vector<Range> gradient_buckets(int64_t floats, int64_t ranks) {
 }
 
 bool Ring::Direction::test_oldest() {
-  int has_ended = 0;
-  if (ended < posted) {
-    check_mpi(MPI_Test(&requests[ended % window], &has_ended, MPI_STATUS_IGNORE), "MPI_Test");
-  }
-  return has_ended != 0;
+  return ended < posted && has_ended(requests[ended % window]);
 }
 
 void Ring::start(void* items, size_t count, bool sums) {
@@ -37,18 +33,29 @@ void Ring::start(void* items, size_t count, bool sums) {
   count_ = static_cast<int64_t>(count);
   sums_ = sums;
   messages_per_turn_ = ceil_div(ceil_div(count_, size_) * item_bytes(), message_bytes);
-  in_ = {};
-  out_ = {};
+  shards_ = size_;
+  own_messages_ = messages_per_turn_;
+  in_ = {(size_ - 1) * messages_per_turn_};
+  out_ = {in_.messages};
+}
+
+void Ring::start_reduce(std::span<uint64_t> words, int owner) {
+  start(words.data(), words.size(), true);
+  const bool is_first = rank_ == (owner + 1) % size_;
+  shards_ = 1;
+  messages_per_turn_ = ceil_div(count_ * item_bytes(), message_bytes);
+  own_messages_ = is_first ? messages_per_turn_ : 0;
+  in_ = {is_first ? 0 : messages_per_turn_};
+  out_ = {rank_ == owner ? 0 : messages_per_turn_};
 }
 
 bool Ring::advance() {
-  const int64_t messages = (size_ - 1) * messages_per_turn_;
-  while (in_.ended < messages || out_.ended < messages) {
-    while (in_.has_room(messages)) {
+  while (in_.ended < in_.messages || out_.ended < out_.messages) {
+    while (in_.has_room(in_.messages)) {
       post_receive();
     }
     // After the first turn, a rank passes on what it has received.
-    while (out_.has_room(std::min(messages, in_.ended + messages_per_turn_))) {
+    while (out_.has_room(std::min(out_.messages, in_.ended + own_messages_))) {
       post_send();
     }
     if (in_.test_oldest()) {
@@ -64,7 +71,7 @@ bool Ring::advance() {
 
 Range Ring::items_in(int64_t message, int sender) const {
   const int64_t behind = message / messages_per_turn_ + (sums_ ? 1 : 0);
-  const Range shard = even_range(count_, size_, (sender + size_ - behind) % size_);
+  const Range shard = even_range(count_, shards_, (sender + size_ - behind) % shards_);
   const int64_t message_items = message_bytes / item_bytes();
   const int64_t done = std::min(message % messages_per_turn_ * message_items, shard.count);
   return {shard.first + done, std::min(message_items, shard.count - done)};
@@ -83,16 +90,14 @@ void Ring::post_receive() {
   if (sums_) {
     place = receive_buffer(in_.posted);
   }
-  check_mpi(MPI_Irecv(place, static_cast<int>(in.count), item_type(), previous, 0, ranks_,
-                      in_.next_request()),
-            "MPI_Irecv");
+  CALL_MPI(MPI_Irecv, place, static_cast<int>(in.count), item_type(), previous, 0, ranks_,
+           in_.next_request());
 }
 
 void Ring::post_send() {
   const Range out = items_in(out_.posted, rank_);
-  check_mpi(MPI_Isend(items_ + out.first * item_bytes(), static_cast<int>(out.count), item_type(),
-                      (rank_ + 1) % size_, 0, ranks_, out_.next_request()),
-            "MPI_Isend");
+  CALL_MPI(MPI_Isend, items_ + out.first * item_bytes(), static_cast<int>(out.count), item_type(),
+           (rank_ + 1) % size_, 0, ranks_, out_.next_request());
 }
 
 // The words are integers, so the order of addition cannot change their sum.

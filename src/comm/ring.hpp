@@ -5,14 +5,14 @@
 #include <array>
 #include <vector>
 
-#include "lockstep/comm/world.hpp"
+#include "comm/exchange.hpp"
 
 namespace lockstep {
 
-// A non-blocking ring reduce-scatter and all-gather, one at a time. The shards are the array's
-// even_range()s. In each of ranks - 1 turns, a rank sends one shard to the next rank and receives
-// another from the previous, which it sends on in the following turn.
-class Ring {
+// In a reduce-scatter or an all-gather, the shards are the array's even_range()s. In each of
+// ranks - 1 turns, a rank sends one shard to the next rank and receives another from the previous,
+// which it sends on in the following turn. In a reduce, the whole array goes round once.
+class Ring : public Exchange {
  public:
   // A message stays in cache between its arrival and its addition.
   static constexpr int64_t message_bytes = 1 << 18;
@@ -21,11 +21,14 @@ class Ring {
   Ring(MPI_Comm ranks, int rank, int size) : ranks_(ranks), rank_(rank), size_(size) {}
 
   // Each rank adds its words to a shard as it passes; the shard ends at the rank that owns it.
-  void start_reduce_scatter(std::span<uint64_t> words) { start(words.data(), words.size(), true); }
-  void start_all_gather(std::span<float> values) { start(values.data(), values.size(), false); }
-
-  // Does all that can be done without waiting, and returns whether the collective is complete.
-  bool advance();
+  void start_reduce_scatter(std::span<uint64_t> words) override {
+    start(words.data(), words.size(), true);
+  }
+  void start_all_gather(std::span<float> values) override {
+    start(values.data(), values.size(), false);
+  }
+  void start_reduce(std::span<uint64_t> words, int owner) override;
+  bool advance() override;
 
   int64_t bytes_sent() const { return bytes_sent_; }
 
@@ -35,6 +38,7 @@ class Ring {
 
   // Messages complete in the order in which they were posted.
   struct Direction {
+    int64_t messages = 0;
     int64_t posted = 0;
     int64_t ended = 0;
     std::array<MPI_Request, window> requests = {};
@@ -62,7 +66,9 @@ class Ring {
   std::byte* items_ = nullptr;
   int64_t count_ = 0;
   bool sums_ = false;
+  int64_t shards_ = 1;
   int64_t messages_per_turn_ = 0;
+  int64_t own_messages_ = 0;  // which can be sent before any has arrived
   Direction in_;
   Direction out_;
   std::array<std::vector<uint64_t>, window> receive_buffers_;  // for words that are yet to be added

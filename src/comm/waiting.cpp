@@ -29,12 +29,11 @@ double disk_timeout(double timeout) {
 std::optional<int> receive(MPI_Comm ranks, int tag) {
   int found = 0;
   MPI_Status status;
-  check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, tag, ranks, &found, &status), "MPI_Iprobe");
+  CALL_MPI(MPI_Iprobe, MPI_ANY_SOURCE, tag, ranks, &found, &status);
   if (found == 0) {
     return std::nullopt;
   }
-  check_mpi(MPI_Recv(nullptr, 0, MPI_BYTE, status.MPI_SOURCE, tag, ranks, MPI_STATUS_IGNORE),
-            "MPI_Recv");
+  CALL_MPI(MPI_Recv, nullptr, 0, MPI_BYTE, status.MPI_SOURCE, tag, ranks, MPI_STATUS_IGNORE);
   return status.MPI_SOURCE;
 }
 
@@ -96,19 +95,13 @@ void World::Impl::wait(const std::function<bool()>& done, std::string_view what,
   }
 }
 
-void World::Impl::wait(std::span<MPI_Request> requests, std::string_view what) {
-  const auto done = [&] {
-    int finished = 0;
-    check_mpi(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &finished,
-                          MPI_STATUSES_IGNORE),
-              "MPI_Testall");
-    return finished != 0;
-  };
-  wait(done, what);
+void World::Impl::wait(MPI_Request& request, std::string_view what) {
+  wait([&] { return has_ended(request); }, what);
 }
 
 void World::Impl::send(int to, int tag) {
   MPI_Request request = MPI_REQUEST_NULL;
+  const std::lock_guard lock(mpi_mutex);
   // A failed send is ignored: the rank is then reported as missing.
   if (MPI_Isend(nullptr, 0, MPI_BYTE, to, tag, roll_call, &request) == MPI_SUCCESS) {
     MPI_Request_free(&request);

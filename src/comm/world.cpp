@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <climits>
 #include <numeric>
 
 #include "comm/world_impl.hpp"
@@ -11,25 +10,10 @@
 #include "lockstep/core/text.hpp"
 
 namespace lockstep {
-namespace {
 
-int as_count(size_t count) {
-  if (count > INT_MAX) {
-    fail("cannot send {} items in one MPI call", count);
-  }
-  return static_cast<int>(count);
-}
-
-}  // namespace
-
-void check_mpi(int status, const char* call) {
-  if (status != MPI_SUCCESS) {
-    char text[MPI_MAX_ERROR_STRING] = {};
-    int length = 0;
-    MPI_Error_string(status, text, &length);
-    fail("{} failed: {}. Another rank has probably died; run the same command again to resume",
-         call, text);
-  }
+Range overlap(Range a, Range b) {
+  const int64_t first = std::max(a.first, b.first);
+  return {first, std::max<int64_t>(std::min(a.end(), b.end()) - first, 0)};
 }
 
 Range even_range(int64_t total, int64_t parts, int64_t index) {
@@ -64,10 +48,10 @@ std::unique_ptr<World> World::join() {
                   "others",
                   host_name(), duration_text(default_hang_timeout)));
   int provided = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "MPI_Init_thread");
-  check_mpi(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-  check_mpi(MPI_Comm_rank(MPI_COMM_WORLD, &impl.rank), "MPI_Comm_rank");
-  check_mpi(MPI_Comm_size(MPI_COMM_WORLD, &impl.size), "MPI_Comm_size");
+  CALL_MPI(MPI_Init_thread, nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+  CALL_MPI(MPI_Comm_set_errhandler, MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+  CALL_MPI(MPI_Comm_rank, MPI_COMM_WORLD, &impl.rank);
+  CALL_MPI(MPI_Comm_size, MPI_COMM_WORLD, &impl.size);
   if (impl.size == 1 && launched_ranks() > 1) {
     MPI_Finalize();
     refuse(
@@ -75,17 +59,18 @@ std::unique_ptr<World> World::join() {
         "Open MPI that lockstep was built with, or srun --mpi=pmix",
         launched_ranks());
   }
-  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &impl.ranks), "MPI_Comm_dup");
-  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &impl.roll_call), "MPI_Comm_dup");
+  CALL_MPI(MPI_Comm_dup, MPI_COMM_WORLD, &impl.ranks);
+  CALL_MPI(MPI_Comm_dup, MPI_COMM_WORLD, &impl.roll_call);
+  CALL_MPI(MPI_Comm_dup, MPI_COMM_WORLD, &impl.background);
 
   MPI_Comm node = MPI_COMM_NULL;
-  check_mpi(MPI_Comm_split_type(impl.ranks, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node),
-            "MPI_Comm_split_type");
-  check_mpi(MPI_Comm_rank(node, &world->local_rank_), "MPI_Comm_rank");
-  check_mpi(MPI_Comm_size(node, &world->local_size_), "MPI_Comm_size");
-  check_mpi(MPI_Comm_free(&node), "MPI_Comm_free");
+  CALL_MPI(MPI_Comm_split_type, impl.ranks, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+  CALL_MPI(MPI_Comm_rank, node, &world->local_rank_);
+  CALL_MPI(MPI_Comm_size, node, &world->local_size_);
+  CALL_MPI(MPI_Comm_free, &node);
   impl.hosts = world->gather(host_name());
   impl.ring = Ring(impl.ranks, impl.rank, impl.size);
+  impl.mpi_exchange = make_mpi_exchange(impl.ranks, impl.rank, impl.size);
   return world;
 }
 
@@ -100,8 +85,8 @@ void World::leave() {
   if (impl_->ranks != MPI_COMM_NULL) {
     // MPI_Finalize would wait for a missing rank without end.
     MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Ibarrier(impl_->ranks, &request), "MPI_Ibarrier");
-    impl_->wait({&request, 1}, "the end of the job");
+    CALL_MPI(MPI_Ibarrier, impl_->ranks, &request);
+    impl_->wait(request, "the end of the job");
     MPI_Finalize();
   }
   impl_->watchdog.reset();
@@ -109,6 +94,7 @@ void World::leave() {
 
 void World::abort(int exit_code) {
   if (size() > 1) {
+    const std::lock_guard lock(mpi_mutex);
     MPI_Abort(MPI_COMM_WORLD, exit_code);
   }
   _exit(exit_code);
@@ -126,9 +112,8 @@ void World::Impl::all_reduce(void* items, size_t count, MPI_Datatype type, MPI_O
                              std::string_view what) {
   if (size > 1) {
     MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Iallreduce(MPI_IN_PLACE, items, as_count(count), type, op, ranks, &request),
-              "MPI_Iallreduce");
-    wait({&request, 1}, what);
+    CALL_MPI(MPI_Iallreduce, MPI_IN_PLACE, items, as_count(count), type, op, ranks, &request);
+    wait(request, what);
   }
 }
 
@@ -140,8 +125,6 @@ void World::max(std::span<uint32_t> words) {
   impl_->all_reduce(words.data(), words.size(), MPI_UINT32_T, MPI_MAX, "the ranks to agree");
 }
 
-// Our own ring rather than MPI's reduce-scatter: tests/comm/ring_bench.cpp times the two, and
-// docs/performance.md has the figures.
 void World::reduce_scatter(std::span<uint64_t> words) {
   start_reduce_scatter(words);
   wait_until([&] { return advance_collective(); }, "the sum of the gradients");
@@ -152,16 +135,25 @@ void World::all_gather(std::span<float> values) {
   wait_until([&] { return advance_collective(); }, "the averaged gradient");
 }
 
+void World::reduce(std::span<uint64_t> words, int owner) {
+  start_reduce(words, owner);
+  wait_until([&] { return advance_collective(); }, "the sum of the gradients");
+}
+
+void World::start_reduce(std::span<uint64_t> words, int owner) {
+  impl_->exchange->start_reduce(words, owner);
+}
+
 void World::start_reduce_scatter(std::span<uint64_t> words) {
-  impl_->ring.start_reduce_scatter(words);
+  impl_->exchange->start_reduce_scatter(words);
 }
 
 void World::start_all_gather(std::span<float> values) {
-  impl_->ring.start_all_gather(values);
+  impl_->exchange->start_all_gather(values);
 }
 
 bool World::advance_collective() {
-  return impl_->ring.advance();
+  return impl_->exchange->advance();
 }
 
 int64_t World::ring_bytes_sent() const {
@@ -172,15 +164,14 @@ void World::Impl::broadcast(std::span<std::byte> bytes, int sender) {
   constexpr size_t max_bytes = size_t{1} << 30;
   for (size_t done = 0; size > 1 && done < bytes.size(); done += max_bytes) {
     MPI_Request request = MPI_REQUEST_NULL;
-    check_mpi(MPI_Ibcast(bytes.data() + done, as_count(std::min(max_bytes, bytes.size() - done)),
-                         MPI_BYTE, sender, ranks, &request),
-              "MPI_Ibcast");
-    wait({&request, 1}, fmt::format("word from rank {}", sender));
+    CALL_MPI(MPI_Ibcast, bytes.data() + done, as_count(std::min(max_bytes, bytes.size() - done)),
+             MPI_BYTE, sender, ranks, &request);
+    wait(request, fmt::format("word from rank {}", sender));
   }
 }
 
-void World::broadcast(std::span<std::byte> bytes) {
-  impl_->broadcast(bytes, 0);
+void World::broadcast(std::span<std::byte> bytes, int sender) {
+  impl_->broadcast(bytes, sender);
 }
 
 void World::broadcast(std::string& text) {
@@ -214,10 +205,9 @@ std::vector<std::string> World::gather(const std::string& text) {
   std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), 0);
 
   MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Iallgatherv(text.data(), counts[rank()], MPI_BYTE, all.data(), counts.data(),
-                            starts.data(), MPI_BYTE, impl_->ranks, &request),
-            "MPI_Iallgatherv");
-  impl_->wait({&request, 1}, "word from every rank");
+  CALL_MPI(MPI_Iallgatherv, text.data(), counts[rank()], MPI_BYTE, all.data(), counts.data(),
+           starts.data(), MPI_BYTE, impl_->ranks, &request);
+  impl_->wait(request, "word from every rank");
   for (int other = 0; other < size(); ++other) {
     texts[other] = all.substr(starts[other], counts[other]);
   }

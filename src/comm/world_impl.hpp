@@ -8,13 +8,11 @@
 #include <optional>
 #include <thread>
 
+#include "comm/mpi_call.hpp"
 #include "comm/ring.hpp"
 #include "lockstep/comm/world.hpp"
 
 namespace lockstep {
-
-// Throws unless `status` is MPI_SUCCESS.
-void check_mpi(int status, const char* call);
 
 // Why this process's launcher cannot form one MPI world, or nothing if it can.
 std::optional<std::string> launcher_fault();
@@ -43,14 +41,18 @@ class Watchdog {
 };
 
 struct World::Impl {
-  MPI_Comm ranks = MPI_COMM_NULL;      // null if no launcher started this process
-  MPI_Comm roll_call = MPI_COMM_NULL;  // separate, so that its messages match no others
+  MPI_Comm ranks = MPI_COMM_NULL;       // null if no launcher started this process
+  MPI_Comm roll_call = MPI_COMM_NULL;   // separate, so that its messages match no others
+  MPI_Comm background = MPI_COMM_NULL;  // these two are a Courier's
+  std::vector<std::byte> parcel;
   int rank = 0;
   int size = 1;
   std::vector<std::string> hosts;  // by rank
   double timeout = default_hang_timeout;
   std::optional<Watchdog> watchdog;
   Ring ring;
+  std::unique_ptr<Exchange> mpi_exchange;
+  Exchange* exchange = &ring;
 
   void broadcast(std::span<std::byte> bytes, int sender);
 
@@ -58,7 +60,7 @@ struct World::Impl {
   // holds one. With `disk_progress`, the wait is for a disk, and may last much longer.
   void wait(const std::function<bool()>& done, std::string_view what,
             const std::function<int64_t()>& disk_progress = {});
-  void wait(std::span<MPI_Request> requests, std::string_view what);
+  void wait(MPI_Request& request, std::string_view what);
 
   // In place.
   void all_reduce(void* items, size_t count, MPI_Datatype type, MPI_Op op, std::string_view what);

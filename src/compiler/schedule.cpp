@@ -6,18 +6,9 @@
 #include "lockstep/graph/model_spec.hpp"
 
 namespace lockstep {
-namespace {
 
-// Memory that is alive from one node to another, both included.
-struct Block {
-  int64_t bytes = 0;  // 0 for a value that needs none of its own
-  int first_node = 0;
-  int last_node = 0;
-  int64_t offset = 0;
-};
-
-std::vector<Block> find_lifetimes(const Graph& graph) {
-  std::vector<Block> blocks(graph.values.size());
+std::vector<ArenaBlock> find_lifetimes(const Graph& graph) {
+  std::vector<ArenaBlock> blocks(graph.values.size());
   const auto create = [&](ValueId id, int at) {
     blocks[id] = {round_up(graph.values[id].bytes(), alignment_bytes), at, at};
   };
@@ -39,42 +30,34 @@ std::vector<Block> find_lifetimes(const Graph& graph) {
   return blocks;
 }
 
-// Largest first, each in the lowest gap that is free for its whole life. Returns the arena's size.
-int64_t place_blocks(std::vector<Block>& blocks) {
-  std::vector<Block*> by_size;
-  for (Block& block : blocks) {
-    if (block.bytes > 0) {
-      by_size.push_back(&block);
+int64_t Schedule::place(ArenaBlock block) {
+  for (const ArenaBlock& other : blocks) {
+    const bool coexist = other.first_node <= block.last_node && block.first_node <= other.last_node;
+    if (coexist && other.offset < block.offset + block.bytes) {
+      block.offset = std::max(block.offset, other.offset + other.bytes);
     }
   }
-  std::stable_sort(by_size.begin(), by_size.end(),
-                   [](const Block* a, const Block* b) { return a->bytes > b->bytes; });
-
-  std::vector<const Block*> by_offset;
-  int64_t arena_bytes = 0;
-  for (Block* block : by_size) {
-    for (const Block* other : by_offset) {
-      const bool coexist =
-          other->first_node <= block->last_node && block->first_node <= other->last_node;
-      if (coexist && other->offset < block->offset + block->bytes) {
-        block->offset = std::max(block->offset, other->offset + other->bytes);
-      }
-    }
-    const auto later = [&](const Block* other) { return other->offset > block->offset; };
-    by_offset.insert(std::find_if(by_offset.begin(), by_offset.end(), later), block);
-    arena_bytes = std::max(arena_bytes, block->offset + block->bytes);
-  }
-  return arena_bytes;
+  blocks.insert(std::ranges::upper_bound(blocks, block.offset, {}, &ArenaBlock::offset), block);
+  arena_bytes = std::max(arena_bytes, block.offset + block.bytes);
+  return block.offset;
 }
-
-}  // namespace
 
 Schedule lower(Graph graph, const std::vector<Pass>& passes) {
   for (const Pass pass : passes) {
     pass(graph);
   }
-  std::vector<Block> blocks = find_lifetimes(graph);
-  Schedule schedule = {.arena_bytes = place_blocks(blocks)};
+  Schedule schedule;
+  std::vector<ArenaBlock> blocks = find_lifetimes(graph);
+  std::vector<ArenaBlock*> by_size;
+  for (ArenaBlock& block : blocks) {
+    if (block.bytes > 0) {
+      by_size.push_back(&block);
+    }
+  }
+  std::ranges::stable_sort(by_size, std::greater(), &ArenaBlock::bytes);
+  for (ArenaBlock* block : by_size) {
+    block->offset = schedule.place(*block);
+  }
   for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
     // An alias has its own type, but its base's place.
     ValueId base = id;

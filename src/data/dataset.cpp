@@ -63,7 +63,9 @@ class ArrayDataset final : public DatasetBase {
     if (shuffles_) {
       source_.prepare_for_shuffling();
     }
-    Scan found = scan(source_, request, geometry_.cuts_photos() && !request.recipe.fixed_targets);
+    Scan found = scan_once(source_.files(), request, source_.info().fields, [&] {
+      return scan(source_, request, geometry_.cuts_photos() && !request.recipe.fixed_targets);
+    });
     for (Field& field : found.schema) {
       const bool is_fixed = field.role == Role::target && request.recipe.fixed_targets;
       if (geometry_.cuts_photos() && !is_label(field) && !is_fixed) {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
+#include "data/once.hpp"
 #include "data/transform.hpp"
 #include "lockstep/core/cast.hpp"
 #include "lockstep/core/error.hpp"
@@ -279,6 +281,35 @@ int64_t visit_covered_rows(int64_t samples, int64_t row_values,
     for_each_chunk(start, start + run_rows, row_values, visit);
   }
   return runs * run_rows;
+}
+
+Scan scan_once(const std::vector<std::string>& paths, const DataRequest& request, Schema fields,
+               const std::function<Scan()>& work) {
+  using nlohmann::json;
+  const auto findings = [&] {
+    const Scan scan = work();
+    json all = {scan.classes, scan.summary, scan.fingerprint, scan.covers_all, scan.class_counts};
+    for (const Field& field : scan.schema) {
+      all.push_back({field.divisor, field.low, field.high,
+                     field.void_label ? json(*field.void_label) : json()});
+    }
+    std::string packed;
+    json::to_msgpack(all, packed);
+    return packed;
+  };
+  const json all = json::from_msgpack(
+      text_once(fmt::format("scan {} of {}", static_cast<int>(request.use), request.recipe.path),
+                paths, findings));
+  auto found = all.end() - std::ssize(fields);
+  for (Field& field : fields) {
+    const json& own = *found++;
+    field.divisor = own[0];
+    field.low = own[1];
+    field.high = own[2];
+    field.void_label = own[3].is_null() ? std::nullopt : std::optional(own[3].get<int64_t>());
+  }
+  return {std::move(fields),         all[0].get<int64_t>(), all[1].get<std::string>(),
+          all[2].get<std::string>(), all[3].get<bool>(),    all[4].get<std::vector<int64_t>>()};
 }
 
 Scan scan(const Source& source, const DataRequest& request, bool cuts_masks) {

@@ -22,6 +22,10 @@ struct Scan {
 // targets are image files that a crop may cut anywhere.
 Scan scan(const Source& source, const DataRequest& request, bool cuts_masks = false);
 
+// Returns `work`'s scan of the files, unless a SharedWork has what that adds to `fields`.
+Scan scan_once(const std::vector<std::string>& paths, const DataRequest& request, Schema fields,
+               const std::function<Scan()>& work);
+
 // Calls visit(first, count) for chunks of the rows that the pass covers, and returns their number.
 int64_t visit_covered_rows(int64_t samples, int64_t row_values,
                            const std::function<void(int64_t, int64_t)>& visit);

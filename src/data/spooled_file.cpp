@@ -14,6 +14,7 @@
 #include <system_error>
 
 #include "data/file_pool.hpp"
+#include "data/once.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -23,6 +24,7 @@ namespace {
 constexpr int64_t page_bytes = 1 << 20;
 std::atomic<int64_t> spool_count = 0;
 std::atomic<int64_t> spooled_memory = 0;
+std::atomic<int64_t> stored_pages = 0;
 
 int64_t free_spool_memory() {
   return (spool_count <= 32 ? 512 : 32) * page_bytes - spooled_memory;
@@ -158,7 +160,12 @@ void SpooledFile::check_room(int64_t bytes) const {
   }
 }
 
+int64_t SpooledFile::pages_so_far() {
+  return stored_pages;
+}
+
 void SpooledFile::store_last_page() {
+  ++stored_pages;
   if (std::ssize(last_page_) <= free_spool_memory()) {
     spooled_memory += std::ssize(last_page_);
     pages_.push_back({last_page_});
@@ -191,7 +198,9 @@ void SpooledFile::read(int64_t offset, std::span<std::byte> out) const {
 
 StoragePointer open_storage(const std::string& path) {
   StoragePointer file = open_pooled_file(path);
-  return file->text(0, 3) == "\x1F\x8B\x08" ? gunzip(path) : file;
+  return file->text(0, 3) == "\x1F\x8B\x08"
+             ? file_once("gunzip", {path}, [&] { return gunzip(path); })
+             : file;
 }
 
 }  // namespace lockstep::data

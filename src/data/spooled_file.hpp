@@ -24,6 +24,8 @@ class SpooledFile final : public Storage {
   void finish();
   // Refuses at once if TMPDIR is too small for this many bytes.
   void check_room(int64_t bytes) const;
+  // That all instances have stored.
+  static int64_t pages_so_far();
 
   int64_t size() const override { return size_; }
   void read(int64_t offset, std::span<std::byte> out) const override;

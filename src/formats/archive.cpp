@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
 #include <charconv>
-#include <cstring>
 #include <filesystem>
+#include <memory>
 
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
@@ -16,52 +16,22 @@ namespace {
 
 using hdf5::check;
 using hdf5::Handle;
-using Image = std::vector<std::byte>;  // the whole file, user block included
 
-constexpr size_t header_bytes = 512;
+constexpr int64_t header_bytes = 512;
 constexpr std::string_view header_start = "lockstep archive (HDF5)\nbytes: ";
 
 // The header is a function of the rest, so comparing it whole leaves no byte unchecked.
-std::string header_of(const Image& image) {
-  Hasher hasher;
-  hasher.add_bytes(std::span(image).subspan(header_bytes));
+std::string header_of(int64_t file_bytes, const Hasher& rest) {
   std::string header =
-      fmt::format("{}{}\nxxh3-128 from byte 512: {}\n", header_start, image.size(), hasher.hex());
+      fmt::format("{}{}\nxxh3-128 from byte 512: {}\n", header_start, file_bytes, rest.hex());
   header.resize(header_bytes, '\0');
   return header;
 }
 
-// Access properties that make the library work on `image` in place.
-Handle access_to(Image& image) {
-  using ImageOp = H5FD_file_image_op_t;
-  H5FD_file_image_callbacks_t callbacks = {};
-  callbacks.udata = &image;
-  callbacks.udata_copy = [](void* owner) { return owner; };
-  callbacks.udata_free = [](void*) -> herr_t { return 0; };
-  callbacks.image_free = [](void*, ImageOp, void*) -> herr_t { return 0; };
-  callbacks.image_memcpy = [](void* to, const void*, size_t, ImageOp, void*) { return to; };
-  callbacks.image_malloc = [](size_t, ImageOp, void* owner) -> void* {
-    return static_cast<Image*>(owner)->data();
-  };
-  callbacks.image_realloc = [](void*, size_t size, ImageOp, void* owner) -> void* {
-    try {
-      static_cast<Image*>(owner)->resize(size);
-      return static_cast<Image*>(owner)->data();
-    } catch (const std::bad_alloc&) {
-      return nullptr;
-    }
-  };
-  Handle access(H5Pcreate(H5P_FILE_ACCESS));
-  // Growing byte by byte leaves the image at the file's exact length.
-  check(H5Pset_fapl_core(access, 1, false));
-  check(H5Pset_file_image_callbacks(access, &callbacks));
-  return access;
-}
-
-// HDF5 tries to open even an in-memory file's name on disk, and treats equal names as one file. So
-// the name must be unique, and must not exist.
-std::string impossible_path(const Image& image) {
-  return fmt::format("/dev/null/{}", static_cast<const void*>(&image));
+void hash_bytes_between(const InputFile& file, int64_t first, int64_t end, Hasher& hasher) {
+  const auto read = [&](int64_t at, std::span<std::byte> out) { file.read(first + at, out); };
+  LazyTensor{"", DType::u8, {end - first}, read}.for_each_piece(
+      [&](std::span<const std::byte> piece) { hasher.add_bytes(piece); });
 }
 
 // Percent-encodes what HDF5 forbids in a link's name: a slash, and the names "" and ".".
@@ -100,9 +70,12 @@ std::string prepare_path(hid_t file, std::string_view name) {
   return group + "/" + link_name(name.substr(slash + 1));
 }
 
-Handle start_file(Image& image, const ArchiveFields& fields) {
-  const hdf5::Lock lock;
-  Handle file = hdf5::create_file(impossible_path(image), access_to(image), header_bytes);
+// Writes all but the header and the tensors' values, for which it leaves holes. Returns the tensors
+// that have values, by the place of their hole.
+std::map<int64_t, const LazyTensor*> write_outline(const std::string& disk_path,
+                                                   const ArchiveFields& fields,
+                                                   const std::vector<LazyTensor>& tensors) {
+  Handle file = hdf5::create_file(disk_path, H5P_DEFAULT, header_bytes);
   for (const auto& [name, number] : fields.numbers) {
     hdf5::write_attribute(file, name, number);
   }
@@ -117,41 +90,23 @@ Handle start_file(Image& image, const ArchiveFields& fields) {
     check(H5Lcreate_external(target.c_str(), ("/" + path).c_str(), file, path.c_str(), H5P_DEFAULT,
                              H5P_DEFAULT));
   }
-  return file;
-}
-
-// The lock is taken per tensor, so that threads which read data wait only briefly.
-void build_image(Image& image, const ArchiveFields& fields, std::vector<TensorView> tensors) {
-  std::ranges::sort(tensors, {}, &TensorView::name);
-  size_t expected_bytes = (1 << 16) + fields.links.size() * 1024;
-  for (const TensorView& tensor : tensors) {
-    expected_bytes += tensor.bytes.size() + 4096;
-  }
-  for (const auto& [name, text] : fields.texts) {
-    expected_bytes += text.size() + 4096;
-  }
-  image.reserve(expected_bytes);
-
-  Handle file = start_file(image, fields);
-  for (const TensorView& tensor : tensors) {
-    if (std::ssize(tensor.bytes) != element_count(tensor.shape) * byte_size(tensor.dtype)) {
-      fail("tensor '{}' of shape {} cannot have {} bytes", tensor.name, shape_text(tensor.shape),
-           tensor.bytes.size());
+  std::map<int64_t, const LazyTensor*> holes;
+  for (const LazyTensor& tensor : tensors) {
+    Handle dataset = hdf5::create_dataset(file, prepare_path(file, tensor.name),
+                                          hdf5::native_type(tensor.dtype), tensor.shape);
+    if (tensor.bytes() > 0) {
+      holes[check(static_cast<int64_t>(H5Dget_offset(dataset)))] = &tensor;
     }
-    const hdf5::Lock lock;
-    hdf5::write_dataset(file, prepare_path(file, tensor.name), hdf5::native_type(tensor.dtype),
-                        tensor.shape, tensor.bytes.data());
+    dataset.close();
   }
-  const hdf5::Lock lock;
-  // Only a flush brings the image to its full length.
-  check(H5Fflush(file, H5F_SCOPE_LOCAL));
   file.close();
+  return holes;
 }
 
-Image read_verified_image(const std::string& path) {
-  const InputFile file(path);
-  const std::string header = file.text(0, header_bytes);
-  if (header.size() < header_bytes &&
+// Returns the header.
+std::string verify_hash(const InputFile& file, const std::string& path) {
+  std::string header = file.text(0, header_bytes);
+  if (std::ssize(header) < header_bytes &&
       header_start.starts_with(header.substr(0, header_start.size()))) {
     refuse("{} is truncated: it has only {} bytes", path, file.size());
   }
@@ -164,38 +119,38 @@ Image read_verified_image(const std::string& path) {
     refuse("{} is {}: it has {} bytes, and its header says {}", path,
            file.size() < promised ? "truncated" : "damaged", file.size(), promised);
   }
-  Image image(file.size());
-  file.read(0, image);
-  if (header != header_of(image)) {
+  Hasher hasher;
+  hash_bytes_between(file, header_bytes, file.size(), hasher);
+  if (header != header_of(file.size(), hasher)) {
     refuse("{} is damaged: its contents do not match its hash", path);
   }
-  return image;
+  return header;
 }
 
-// Archives hold these five types. HDF5 converts any other to one of them.
 DType dtype_in_archive(hid_t stored_type) {
-  const size_t bytes = H5Tget_size(stored_type);
-  if (H5Tget_class(stored_type) == H5T_FLOAT) {
-    return bytes == 8 ? DType::f64 : DType::f32;
+  for (const DType dtype : {DType::f32, DType::f64, DType::i64, DType::i32, DType::u8}) {
+    if (H5Tequal(stored_type, hdf5::native_type(dtype)) > 0) {
+      return dtype;
+    }
   }
-  return bytes == 8 ? DType::i64 : (bytes == 1 ? DType::u8 : DType::i32);
+  throw hdf5::Failure("a tensor has a type that lockstep does not write");
 }
 
-Tensor read_tensor(hid_t dataset, DType type, int64_t file_bytes) {
+LazyTensor tensor_in_file(const std::shared_ptr<const InputFile>& file, std::string name,
+                          hid_t dataset, DType type) {
   const Shape shape = hdf5::shape_of(dataset);
   double bytes = static_cast<double>(byte_size(type));
   for (const int64_t extent : shape) {
     bytes *= static_cast<double>(static_cast<uint64_t>(extent));
   }
-  if (!(bytes <= static_cast<double>(file_bytes))) {
-    throw hdf5::Failure("a tensor is larger than the file");
+  const haddr_t offset = bytes > 0 ? H5Dget_offset(dataset) : 0;
+  if (!(static_cast<double>(offset) + bytes <= static_cast<double>(file->size()))) {
+    throw hdf5::Failure("a tensor does not lie in the file in one piece");
   }
-  Tensor tensor = Tensor::zeros(type, shape);
-  if (!tensor.bytes.empty()) {
-    check(H5Dread(dataset, hdf5::native_type(type), H5S_ALL, H5S_ALL, H5P_DEFAULT,
-                  tensor.bytes.data()));
-  }
-  return tensor;
+  const auto read = [file, offset](int64_t first, std::span<std::byte> out) {
+    file->read(static_cast<int64_t>(offset) + first, out);
+  };
+  return {std::move(name), type, shape, read};
 }
 
 // Empty unless the link is an external one.
@@ -212,11 +167,8 @@ std::string linked_file(hid_t file, const std::string& path) {
   return target;
 }
 
-Archive parse_image(Image& image) {
-  const Handle access = access_to(image);
-  check(H5Pset_file_image(access, image.data(), image.size()));
-  const Handle file(H5Fopen(impossible_path(image).c_str(), H5F_ACC_RDONLY, access));
-
+Archive read_outline(const std::string& disk_path, const std::shared_ptr<const InputFile>& bytes) {
+  const Handle file = hdf5::open_file(disk_path);
   Archive archive;
   for (const std::string& name : hdf5::attribute_names(file)) {
     const Handle attribute(H5Aopen(file, name.c_str(), H5P_DEFAULT));
@@ -240,33 +192,39 @@ Archive parse_image(Image& image) {
       archive.fields.texts[name_of_path(path)] = hdf5::read_text(dataset);
     } else {
       archive.tensors.push_back(
-          {name_of_path(path), read_tensor(dataset, dtype_in_archive(type), std::ssize(image))});
+          tensor_in_file(bytes, name_of_path(path), dataset, dtype_in_archive(type)));
     }
   }
-  std::ranges::sort(archive.tensors, {}, &NamedTensor::name);
+  std::ranges::sort(archive.tensors, {}, &LazyTensor::name);
   return archive;
 }
 
 }  // namespace
 
 void write_archive(const std::string& path, const ArchiveFields& fields,
-                   const std::vector<TensorView>& tensors, const WriteProgress& progress) {
-  Image image;
-  try {
-    build_image(image, fields, tensors);
-  } catch (const hdf5::Failure& failure) {
-    fail("cannot assemble {}: {}", path, failure.what());
-  }
-  std::memcpy(image.data(), header_of(image).data(), header_bytes);
-
-  constexpr size_t chunk_bytes = 4 << 20;
+                   std::vector<LazyTensor> tensors, const WriteProgress& progress) {
+  std::ranges::sort(tensors, {}, &LazyTensor::name);
   AtomicFile file(path);
-  for (size_t at = 0; at < image.size(); at += chunk_bytes) {
-    file.write(std::span(image).subspan(at, std::min(chunk_bytes, image.size() - at)));
-    if (progress) {
-      progress();
-    }
+  const auto holes =
+      hdf5::writing(path, [&] { return write_outline(file.partial_path(), fields, tensors); });
+  const InputFile outline(file.partial_path());
+  Hasher hasher;
+  int64_t hashed = header_bytes;
+  for (const auto& [offset, tensor] : holes) {
+    hash_bytes_between(outline, hashed, offset, hasher);
+    file.seek(offset);
+    tensor->for_each_piece([&](std::span<const std::byte> piece) {
+      hasher.add_bytes(piece);
+      file.write(piece);
+      if (progress) {
+        progress();
+      }
+    });
+    hashed = offset + tensor->bytes();
   }
+  hash_bytes_between(outline, hashed, outline.size(), hasher);
+  file.seek(0);
+  file.write(header_of(outline.size(), hasher));
   file.commit();
 }
 
@@ -277,8 +235,15 @@ bool is_archive(const std::string& path) {
 }
 
 Archive read_archive(const std::string& path) {
-  Image image = read_verified_image(path);
-  return hdf5::reading(path, [&] { return parse_image(image); });
+  while (true) {
+    const auto file = std::make_shared<const InputFile>(path);
+    const std::string header = verify_hash(*file, path);
+    Archive archive = hdf5::reading(path, [&] { return read_outline(path, file); });
+    // HDF5 opens the file by its name, which a live run may have given to another meanwhile.
+    if (InputFile(path).text(0, header_bytes) == header) {
+      return archive;
+    }
+  }
 }
 
 }  // namespace lockstep

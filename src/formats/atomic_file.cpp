@@ -77,6 +77,12 @@ void AtomicFile::write(std::string_view text) {
   write(std::as_bytes(std::span(text)));
 }
 
+void AtomicFile::seek(int64_t offset) {
+  if (lseek(descriptor_, offset, SEEK_SET) < 0) {
+    fail_to("write", path_);
+  }
+}
+
 void AtomicFile::commit() {
   if (!synced(descriptor_)) {
     fail_to("sync", path_);

@@ -175,6 +175,7 @@ Handle create_group(hid_t parent, const std::string& name) {
 Handle create_dataset(hid_t parent, const std::string& name, hid_t type, const Shape& shape) {
   const Handle creation = untimed_properties(H5P_DATASET_CREATE);
   check(H5Pset_fill_time(creation, H5D_FILL_TIME_NEVER));
+  check(H5Pset_alloc_time(creation, H5D_ALLOC_TIME_EARLY));
   return Handle(
       H5Dcreate2(parent, name.c_str(), type, space_of(shape), H5P_DEFAULT, creation, H5P_DEFAULT));
 }

@@ -56,13 +56,6 @@ std::vector<TensorSpec> ModelSpec::averaged_tensors() const {
   return tensors;
 }
 
-void restart_average(const ModelSpec& spec, ModelState& state) {
-  state.average.assign(spec.average_floats, 0);
-  for (const TensorSpec& tensor : spec.averaged_tensors()) {
-    std::ranges::copy(tensor_in(state, spec, tensor.name), state.average.begin() + tensor.offset);
-  }
-}
-
 std::span<float> tensor_in(ModelState& state, const ModelSpec& spec, const std::string& name) {
   for (const bool is_buffer : {false, true}) {
     for (const TensorSpec& tensor : is_buffer ? spec.buffers : spec.parameters) {

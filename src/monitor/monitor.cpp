@@ -217,7 +217,7 @@ double Monitor::summarise_parameters(StepReport& report) {
 
 // The name of the parameter whose gradient had the largest norm in the last step.
 std::string Monitor::largest_gradient() {
-  const std::vector<double> squares = device_.gradient_squares();
+  const std::vector<double>& squares = device_.gradient_squares();
   return plan_.model.spec().parameters[std::ranges::max_element(squares) - squares.begin()].name;
 }
 

@@ -94,16 +94,17 @@ std::set<int64_t> hidden_layer_parameters(const Graph& forward) {
   return hidden;
 }
 
-Orthogonalization orthogonalization(const ModelSpec& spec, DType products) {
+Orthogonalization orthogonalization(const ModelSpec& spec, Range own, DType products) {
   Orthogonalization result;
   Graph& graph = result.graph;
   graph.autocast_dtype = products;
   for (const TensorSpec& tensor : spec.parameters) {
-    if (!tensor.is_muon_matrix) {
+    if (!tensor.is_muon_matrix || tensor.offset < own.first || tensor.offset >= own.end()) {
       continue;
     }
     const Shape shape = {tensor.shape[0], tensor.size() / tensor.shape[0]};
-    const ValueId direction = graph.add_weights(shape, Region::directions, tensor.offset);
+    const ValueId direction =
+        graph.add_weights(shape, Region::directions, tensor.offset - own.first);
     result.directions.push_back(graph.values[direction]);
     Builder b(graph, tensor.name);
     graph.keeps_fp32 = true;

@@ -5,6 +5,7 @@
 
 #include "lockstep/core/format.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/session/session.hpp"
 
 namespace lockstep {
 namespace {
@@ -69,6 +70,24 @@ std::vector<GoldenRun> golden_runs() {
     }
   }
   return runs;
+}
+
+bool gives_golden_hashes(const World& world, int64_t threads) {
+  const std::unique_ptr<World> alone = world.alone();
+  const auto gives_its_hash = [&](const GoldenRun& run) {
+    Session session(*alone, run.recipe,
+                    {.hardware = {.device = DeviceChoice::cpu, .layout = {.threads = threads}},
+                     .loop = {.monitor = {.every = 0}}});
+    try {
+      while (session.record().step < run.recipe.steps) {
+        session.step();
+      }
+    } catch (const SharedError&) {
+      return false;  // it diverged
+    }
+    return session.state_hash() == run.state_hash;
+  };
+  return std::ranges::all_of(golden_runs(), gives_its_hash);
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/comm/world.hpp"
 #include "lockstep/config/recipe.hpp"
 
 namespace lockstep {
@@ -16,5 +17,8 @@ struct GoldenRun {
 
 // Each built-in model at a small size, in fp32 and bf16.
 std::vector<GoldenRun> golden_runs();
+
+// Whether this rank's processor gives them all their hashes. Not collective.
+bool gives_golden_hashes(const World& world, int64_t threads);
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include "lockstep/checkpoint/moved_run.hpp"
 #include "lockstep/checkpoint/run_folder.hpp"
 #include "lockstep/session/session.hpp"
+#include "session/root_io.hpp"
 #include "session/same_samples.hpp"
 
 namespace lockstep {
@@ -28,14 +29,13 @@ void refuse_inputs_in(const RunFolder& folder, const std::vector<std::string>& p
 
 }  // namespace
 
-// Opens the data, builds the model, and takes the stamps of the data's files.
+// Opens the data, builds the model, and takes the stamps of the data's files. Collective.
 void Session::open_inputs(const Recipe& recipe, const Inheritance& inherited) {
   const bool has_folder = !options_.folder.empty();
   const auto open = [&] {
     validation_.reset();
     plan_.reset();
     plan_ = open_plan(recipe, inherited, has_folder ? run_.folder.cache_path() : "");
-    check_memory(*plan_, world_, options_.hardware.device);
     check_thresholds(options_.loop.monitor, model());
     if (has_folder) {
       open_validation_data();
@@ -45,24 +45,27 @@ void Session::open_inputs(const Recipe& recipe, const Inheritance& inherited) {
     return validation_ ? validation_->files() : std::vector<std::string>();
   };
   const auto opened_at = std::chrono::system_clock::now();
-  open();
+  open_after_root(world_, recipe_text(recipe), open);
   if (!has_folder) {
     return;
   }
-  run_.data_files = DataFiles(world_, plan_->data->files());
-  run_.validation_files = DataFiles(world_, validation_paths());
-  refuse_inputs_in(run_.folder, run_.data_files.paths());
-  refuse_inputs_in(run_.folder, run_.validation_files.paths());
-  // Only opening lists the files, so the stamps come after it. They vouch for what it read unless a
-  // file was written meanwhile. In that case they vouch for a second opening.
-  const bool data_is_new = run_.data_files.wait_if_written_since(opened_at);
-  if (run_.validation_files.wait_if_written_since(opened_at) || data_is_new) {
-    open();
-    if (plan_->data->files() != run_.data_files.paths() ||
-        validation_paths() != run_.validation_files.paths()) {
-      refuse("files are still being added to or removed from the data; start once it is complete");
+  world_.together([&] {
+    run_.data_files = DataFiles(world_, plan_->data->files());
+    run_.validation_files = DataFiles(world_, validation_paths());
+    refuse_inputs_in(run_.folder, run_.data_files.paths());
+    refuse_inputs_in(run_.folder, run_.validation_files.paths());
+    // Only opening lists the files, so the stamps come after it. They vouch for what it read unless
+    // a file was written meanwhile. In that case they vouch for a second opening.
+    const bool data_is_new = run_.data_files.wait_if_written_since(opened_at);
+    if (run_.validation_files.wait_if_written_since(opened_at) || data_is_new) {
+      open();
+      if (plan_->data->files() != run_.data_files.paths() ||
+          validation_paths() != run_.validation_files.paths()) {
+        refuse(
+            "files are still being added to or removed from the data; start once it is complete");
+      }
     }
-  }
+  });
 }
 
 void Session::open_validation_data() {

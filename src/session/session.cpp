@@ -4,6 +4,7 @@
 
 #include "lockstep/checkpoint/state.hpp"
 #include "lockstep/models/registry.hpp"
+#include "session/golden.hpp"
 
 namespace lockstep {
 
@@ -15,26 +16,58 @@ Session::Session(World& world, const Checkpoint& checkpoint, const HardwareOptio
       [&] { inference_model_.emplace(make_model(record.recipe, record.shapes, record.assets)); });
   grains_in_flight_ = ceil_div(hardware.layout.micro_batch, record.recipe.grain);
 
-  ModelState state;
-  world_.on_root([&] {
-    state = restored_state(model(), {}, checkpoint);
-    state.average = {};
-  });
-  broadcast_state(world_, model().spec(), 0, state);
+  world_.on_root([&] { check_fits(model(), checkpoint); });
   hardware_ = open_hardware(world_, hardware, record.recipe.precision);
-  world_.together([&] { hardware_.device->load(model().spec(), state); });
+  const ModelSpec& spec = model().spec();
+  world_.together([&] { hardware_.device->allocate(spec, {spec, {}}); });
+  load_state(world_, *hardware_.device, spec, {}, checkpoint.state);
 }
 
-void Session::load_device() {
-  trainer_.reset();  // its programs belong to the model that the device held before
+// Refuses a model that cannot fit, before anything of its size is allocated.
+void Session::open_device() {
+  const HardwareOptions& options = options_.hardware;
+  hardware_ = options_.shared_hardware ? *options_.shared_hardware
+                                       : open_hardware(world_, options, plan_->recipe.precision);
+  const int64_t gpu_bytes =
+      hardware_.is_gpu ? std::max<int64_t>(hardware_.device->info().memory_bytes, 1) : 0;
+  RankResources resources = resources_of(options, gpu_bytes, world_.local_size());
+  resources.threads = hardware_.threads;
+  resources.grains_in_flight = grains_in_flight_;
+  resources.saves = !options_.folder.empty() && !options_.replay_from;
+  memory_plan_ = plan_memory(world_, *plan_, options, resources);
   world_.together([&] {
-    hardware_.device->load(model().spec(), run_.state);
+    if (!memory_plan_.obstacle.empty()) {
+      refuse("{}", memory_plan_.obstacle);
+    }
+  });
+  grains_in_flight_ = memory_plan_.grains_in_flight;
+  options_.loop.saves_from_snapshot = memory_plan_.has_snapshot;
+  if (!hardware_.is_gpu) {
+    options_.loop.known_answers = [this] { return gives_golden_hashes(world_, hardware_.threads); };
+  }
+  if (world_.size() > 1 && !(hardware_.is_gpu && options.cuda.transport == Transport::nccl)) {
+    const Range bucket = gradient_buckets(model().spec().parameter_floats, world_.size()).front();
+    collectives_ = world_.choose_collectives(options.collectives, bucket.count);
+  }
+}
+
+void Session::allocate_state() {
+  trainer_.reset();  // its programs belong to the model that the device held before
+  const ModelSpec& spec = model().spec();
+  const StateLayout layout(
+      spec, {optimizer_slots(plan_->recipe.optimizer).size(), spec.average_floats > 0,
+             memory_plan_.sharding, world_.size(), world_.rank()});
+  world_.together([&] { hardware_.device->allocate(spec, layout, {memory_plan_.recomputes}); });
+}
+
+void Session::make_trainer() {
+  world_.together([&] {
     trainer_.emplace(context(), *plan_, validation_.get(), options_.loop, run_, observers_);
   });
 }
 
 Trainer& Session::saving_trainer() {
-  if (options_.folder.empty()) {
+  if (options_.folder.empty() || options_.replay_from) {
     fail("a session without a run folder cannot save checkpoints");
   }
   return trainer();
@@ -46,6 +79,8 @@ Outcome Session::train(const Deadline& deadline) {
     return saving_trainer().train(deadline);
   } catch (const DataTouched&) {
     throw;
+  } catch (const FaultyHardware&) {
+    throw;
   } catch (const SharedError& error) {
     const bool diverged = error.code() == ExitCode::diverged;
     throw SharedError(diverged ? ExitCode::diverged : ExitCode::failure, error.what());
@@ -55,8 +90,11 @@ Outcome Session::train(const Deadline& deadline) {
 }
 
 void Session::reload() {
-  hardware_.device->store(run_.state);
-  load_device();
+  ModelState state;
+  hardware_.device->store(state);
+  allocate_state();
+  hardware_.device->replace(state);
+  make_trainer();
 }
 
 std::unique_ptr<Dataset> Session::open_data(const DataRecipe& source, DataUse use) const {
@@ -104,11 +142,21 @@ RankContext Session::context() const {
 }
 
 std::string Session::state_hash() const {
-  ModelState state;
-  hardware_.device->store(state);
-  const std::vector<SlotSpec> slots = optimizer_slots(plan().recipe.optimizer);
-  const int64_t& step = record().step;
-  return lockstep::state_hash(step, name_tensors(model().spec(), state, slots, step));
+  Device& device = *hardware_.device;
+  const StateLayout& layout = device.layout();
+  const auto read = [&](StateArray array, int64_t first, std::span<float> values) {
+    device.read(array, first, values);
+    for (const auto [range, owner] : layout.parts(array, {first, std::ssize(values)})) {
+      if (layout.is_sharded()) {
+        world_.broadcast(std::as_writable_bytes(values.subspan(range.first - first, range.count)),
+                         owner);
+      }
+    }
+    world_.heartbeat();
+  };
+  return lockstep::state_hash(record().step,
+                              name_tensors(model().spec(), optimizer_slots(plan().recipe.optimizer),
+                                           layout.has_average(), record().step, read));
 }
 
 }  // namespace lockstep

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <future>
 #include <utility>
 
 #include "lockstep/checkpoint/moved_run.hpp"
@@ -12,22 +11,10 @@
 #include "lockstep/models/registry.hpp"
 #include "lockstep/report/logs.hpp"
 #include "lockstep/session/session.hpp"
+#include "session/root_io.hpp"
 
 namespace lockstep {
 namespace {
-
-// Runs `action` on rank 0, the only rank that touches the run folder, which therefore need not be
-// on a shared file system. A large file or a dead node's lock may take longer than the hang
-// timeout, so rank 0 goes on answering the other ranks meanwhile. Collective.
-void run_root_io(World& world, const std::function<void()>& action) {
-  world.on_root([&] {
-    std::future<void> work = std::async(std::launch::async, action);
-    world.wait_for_disk(
-        [&] { return work.wait_for(std::chrono::seconds(0)) == std::future_status::ready; },
-        [] { return 0; }, "the run folder");
-    work.get();
-  });
-}
 
 // The record of rank 0's checkpoint, on every rank; none for a new run.
 std::optional<RunRecord> stored_record(World& world, const std::optional<Checkpoint>& checkpoint) {
@@ -94,13 +81,10 @@ void check_ranks_agree(World& world, const TrainingPlan& plan, const std::string
 }
 
 // Data-dependent initialisation: computes the tensors that rank 0 names in `wanted` from the run's
-// first grain, and writes them to `state` and to the device, which holds that state. Collective.
+// first grain, and writes them to its `state`, which the device holds too. Collective.
 void calibrate(const RankContext& context, const TrainingPlan& plan,
                const std::vector<std::string>& wanted, ModelState& state) {
   const std::vector<std::string>& names = plan.model.traits().calibrated;
-  if (names.empty()) {
-    return;
-  }
   std::vector<Tensor> values;
   std::unique_ptr<Program> program;
   context.device.begin({.sums_gradients = false});
@@ -118,15 +102,12 @@ void calibrate(const RankContext& context, const TrainingPlan& plan,
                           tensor_in(state, plan.model.spec(), names[i]).begin());
       }
     }
-    restart_average(plan.model.spec(), state);
     if (!is_finite(state)) {
       refuse(
           "the first grain gives this model first weights that are NaN or infinite; check the "
           "data");
     }
   });
-  broadcast_state(context.world, plan.model.spec(), state.slots.size(), state);
-  context.device.replace(state);
 }
 
 }  // namespace
@@ -158,9 +139,11 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
   const bool has_folder = !options_.folder.empty();
   options_.hardware.layout.ranks = world_.size();
 
-  // 1. The recipe, the data and the model.
+  // 1. The recipe, the data, the model, and a device that it fits on.
   NewestCheckpoint newest;  // on rank 0
-  if (has_folder) {
+  if (options_.replay_from && world_.is_root()) {
+    newest = {options_.replay_from, {}, {options_.replay_from->record.step}};
+  } else if (has_folder && !options_.replay_from) {
     run_root_io(world_, [&] { newest = run_.folder.newest_checkpoint(); });
   }
   const std::optional<RunRecord> stored = stored_record(world_, newest.checkpoint);
@@ -176,13 +159,16 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
       }
     }
     grains_in_flight_ = complete_recipe(recipe, layout());
-    open_inputs(recipe, inherited);
+  });
+  open_inputs(recipe, inherited);
+  world_.together([&] {
     if (!stored) {
       check_inherited_schema(inherited.schema, plan_->data->info().schema, recipe);
     }
   });
+  open_device();
 
-  // 2. The record and the weights, on the host.
+  // 2. The record.
   FirstWeights first;  // on rank 0
   const std::string stored_recipe = newest.checkpoint ? newest.checkpoint->recipe_text : "";
   if (newest.checkpoint) {
@@ -194,30 +180,34 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
   } else {
     run_.record = new_record(*plan_, "");
   }
-  const std::vector<SlotSpec> slots = optimizer_slots(plan_->recipe.optimizer);
-  world_.on_root([&] {
-    if (newest.checkpoint) {
-      first.state = restored_state(model(), slots, *newest.checkpoint);
-      run_.saved_hash = newest.checkpoint->state_hash;
-      newest.checkpoint.reset();
-    } else if (first.state.parameters.empty()) {
-      first = first_weights(model(), plan_->recipe);
-    }
-    run_.state = std::move(first.state);
-  });
-  broadcast_state(world_, model().spec(), slots.size(), run_.state);
-
   const bool has_accepted_change =
       stored && run_.record.departures.size() > stored->departures.size();
 
-  // 3. The device.
-  hardware_ = options_.shared_hardware
-                  ? *options_.shared_hardware
-                  : open_hardware(world_, options_.hardware, plan_->recipe.precision);
-  load_device();
-  if (!stored) {
-    calibrate(context(), *plan_, first.to_calibrate, run_.state);
+  // 3. The state.
+  uint32_t has_saved_state = newest.checkpoint && !newest.checkpoint->state.empty() ? 1 : 0;
+  world_.max({&has_saved_state, 1});
+  std::vector<LazyTensor> tensors;  // on rank 0
+  run_root_io(world_, [&] {
+    if (has_saved_state != 0) {
+      check_fits(model(), newest.checkpoint.value());
+      tensors = newest.checkpoint.value().state;
+      run_.saved_hash = newest.checkpoint.value().state_hash;
+      return;
+    }
+    if (first.state.parameters.empty()) {
+      first = first_weights(model(), plan_->recipe);
+    }
+    tensors = name_weights(model().spec(), first.state);
+  });
+  const std::vector<SlotSpec> slots = optimizer_slots(plan_->recipe.optimizer);
+  allocate_state();
+  load_state(world_, *hardware_.device, model().spec(), slots, tensors);
+  if (has_saved_state == 0 && !model().traits().calibrated.empty()) {
+    calibrate(context(), *plan_, first.to_calibrate, first.state);
+    load_state(world_, *hardware_.device, model().spec(), slots, tensors);
   }
+  first.state = {};
+  make_trainer();
   const std::vector<std::string> machines = world_.gather(machine_fingerprint(*hardware_.device));
   if (!was_already_finished()) {
     record_machines(run_.record, machines);
@@ -233,10 +223,8 @@ Session::Session(World& world, Recipe recipe, SessionOptions options)
   }
 
   // 4. The first write.
-  if (has_folder) {
+  if (has_folder && !options_.replay_from) {
     run_root_io(world_, [&] { take_folder(newest.steps, stored_recipe); });
-  } else {
-    run_.state = {};  // only checkpoints need the host's copy
   }
   // This step's weights were not trained with the new recipe. So they are neither validated nor
   // saved with it, and their checkpoint stays as it is.

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "lockstep/checkpoint/state.hpp"
+#include "lockstep/core/hash.hpp"
 #include "lockstep/core/text.hpp"
 
 namespace lockstep {
@@ -35,83 +36,87 @@ bool is_ready(const std::future<Result>& future) {
 
 }  // namespace
 
-Saver::Saver(const RankContext& context, const Model& model, RunState& run)
+Saver::Saver(const RankContext& context, const Model& model, RunState& run, bool has_snapshot)
     : world_(context.world),
       device_(context.device),
       spec_(model.spec()),
       run_(run),
+      has_snapshot_(has_snapshot),
+      supply_(context, has_snapshot),
       frozen_(model, run.folder.path()),
       verified_step_(run.record.step) {
-  if (world_.is_root()) {
-    const size_t floats =
-        run.state.parameters.size() * (1 + run.state.slots.size()) + run.state.average.size();
-    write_seconds_ = static_cast<double>(floats * sizeof(float)) / assumed_bytes_per_second;
+  for (const StateArray array : state_arrays) {
+    // Most of a large array of buffers is frozen, and so written only once.
+    const int64_t floats = array == StateArray::buffers ? 0 : device_.layout().floats(array);
+    write_seconds_ += static_cast<double>(floats * sizeof(float)) / assumed_bytes_per_second;
   }
+  write_seconds_ = world_.is_root() ? write_seconds_ : 0;
+}
+
+Saver::~Saver() {
+  supply_.abandon();
 }
 
 void Saver::start_save() {
   const Stopwatch pause;
-  copy_state();
+  wait();
+  verify();
+  supply_.take_snapshot();
   run_.saved_step = run_.record.step;
   since_save_.lap();
   if (world_.is_root()) {
     append_new_rows(history_.steps, run_.history.steps);
     append_new_rows(history_.validations, run_.history.validations);
     history_.metrics = run_.history.metrics;
-    to_write_ = run_.record;
   }
-  if (world_.size() == 1) {
-    advance();
+  if (world_.is_root() || device_.layout().is_sharded()) {
+    writing_ = std::async(std::launch::async, &Saver::write_or_serve, this,
+                          world_.is_root() ? run_.record : RunRecord());
+  }
+  if (!has_snapshot_) {
+    wait();
+    since_save_.lap();
   }
   run_.save_pauses.push_back(pause.seconds());
 }
 
-void Saver::start_verify() {
-  if (world_.size() > 1) {
-    copy_state();
+Saver::Written Saver::write_or_serve(const RunRecord& record) {
+  if (!world_.is_root()) {
+    supply_.serve();
+    return {};
   }
-}
-
-void Saver::copy_state() {
-  wait();
-  device_.store(run_.state);
-  copied_step_ = run_.record.step;
-  if (world_.size() > 1) {
-    hashing_ =
-        std::async(std::launch::async, weights_hash, std::cref(spec_), std::cref(run_.state));
+  Written written;
+  try {
+    written = write(record);
+  } catch (...) {
+    supply_.dismiss();
+    throw;
   }
-}
-
-bool Saver::is_hashing() const {
-  return hashing_.valid() && !is_ready(hashing_);
-}
-
-void Saver::advance() {
-  if (hashing_.valid()) {
-    compare_ranks(hashing_.get());
-  }
-  if (to_write_) {
-    writing_ = std::async(std::launch::async, &Saver::write, this, std::move(*to_write_));
-    to_write_.reset();
-  }
+  supply_.dismiss();
+  return written;
 }
 
 Saver::Written Saver::write(const RunRecord& record) {
   const Stopwatch stopwatch;
-  // A checkpoint with such weights would evict the last good one.
-  if (!is_finite(run_.state)) {
-    throw Error(ExitCode::diverged,
-                fmt::format("training diverged: the weights after step {} are NaN or infinite, and "
-                            "were not saved. Lower --lr, or add a warm-up or --clip-norm",
-                            record.step));
-  }
   run_.lock->check();
   for (const std::string& path : run_.folder.log_paths()) {
     sync_log(path);
   }
-  const std::vector<TensorView> state =
-      name_tensors(spec_, run_.state, optimizer_slots(record.recipe.optimizer), record.step);
   const WriteProgress progress = [this] { ++progress_; };
+  const auto read = [&](StateArray array, int64_t first, std::span<float> values) {
+    supply_.fetch(array, first, values);
+    progress();
+    // A checkpoint with such weights would evict the last good one.
+    if ((array == StateArray::parameters || array == StateArray::buffers) && !is_finite(values)) {
+      throw Error(ExitCode::diverged,
+                  fmt::format("training diverged: the weights after step {} are NaN or infinite, "
+                              "and were not saved. Lower --lr, or add a warm-up or --clip-norm",
+                              record.step));
+    }
+  };
+  const std::vector<LazyTensor> state =
+      name_tensors(spec_, optimizer_slots(record.recipe.optimizer), device_.layout().has_average(),
+                   record.step, read);
   const Links links = frozen_.store(state, record.assets, progress);
   const std::string hash = write_checkpoint(run_.folder.checkpoint_path(record.step), record,
                                             history_, state, progress, links);
@@ -125,8 +130,16 @@ void Saver::wait_for_write() {
   if (!writing_.valid()) {
     return;
   }
-  world_.wait_for_disk([&] { return is_ready(writing_); }, [&] { return progress_.load(); },
-                       "a checkpoint to be written");
+  const auto has_ended = [&] {
+    supply_.attend();
+    return is_ready(writing_);
+  };
+  if (world_.is_root()) {
+    world_.wait_for_disk(
+        has_ended, [&] { return progress_.load(); }, "a checkpoint to be written");
+  } else {
+    world_.wait_until(has_ended, "a checkpoint to be written");
+  }
   try {
     const Written written = writing_.get();
     run_.saved_hash = written.hash;
@@ -144,10 +157,9 @@ bool Saver::has_failed() {
 }
 
 void Saver::wait() {
-  advance();
   wait_for_write();
-  world_.on_root([&] {
-    if (run_.lock->is_lost()) {
+  world_.together([&] {
+    if (run_.lock && run_.lock->is_lost()) {
       run_.lock->check();
     }
     if (failure_) {
@@ -156,12 +168,32 @@ void Saver::wait() {
   });
 }
 
-void Saver::compare_ranks(const std::string& own_hash) {
-  const std::vector<std::string> hashes = world_.gather(own_hash);
+// The optimizer's slots are left out: corruption in a slot reaches the weights with the next
+// update.
+std::string Saver::hash_of_weights() {
+  constexpr int64_t piece_floats = 1 << 20;
+  const StateLayout& layout = device_.layout();
+  Hasher hasher;
+  std::vector<float> piece;
+  for (const StateArray array :
+       {StateArray::parameters, StateArray::buffers, StateArray::average}) {
+    const bool is_on_all_ranks = array != StateArray::average || !layout.is_sharded();
+    for (int64_t at = 0; is_on_all_ranks && at < layout.floats(array); at += piece_floats) {
+      piece.resize(std::min(piece_floats, layout.floats(array) - at));
+      device_.read(array, at, piece);
+      hasher.add_bytes(std::as_bytes(std::span(piece)));
+    }
+  }
+  return hasher.hex();
+}
+
+void Saver::verify() {
+  const std::vector<std::string> hashes = world_.gather(world_.size() > 1 ? hash_of_weights() : "");
   if (std::ranges::count(hashes, hashes[0]) == world_.size()) {
-    verified_step_ = copied_step_;
+    verified_step_ = run_.record.step;
     return;
   }
+  wait();  // that save passed its own comparison
   // Without a majority, as between two ranks, each is a suspect.
   const std::vector<std::string> hosts = world_.gather(host_name());
   std::vector<std::string> suspects;
@@ -176,11 +208,11 @@ void Saver::compare_ranks(const std::string& own_hash) {
           "at step {} the ranks' weights differ, though all agreed at step {}: memory or a device "
           "is corrupting values. Nothing since was saved. Check the hardware of {}, and run the "
           "same command again to resume",
-          copied_step_, verified_step_, join(suspects, " and ")));
+          run_.record.step, verified_step_, join(suspects, " and ")));
 }
 
 double Saver::expected_seconds() const {
-  return (to_write_ || writing_.valid() ? 2 : 1) * write_seconds_;
+  return (writing_.valid() ? 2 : 1) * write_seconds_;
 }
 
 }  // namespace lockstep

@@ -2,33 +2,32 @@
 
 #include <atomic>
 #include <future>
-#include <optional>
 
 #include "lockstep/checkpoint/frozen_file.hpp"
 #include "lockstep/train/trainer.hpp"
+#include "train/state_supply.hpp"
 
 namespace lockstep {
 
-// Asynchronous checkpoints: training waits only for a copy of the state. Each rank hashes its copy
-// in the background, the ranks compare the hashes between two steps, and then rank 0 writes.
+// Writes checkpoints. Training waits for the ranks to compare their weights and take a snapshot,
+// and rank 0 then writes in the background. With no memory for a snapshot, it waits for the write.
 class Saver {
  public:
-  Saver(const RankContext& context, const Model& model, RunState& run);
+  Saver(const RankContext& context, const Model& model, RunState& run, bool has_snapshot);
+  ~Saver();
+  Saver(const Saver&) = delete;
+  Saver& operator=(const Saver&) = delete;
 
-  // These four are collective. Each throws on every rank if the ranks' weights differ, and all but
-  // advance() also if a write has failed or the folder is no longer this run's.
+  // These three are collective, and throw on every rank.
 
-  // Starts to save the run's current step, once the last save is over.
-  void start_save();
-  // The same, but only as far as the comparison.
-  void start_verify();
-  // Compares the hashes and starts the write, if either is pending. Quick once no rank is hashing.
-  void advance();
-  // Returns once the last save is over.
+  // Returns once the last save is over. Throws if it failed, or the folder is no longer this run's.
   void wait();
+  // Throws if the ranks' weights differ.
+  void verify();
+  // Does both, and starts to save the run's current step.
+  void start_save();
 
-  // These four are local to this rank.
-  bool is_hashing() const;
+  // These three are local to this rank.
   bool has_failed();
   double seconds_since_save() const { return since_save_.seconds(); }
   // How long it would take from now to have the current step on the disk.
@@ -40,8 +39,8 @@ class Saver {
     double seconds = 0;
   };
 
-  void copy_state();
-  void compare_ranks(const std::string& own_hash);
+  std::string hash_of_weights();
+  Written write_or_serve(const RunRecord& record);
   Written write(const RunRecord& record);
   void wait_for_write();
 
@@ -49,17 +48,16 @@ class Saver {
   Device& device_;
   const ModelSpec& spec_;
   RunState& run_;
+  bool has_snapshot_;
+  StateSupply supply_;
   FrozenFile frozen_;
   History history_;  // the writing thread's own copy
-  std::optional<RunRecord> to_write_;
-  int64_t copied_step_ = -1;
   int64_t verified_step_;
   Stopwatch since_save_;
   double write_seconds_ = 0;
   std::atomic<int64_t> progress_ = 0;
   std::exception_ptr failure_;
-  // Last, so that their destructors join the threads before the other members are destroyed.
-  std::future<std::string> hashing_;
+  // Last, so that its destructor joins the thread before the other members are destroyed.
   std::future<Written> writing_;
 };
 

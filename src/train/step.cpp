@@ -3,7 +3,7 @@
 //   Batches::span()   puts it into a grain, which the Loader reads ahead with Dataset::read()
 //   Device::run()     runs the grain forward and backward, and adds its gradient to an integer sum
 //   Device::finish()  adds the sums of all ranks, and converts the total to fp32
-//   Device::update()  applies the optimizer, identically on every rank
+//   Device::update()  applies the optimizer: identically on every rank, or each to its shard
 //
 // Integer addition is associative, so no layout can change the total. Every branch below tests only
 // values that were reduced over the ranks, so all ranks take the same branches.
@@ -61,7 +61,7 @@ Stepper::Stepper(const RankContext& context, const TrainingPlan& plan, Observer&
   }
 }
 
-StepReport Stepper::run(int64_t step, StatsScope stats) {
+StepReport Stepper::run(int64_t step, StatsScope stats, const BeforeSum& before_sum) {
   const Stopwatch stopwatch;
   StepReport report = {.step = step + 1,
                        .epoch = step / plan_.batches.steps_per_epoch() + 1,
@@ -76,6 +76,9 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
     differentiate_batch_loss(pass.constants, report.seconds);
   }
   choose_quanta(pass, report.seconds);
+  if (before_sum) {
+    before_sum(pass.constants);
+  }
   sum_gradients(pass, report.seconds);
   if (refit_quanta(pass)) {
     ++repeated_steps_;
@@ -99,6 +102,11 @@ StepReport Stepper::run(int64_t step, StatsScope stats) {
   return report;
 }
 
+// Rank 0 runs a loss of the whole batch as one more.
+int64_t Stepper::grains_per_rank(int64_t grains) const {
+  return ceil_div(grains, context_.world.size()) + (batch_loss_ ? 1 : 0);
+}
+
 // `slots` counts the batch's targets, padding included. Each loss is weighted by 1 / slots, so the
 // sum over all grains is the batch's mean. In fp16 the weight is the loss scale instead.
 Stepper::Pass Stepper::plan_pass(int64_t step, StatsScope stats) const {
@@ -108,7 +116,8 @@ Stepper::Pass Stepper::plan_pass(int64_t step, StatsScope stats) const {
   return {.constants = {.step = step,
                         .loss_seed = static_cast<float>(scale / slots),
                         .defers_outputs = true,
-                        .stats = stats},
+                        .stats = stats,
+                        .grains_per_rank = grains_per_rank(plan_.batches.grains_in(step))},
           .target_slots = slots,
           .gradient_scale = scale};
 }

@@ -86,6 +86,7 @@ std::vector<float> Stepper::probe(StepConstants constants, TimeSplit& seconds) {
   prefetched_step_ = -1;
 
   constants.stats = StatsScope::off;
+  constants.grains_per_rank = grains_per_rank(1);
   context_.device.begin(constants);
   run_grains(span ? 1 : 0, nullptr);
   const StepSums sums = context_.device.finish();

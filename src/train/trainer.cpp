@@ -24,10 +24,9 @@ struct Trainer::Agreement {
   bool save_failed;
   bool out_of_time;
   bool save_is_due;
-  bool some_rank_is_hashing;
   bool data_check_is_due;
   bool has_new_plans;
-  StatsScope stats;  // of the next step
+  Monitoring monitoring;  // of the next step
 };
 
 Trainer::Trainer(const RankContext& context, const TrainingPlan& plan, const Dataset* validation,
@@ -41,8 +40,9 @@ Trainer::Trainer(const RankContext& context, const TrainingPlan& plan, const Dat
       observer_(observer),
       first_step_(run.record.step),
       stepper_(context, plan, observer, run.record.loss_scale, run.record.parameters),
+      spot_checker_(context, plan, stepper_.runner(), options.known_answers),
       plan_ledger_(context, run.record, observer),
-      saver_(std::make_unique<Saver>(context, plan.model, run)) {
+      saver_(std::make_unique<Saver>(context, plan.model, run, options.saves_from_snapshot)) {
   if (validation != nullptr) {
     validator_.emplace(context, plan.model, *validation, Measures{record_.validation.metrics});
   }
@@ -56,6 +56,19 @@ Trainer::Trainer(const RankContext& context, const TrainingPlan& plan, const Dat
 Trainer::~Trainer() = default;
 
 Outcome Trainer::train(const Deadline& deadline) {
+  try {
+    return loop(deadline);
+  } catch (const FaultyHardware&) {
+    try {
+      saver_->wait();  // that save passed its own check
+    } catch (const SharedError& save_error) {
+      observer_.warn(save_error.what());
+    }
+    throw;
+  }
+}
+
+Outcome Trainer::loop(const Deadline& deadline) {
   StragglerDetector slow_ranks(world_, observer_);
   while (true) {
     const bool validates = validation_is_due();
@@ -67,8 +80,6 @@ Outcome Trainer::train(const Deadline& deadline) {
     }
     if (agreed.save_failed) {
       saver_->wait();  // throws the failure on every rank
-    } else if (!agreed.some_rank_is_hashing) {
-      saver_->advance();
     }
     if (const std::optional<Outcome> outcome = reason_to_stop(agreed, validated)) {
       save();
@@ -81,38 +92,61 @@ Outcome Trainer::train(const Deadline& deadline) {
       check_data();
     }
     const int64_t grains = own_grains(world_, plan_.batches, record_.step).count;
-    slow_ranks.add(run_step_or_save(agreed.stats).seconds, grains);
+    slow_ranks.add(run_step_or_save(agreed.monitoring).seconds, grains);
   }
 }
 
 StepReport Trainer::step() {
-  auto stats = static_cast<uint32_t>(wanted_stats());
+  const Monitoring own = wanted_monitoring();
+  uint32_t flags[] = {static_cast<uint32_t>(own.stats), own.measures_update};
   if (options_.monitor.every > 0) {
-    world_.max({&stats, 1});
+    world_.max(flags);
   }
-  return run_step(static_cast<StatsScope>(stats));
+  return run_step({static_cast<StatsScope>(flags[0]), flags[1] != 0}, false);
 }
 
 void Trainer::save() {
   if (run_.saved_step != record_.step) {
-    check_data();
-    saver_->start_save();
+    start_save();
   }
   saver_->wait();
 }
 
-// Only rank 0 has a monitor, so the ranks must agree on this before the step.
-StatsScope Trainer::wanted_stats() const {
-  return monitor_ ? monitor_->stats(record_.step + 1) : StatsScope::off;
+// With a spot check before every save, no checkpoint is ever newer than a rank's last clean check.
+void Trainer::start_save() {
+  check_data();
+  if (options_.spot_check_every > 0 && last_constants_) {
+    spot_checker_.check(*last_constants_, record_.step);
+  }
+  saver_->start_save();
 }
 
-StepReport Trainer::run_step(StatsScope stats) {
+// Only rank 0 has a monitor, so the ranks must agree on this before the step.
+Trainer::Monitoring Trainer::wanted_monitoring() const {
+  const int64_t step = record_.step + 1;
+  return monitor_ ? Monitoring{monitor_->stats(step), monitor_->measures_update(step)}
+                  : Monitoring{StatsScope::off, false};
+}
+
+StepReport Trainer::run_step(Monitoring monitoring, bool spot_checks) {
+  const bool helps_monitor =
+      !monitor_ && monitoring.measures_update && device_.layout().is_sharded();
   if (monitor_) {
     monitor_->before(record_.step + 1);
+  } else if (helps_monitor) {
+    device_.mark_parameters();
   }
-  StepReport report = stepper_.run(record_.step, stats);
+  StepReport report =
+      stepper_.run(record_.step, monitoring.stats, [&](const StepConstants& constants) {
+        last_constants_ = constants;
+        if (spot_checks) {
+          spot_checker_.check(constants, record_.step);
+        }
+      });
   if (monitor_) {
     monitor_->after(report);
+  } else if (helps_monitor) {
+    device_.measure_parameters({});
   }
   record_.step = report.step;
   record_.loss_scale = stepper_.loss_scale();
@@ -127,9 +161,11 @@ StepReport Trainer::run_step(StatsScope stats) {
 }
 
 // A step that diverges changes no state, so the last good state can still be saved.
-StepReport Trainer::run_step_or_save(StatsScope stats) {
+StepReport Trainer::run_step_or_save(Monitoring monitoring) {
+  const int64_t every = options_.spot_check_every;
   try {
-    return run_step(stats);
+    return run_step(monitoring,
+                    every > 0 && (record_.step == first_step_ || record_.step % every == 0));
   } catch (const SharedError& error) {
     if (error.code() == ExitCode::diverged) {
       check_data();  // changed data would be the cause to report
@@ -137,6 +173,8 @@ StepReport Trainer::run_step_or_save(StatsScope stats) {
         save();
         observer_.note(fmt::format("saved the state before that step as {}",
                                    run_.folder.checkpoint_path(record_.step)));
+      } catch (const FaultyHardware&) {
+        throw;  // the likelier cause
       } catch (const SharedError& save_error) {
         observer_.warn(save_error.what());
       }
@@ -214,23 +252,23 @@ Trainer::Agreement Trainer::agree(const Deadline& deadline) {
   const double interval = options_.checkpoint_seconds;
   // A million files take a while to check, so the checks get at most 1% of the time.
   const double data_interval = std::max(5.0, 100 * data_check_seconds_);
+  const Monitoring monitoring = wanted_monitoring();
   uint32_t flags[] = {static_cast<uint32_t>(stop_signal()),
                       saver_->has_failed(),
                       is_out_of_time(deadline),
                       interval > 0 && saver_->seconds_since_save() >= interval,
-                      saver_->is_hashing(),
                       since_data_check_.seconds() >= data_interval,
                       plan_ledger_.has_news(),
-                      static_cast<uint32_t>(wanted_stats())};
+                      static_cast<uint32_t>(monitoring.stats),
+                      monitoring.measures_update};
   world_.max(flags);
   return {.signal = static_cast<int>(flags[0]),
           .save_failed = flags[1] != 0,
           .out_of_time = flags[2] != 0,
           .save_is_due = flags[3] != 0,
-          .some_rank_is_hashing = flags[4] != 0,
-          .data_check_is_due = flags[5] != 0,
-          .has_new_plans = flags[6] != 0,
-          .stats = static_cast<StatsScope>(flags[7])};
+          .data_check_is_due = flags[4] != 0,
+          .has_new_plans = flags[5] != 0,
+          .monitoring = {static_cast<StatsScope>(flags[6]), flags[7] != 0}};
 }
 
 std::optional<Outcome> Trainer::reason_to_stop(const Agreement& agreed, bool validated) const {
@@ -256,10 +294,9 @@ void Trainer::save_or_verify(const Agreement& agreed) {
   // While the forward pass keeps overflowing, new checkpoints would evict the good ones. Those
   // steps are skipped, so not saving them loses nothing.
   if (wanted && run_.saved_step != step && !record_.loss_scale.weights_are_suspect()) {
-    check_data();
-    saver_->start_save();
+    start_save();
   } else if (is_multiple(step, options_.verify_every)) {
-    saver_->start_verify();
+    saver_->verify();
   }
 }
 

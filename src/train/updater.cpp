@@ -15,9 +15,10 @@ Updater::Updater(Device& device, const TrainingPlan& plan)
   if (recipe_.kind == OptimizerKind::muon) {
     // fp16 has too little range for the iteration.
     const bool is_bf16 = plan.recipe.precision == Precision::bf16;
-    Orthogonalization built = orthogonalization(spec_, is_bf16 ? DType::bf16 : DType::f32);
-    orthogonalization_ = device.compile(std::move(built.graph));
+    Orthogonalization built =
+        orthogonalization(spec_, device.layout().own(), is_bf16 ? DType::bf16 : DType::f32);
     directions_ = std::move(built.directions);
+    orthogonalization_ = directions_.empty() ? nullptr : device.compile(std::move(built.graph));
   }
 }
 

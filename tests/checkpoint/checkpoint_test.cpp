@@ -30,7 +30,7 @@ struct TwoCheckpoints {
     const TensorView tensor = {"model/w", DType::f32, {10, 10}, std::as_bytes(std::span(weights))};
     const History history = {.steps = std::vector<History::Step>(step, {2.3, 0.1, 1})};
     folder.prepare({.step = step}, "");
-    return write_checkpoint(folder.checkpoint_path(step), {.step = step}, history, {tensor});
+    return write_checkpoint(folder.checkpoint_path(step), {.step = step}, history, {lazy(tensor)});
   }
 
   void check_falls_back() const {
@@ -44,9 +44,7 @@ struct TwoCheckpoints {
   void rewrite_newer(const std::function<void(Archive&)>& change) const {
     Archive archive = read_archive(newer_path);
     change(archive);
-    std::vector<TensorView> views(archive.tensors.size());
-    std::ranges::transform(archive.tensors, views.begin(), &NamedTensor::view);
-    write_archive(newer_path, archive.fields, views);
+    write_archive(newer_path, archive.fields, archive.tensors);
   }
 };
 
@@ -87,7 +85,13 @@ BOOST_AUTO_TEST_CASE(a_file_of_any_other_length_is_noticed) {
 }
 
 BOOST_AUTO_TEST_CASE(a_weight_that_changed_on_the_way_to_the_file_is_noticed) {
-  rewrite_newer([](Archive& archive) { archive.tensors.back().tensor.as<float>()[7] = 0; });
+  rewrite_newer([](Archive& archive) {
+    LazyTensor& weights = archive.tensors.back();
+    weights.read = [read = weights.read](int64_t first, std::span<std::byte> out) {
+      read(first, out);
+      out[7] ^= std::byte{1};
+    };
+  });
   check_falls_back();
 }
 

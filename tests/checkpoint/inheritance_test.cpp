@@ -38,12 +38,11 @@ struct Donor {
     complete_recipe(recipe, {});
     const TrainingPlan plan = open_plan(recipe);
     const ModelState state = plan.model.initial_state();
-    const int64_t step = 0;
-    std::vector<TensorView> tensors = name_tensors(plan.model.spec(), state, {}, step);
-    for (TensorView& tensor : tensors) {
-      tensor.name.erase(0, model_prefix.size());
+    std::vector<NamedTensor> tensors;
+    for (const LazyTensor& tensor : name_weights(plan.model.spec(), state)) {
+      tensors.push_back({tensor.name.substr(model_prefix.size()), tensor.load()});
     }
-    write_safetensors(weights, tensors, weight_notes(new_record(plan, "")));
+    write_safetensors(weights, views_of(tensors), weight_notes(new_record(plan, "")));
   }
 
   TrainingPlan tune(const std::string& table, const std::string& options = "") {

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "cuda_double/double.hpp"
+#include "lockstep/comm/mpi_mutex.hpp"
 
 struct ncclComm {
   MPI_Comm mpi = MPI_COMM_NULL;
@@ -36,20 +37,22 @@ namespace {
 
 constexpr int polls_needed = 2;
 
-enum class Kind { all_reduce, reduce_scatter, all_gather };
+enum class Kind { all_reduce, reduce_scatter, all_gather, reduce, broadcast };
 
 struct Call {
   Kind kind;
   ncclDataType_t type;
   ncclRedOp_t op;
   int count;  // as passed
+  int root = 0;
 
   bool operator==(const Call&) const = default;
   std::string text() const {
-    constexpr std::array names = {"ncclAllReduce", "ncclReduceScatter", "ncclAllGather"};
-    return fmt::format("{} of {} elements of type {} with operation {}",
+    constexpr std::array names = {"ncclAllReduce", "ncclReduceScatter", "ncclAllGather",
+                                  "ncclReduce", "ncclBroadcast"};
+    return fmt::format("{} of {} elements of type {} with operation {} and root {}",
                        names[static_cast<int>(kind)], count, static_cast<int>(type),
-                       static_cast<int>(op));
+                       static_cast<int>(op), root);
   }
 };
 
@@ -88,6 +91,7 @@ class Collective {
     }
     int done = 0;
     if (request_ != MPI_REQUEST_NULL) {
+      const std::lock_guard mpi_lock(lockstep::mpi_mutex);
       MPI_Test(&request_, &done, MPI_STATUS_IGNORE);
     }
     if (request_ != MPI_REQUEST_NULL || comm_.error != ncclSuccess) {
@@ -117,6 +121,7 @@ class Collective {
   // A rank that is alone may not have started MPI.
   void gather(void* all, int64_t bytes_each) {
     if (comm_.size > 1) {
+      const std::lock_guard mpi_lock(lockstep::mpi_mutex);
       MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, all, static_cast<int>(bytes_each), MPI_BYTE,
                      comm_.mpi, &request_);
     }
@@ -135,6 +140,10 @@ class Collective {
   void write_result() {
     if (call_.kind == Kind::all_gather) {
       std::memcpy(receive_, inputs_.data(), received_);
+    } else if (call_.kind == Kind::broadcast) {
+      std::memcpy(receive_, &inputs_[call_.root * sent_], received_);
+    } else if (call_.kind == Kind::reduce && call_.root != comm_.rank) {
+      return;
     } else if (call_.type == ncclInt64) {
       call_.op == ncclSum ? reduce<uint64_t>() : reduce<int64_t>();  // sums wrap around
     } else {
@@ -215,6 +224,7 @@ ncclResult_t issue(ncclComm* comm, Call call, const void* send, void* receive,
   require_idle(*comm);
   require(call.count > 0 && (call.op == ncclSum || call.op == ncclMax), "{} is not modelled",
           call.text());
+  require(call.root >= 0 && call.root < comm->size, "{} names no rank", call.text());
   require(!is_capturing(stream), "collectives inside graphs are not modelled");
   const auto collective = std::make_shared<Collective>(*comm, call, send, receive);
   comm->when_polled.emplace_back([=] {
@@ -318,5 +328,18 @@ ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recv
 ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
                            ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
   return issue(comm, {Kind::all_gather, datatype, ncclSum, static_cast<int>(sendcount)}, sendbuff,
+               recvbuff, stream);
+}
+
+ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return issue(comm, {Kind::reduce, datatype, op, static_cast<int>(count), root}, sendbuff,
+               recvbuff, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
+                           ncclDataType_t datatype, int root, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return issue(comm, {Kind::broadcast, datatype, ncclSum, static_cast<int>(count), root}, sendbuff,
                recvbuff, stream);
 }

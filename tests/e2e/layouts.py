@@ -11,9 +11,16 @@ def result(lockstep, out, recipe, *jobs):
 
 
 def check_one_result(lockstep, folder, recipe):
-    """One worker against three ranks, a restart, and two threads. The recipe names its steps."""
+    """One worker against three sharded ranks that recompute, a restart, and two threads. The recipe
+    names its steps."""
     expected = result(lockstep, folder / "one-worker", recipe, {"threads": 1})
-    ranks = {"np": 3, "threads": 1, "micro_batch": recipe["grain"]}
+    ranks = {
+        "np": 3,
+        "threads": 1,
+        "micro_batch": recipe["grain"],
+        "shard": "full",
+        "recompute": "on",
+    }
     jobs = [ranks | {"stop_at_step": recipe["steps"] // 2}, {"threads": 2}]
     assert result(lockstep, folder / "spread", recipe, *jobs) == expected
     return expected

@@ -148,6 +148,10 @@ def draw_layout(draw, grain):
         "micro_batch": draw.choice([None, grain, 3 * grain]),
         "loader_threads": draw.randint(1, 3),
         "checkpoint_every": draw.choice([None, 1, 5]),
+        "shard": draw.choice(["off", "on", "full"]),
+        "recompute": draw.choice(["off", "on"]),
+        "collectives": draw.choice(["ring", "mpi"]),
+        "spot_check_every": draw.choice([0, 1, 5]),
     }
 
 

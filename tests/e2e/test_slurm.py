@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 from faults import LOG, fault, logged_lines, signal_after_step, steps_on_disk, tiny, wait_for
-from runner import ROOT, metrics
+from runner import BUILD, ROOT, metrics
 from slurm import PATH, Slurm, why_slurm_cannot_start
 
 RECIPE = tiny(steps=300)
@@ -64,6 +64,23 @@ def test_a_signalled_job_is_requeued_on_fewer_nodes_and_ends_the_same(
 
     first, second = job_output(tmp_path).split("stopped by signal USR1")
     assert (first.count("\nrank "), second.count("\nrank ")) == (4, 2)
+    assert "resuming" in second
+    state_hash = lockstep.train(tmp_path / "undisturbed", **RECIPE)
+    assert lockstep.json("inspect", run)["state_hash"] == state_hash
+    assert metrics(run) == metrics(tmp_path / "undisturbed")
+
+
+def test_a_job_with_a_faulty_node_is_requeued_without_it_and_ends_the_same(
+    lockstep, slurm, submit, tmp_path
+):
+    run = tmp_path / "run"
+    env = {"LOCKSTEP": str(BUILD / "lockstep-faulty"), "WRONG_NODE": "first", "WRONG_RANK": "1"}
+    recipe = RECIPE | {"checkpoint_every": 5}
+    job = submit("cpu.sbatch", run, "--ntasks-per-node=3", env=env | {"WRONG_FROM": "20"}, **recipe)
+    assert slurm.ending(job) == ("COMPLETED", 1), job_output(tmp_path)
+    assert (slurm.field(job, "ExcNodeList"), slurm.field(job, "NodeList")) == ("first", "second")
+    first, second = job_output(tmp_path).split("computed a wrong gradient")
+    assert "failed: rank 1 on" in first
     assert "resuming" in second
     state_hash = lockstep.train(tmp_path / "undisturbed", **RECIPE)
     assert lockstep.json("inspect", run)["state_hash"] == state_hash

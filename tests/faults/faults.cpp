@@ -84,6 +84,19 @@ ssize_t write(int descriptor, const void* bytes, size_t count) {
   return spoil("write", descriptor) ? -1 : REAL(write)(descriptor, bytes, count);
 }
 
+ssize_t pwrite(int descriptor, const void* bytes, size_t count, off_t offset) {
+  return spoil("pwrite", descriptor) ? -1 : REAL(pwrite)(descriptor, bytes, count, offset);
+}
+
+// The name under which HDF5 calls it.
+ssize_t pwrite64(int descriptor, const void* bytes, size_t count, off64_t offset) {
+  return pwrite(descriptor, bytes, count, offset);
+}
+
+ssize_t read(int descriptor, void* bytes, size_t count) {
+  return spoil("read", descriptor) ? -1 : REAL(read)(descriptor, bytes, count);
+}
+
 ssize_t pread(int descriptor, void* bytes, size_t count, off_t offset) {
   return spoil("pread", descriptor) ? -1 : REAL(pread)(descriptor, bytes, count, offset);
 }

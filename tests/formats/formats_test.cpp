@@ -41,6 +41,12 @@ std::vector<TensorView> views(const std::vector<NamedTensor>& tensors) {
   return result;
 }
 
+std::vector<LazyTensor> lazy_views(const std::vector<NamedTensor>& tensors) {
+  std::vector<LazyTensor> result(tensors.size());
+  std::ranges::transform(views(tensors), result.begin(), lazy);
+  return result;
+}
+
 void check_equal(const std::vector<NamedTensor>& read, const std::vector<NamedTensor>& written) {
   BOOST_REQUIRE_EQUAL(read.size(), written.size());
   for (size_t i = 0; i < read.size(); ++i) {
@@ -102,12 +108,16 @@ BOOST_AUTO_TEST_CASE(an_archive_keeps_every_name_shape_and_text) {
                                 {{"empty", ""}, {"hash", "abc"}},
                                 {{"empty", ""}, {"log/long", std::string(200'000, 'x') + '\0'}}};
   const std::vector<NamedTensor> tensors = awkward_tensors();
-  write_archive(scratch.path("a.h5"), fields, views(tensors));
+  write_archive(scratch.path("a.h5"), fields, lazy_views(tensors));
   const Archive archive = read_archive(scratch.path("a.h5"));
   BOOST_CHECK(archive.fields.numbers == fields.numbers);
   BOOST_CHECK(archive.fields.labels == fields.labels);
   BOOST_CHECK(archive.fields.texts == fields.texts);
-  check_equal(archive.tensors, tensors);
+  std::vector<NamedTensor> loaded(archive.tensors.size());
+  std::ranges::transform(archive.tensors, loaded.begin(), [](const LazyTensor& tensor) {
+    return NamedTensor{tensor.name, tensor.load()};
+  });
+  check_equal(loaded, tensors);
 
   const hdf5::Lock lock;
   const hdf5::Handle file = hdf5::open_file(scratch.path("a.h5"));
@@ -119,20 +129,35 @@ BOOST_AUTO_TEST_CASE(archives_written_at_once_in_any_tensor_order_have_the_same_
   const Scratch scratch;
   std::vector<NamedTensor> tensors = awkward_tensors();
   tensors.push_back(noise("wide", DType::f32, {3 << 19}));
-  std::vector<TensorView> reversed = views(tensors);
+  std::vector<LazyTensor> reversed = lazy_views(tensors);
   std::reverse(reversed.begin(), reversed.end());
   int reports = 0;
   std::thread other([&] { write_archive(scratch.path("a"), {}, reversed); });
-  write_archive(scratch.path("b"), {}, views(tensors), [&] { ++reports; });
+  write_archive(scratch.path("b"), {}, lazy_views(tensors), [&] { ++reports; });
   other.join();
   BOOST_CHECK(read_file(scratch.path("a")) == read_file(scratch.path("b")));
-  BOOST_CHECK_EQUAL(reports, 2);
+  BOOST_CHECK_EQUAL(reports,
+                    6 + 2);  // a piece of each small tensor with values, and two of the wide
+}
+
+BOOST_AUTO_TEST_CASE(an_archives_tensors_can_be_read_in_pieces_after_the_file_is_replaced) {
+  const Scratch scratch;
+  const std::vector<NamedTensor> tensors = {noise("wide", DType::f32, {3 << 19})};
+  write_archive(scratch.path("a"), {}, lazy_views(tensors));
+  const Archive archive = read_archive(scratch.path("a"));
+  write_archive(scratch.path("a"), {}, {});
+  std::vector<std::byte> bytes;
+  archive.tensors.at(0).for_each_piece([&](std::span<const std::byte> piece) {
+    BOOST_CHECK_LT(piece.size(), tensors[0].tensor.bytes.size());
+    bytes.insert(bytes.end(), piece.begin(), piece.end());
+  });
+  BOOST_CHECK(bytes == tensors[0].tensor.bytes);
 }
 
 BOOST_AUTO_TEST_CASE(a_flipped_bit_in_any_byte_of_an_archive_is_refused) {
   const Scratch scratch;
   const std::string path = scratch.path("a.h5");
-  write_archive(path, {{{"step", 7}}}, {noise("model/w", DType::f32, {5}).view()});
+  write_archive(path, {{{"step", 7}}}, lazy_views({noise("model/w", DType::f32, {5})}));
   const std::string good = read_file(path);
   std::fstream file(path, std::ios::binary | std::ios::in | std::ios::out);
   for (std::streamoff at = 0; at < std::ssize(good); ++at) {

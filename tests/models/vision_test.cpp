@@ -102,8 +102,9 @@ BOOST_AUTO_TEST_CASE(a_whole_worker_with_1024_codes_needs_under_2_mib_for_each_i
   const Model model =
       resnet18_with(all_but_the_codes, {.codes = 1024, .splits = 16, .replaced_codes = 8});
   const int64_t images = 16;
-  const CpuFootprint footprint = cpu_footprint(model.graph({images}, Mode::train));
-  const int64_t bytes = footprint.team_bytes + footprint.thread_bytes;
+  const Footprint footprint =
+      cpu_footprint(model.graph({images}, Mode::train), model.spec(), Sharding::none, {});
+  const int64_t bytes = footprint.grain_bytes + footprint.thread_bytes;
   BOOST_TEST_MESSAGE("arena and scratch for each image: " << bytes_text(bytes / images));
   BOOST_CHECK_LT(bytes / images, 2 << 20);
 }

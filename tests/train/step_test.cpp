@@ -63,8 +63,11 @@ struct Trial {
       : plan(std::move(to_train)),
         device(make_cpu_device(world, threads)),
         context{world, *device, grains_in_flight} {
-    device->load(plan.model.spec(),
-                 start.parameters.empty() ? first_weights(plan.model, plan.recipe).state : start);
+    const ModelSpec& spec = plan.model.spec();
+    const std::vector<SlotSpec> slots = optimizer_slots(plan.recipe.optimizer);
+    const ModelState weights = start.parameters.empty() ? plan.model.initial_state() : start;
+    device->allocate(spec, {spec, {slots.size()}});
+    load_state(world, *device, spec, slots, name_weights(spec, weights));
     stepper.emplace(context, plan, warnings);
   }
 

@@ -38,9 +38,8 @@ double squared_distance(std::span<const float> a, std::span<const float> b);
 OrderStatistics order_statistics(std::span<const float> values, std::span<const double> thresholds,
                                  std::span<float> scratch);
 
-// Overwrites `before`.
-ParameterStatistics measure_parameter(std::span<float> before, std::span<const float> after,
-                                      std::span<const float> gradient,
-                                      const StatisticsRequest& request);
+// Fills in the order and the values, where `statistics` has its sums.
+void describe_values(ParameterStatistics& statistics, std::span<const float> weights,
+                     const StatisticsRequest& request, std::span<float> scratch);
 
 }  // namespace lockstep

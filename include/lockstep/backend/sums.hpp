@@ -29,6 +29,13 @@ LOCKSTEP_PORTABLE uint32_t magnitude_bits(float value) {
   return same_bits<uint32_t>(value) & 0x7fffffffU;
 }
 
+// A digest of words is the sum of these. The factor is odd, so any error in one word changes it;
+// and the digest of several grains is the sum of theirs.
+LOCKSTEP_PORTABLE uint64_t digest_term(int64_t index, uint64_t word) {
+  const uint64_t spread = static_cast<uint64_t>(index + 1) * 0x9e3779b97f4a7c15U;
+  return word * ((spread ^ (spread >> 29)) | 1);
+}
+
 // ---- Totals: the loss, metrics and statistics. Ten words hold 32 bits of a term each, from
 // 2^-160 up, so every finite float fits and there is no range to choose. A total takes 2^31 terms.
 

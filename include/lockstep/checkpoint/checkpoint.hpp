@@ -97,7 +97,8 @@ struct Checkpoint {
   std::string recipe_text;  // as its release wrote it
   History history;
   std::string state_hash;
-  std::vector<NamedTensor> state;  // "model/NAME", "optimizer/NAME.SLOT" and "average/NAME"
+  // "model/NAME", "optimizer/NAME.SLOT" and "average/NAME". They stay in the file until read.
+  std::vector<LazyTensor> state;
 };
 
 // Thrown for a valid file from a later release, which a resume must not skip as if it were damaged.
@@ -110,21 +111,15 @@ Checkpoint read_checkpoint(const std::string& path);
 
 inline const std::string model_prefix = "model/";
 inline const std::string average_prefix = "average/";
-std::string slot_name(const TensorSpec& parameter, const SlotSpec& slot);
-
-// Views of a state, with the names used in files. `step` must outlive them: the views of
-// num_batches_tracked point to it.
-std::vector<TensorView> name_tensors(const ModelSpec& spec, const ModelState& state,
-                                     const std::vector<SlotSpec>& slots, const int64_t& step);
 
 // Hashes the step and every tensor's name, shape and bits.
-std::string state_hash(int64_t step, std::vector<TensorView> tensors);
+std::string state_hash(int64_t step, std::vector<LazyTensor> tensors);
 
-std::vector<TensorView> asset_tensors(const Assets& assets);
+std::vector<LazyTensor> asset_tensors(const Assets& assets);
 
 // Returns the state's hash. The tensors and assets that `links` names are left to their file.
 std::string write_checkpoint(const std::string& path, const RunRecord& record,
-                             const History& history, const std::vector<TensorView>& state,
+                             const History& history, const std::vector<LazyTensor>& state,
                              const WriteProgress& progress = {}, const Links& links = {});
 
 // A record is stored as two texts: its recipe in the form of recipe.ini, and the rest as JSON.

@@ -20,7 +20,7 @@ class FrozenFile {
 
   // Writes the file, unless it is there and sound. Returns the links for a file in checkpoints/;
   // none for a model without frozen weights.
-  Links store(const std::vector<TensorView>& state, const Assets& assets,
+  Links store(const std::vector<LazyTensor>& state, const Assets& assets,
               const WriteProgress& progress);
 
  private:

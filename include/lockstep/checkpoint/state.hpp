@@ -3,34 +3,41 @@
 #include <map>
 #include <string>
 
+#include "lockstep/backend/device.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/runtime/training_plan.hpp"
 
 namespace lockstep {
 
+bool is_finite(std::span<const float> values);
 // Checks the parameters and the buffers.
 bool is_finite(const ModelState& state);
 
-// Hashes the parameters, the buffers and any average. The optimizer's slots are left out:
-// corruption in a slot reaches the weights with the next update.
-std::string weights_hash(const ModelSpec& spec, const ModelState& state);
+// Fills `values` with the elements of one of the state's arrays, from `first` on.
+using StateReader = std::function<void(StateArray, int64_t first, std::span<float> values)>;
 
-// The state in a checkpoint. Optimizer slots that the checkpoint lacks get their initial values,
-// and averages start from the weights.
-ModelState restored_state(const Model& model, const std::vector<SlotSpec>& slots,
-                          const Checkpoint& checkpoint);
+// The tensors of a state, with the names used in files.
+std::vector<LazyTensor> name_tensors(const ModelSpec& spec, const std::vector<SlotSpec>& slots,
+                                     bool has_average, int64_t step, const StateReader& read);
+// The parameters and the buffers of `state`, which must outlive the result, as of step 0.
+std::vector<LazyTensor> name_weights(const ModelSpec& spec, const ModelState& state);
+
+// Refuses a checkpoint whose weights are not those of this model.
+void check_fits(const Model& model, const Checkpoint& checkpoint);
+
+// Writes rank 0's `tensors` to every rank's device, a piece at a time. Optimizer slots that they
+// lack get their initial values, and averages start from the weights. Collective.
+void load_state(World& world, Device& device, const ModelSpec& spec,
+                const std::vector<SlotSpec>& slots, const std::vector<LazyTensor>& tensors);
 
 // Replaces the model's tensors with their averages, in a run that has --ema-decay.
 void use_average(Checkpoint& checkpoint);
 
-// Broadcasts rank 0's state.
-void broadcast_state(World& world, const ModelSpec& spec, size_t slots, ModelState& state);
-
 // The model's tensors under PyTorch's names.
-std::vector<TensorView> model_tensors(const Checkpoint& checkpoint);
+std::vector<LazyTensor> model_tensors(const Checkpoint& checkpoint);
 
 struct FirstWeights {
-  ModelState state;
+  ModelState state;                       // only its parameters and buffers
   std::string hash;                       // of everything loaded from the file: the --init-hash
   std::vector<std::string> to_calibrate;  // the ModelTraits::calibrated tensors that no file gave
   std::vector<std::string> warnings;

@@ -15,7 +15,12 @@ namespace lockstep {
 struct Range {
   int64_t first = 0;
   int64_t count = 0;
+
+  int64_t end() const { return first + count; }
 };
+
+// The items that are in both. If there are none, the count is 0.
+Range overlap(Range a, Range b);
 
 // Part `index` of `total` items cut into `parts` as evenly as can be; the first parts are longer.
 Range even_range(int64_t total, int64_t parts, int64_t index);
@@ -26,6 +31,9 @@ Range even_range(int64_t total, int64_t parts, int64_t index);
 std::vector<Range> gradient_buckets(int64_t floats, int64_t ranks);
 
 inline constexpr double default_hang_timeout = 600;
+
+// What carries the sums of the gradient and its all-gathers. Both give the same bits.
+enum class Collectives { automatic, mpi, ring };
 
 // The ranks of the job. Collectives are called by the main thread of every rank, in one order. No
 // wait lasts for ever: after the hang timeout it throws, naming the ranks that did not arrive.
@@ -61,16 +69,23 @@ class World {
   void reduce_scatter(std::span<uint64_t> words);
   // Fills in every other rank's even_range() of `values`.
   void all_gather(std::span<float> values);
+  // Leaves the sum on `owner`, and partial sums on the other ranks.
+  void reduce(std::span<uint64_t> words, int owner);
   // Non-blocking forms: start one, then call advance_collective() until it returns true. No other
   // collective may come in between.
   void start_reduce_scatter(std::span<uint64_t> words);
   void start_all_gather(std::span<float> values);
+  void start_reduce(std::span<uint64_t> words, int owner);
   bool advance_collective();
-  // The bytes sent so far by reduce-scatters and all-gathers.
+  // The bytes that the ring has sent so far.
   int64_t ring_bytes_sent() const;
+  // Sets what carries those three. `automatic` takes the ring within a host. Between hosts it takes
+  // MPI's own collectives, unless the ring is clearly faster in a trial on so many words. Returns
+  // the choice and its reason.
+  std::string choose_collectives(Collectives choice, int64_t words);
 
+  void broadcast(std::span<std::byte> bytes, int sender = 0);
   // From rank 0.
-  void broadcast(std::span<std::byte> bytes);
   void broadcast(std::string& text);
   // Every rank's text or bytes, on every rank.
   std::vector<std::string> gather(const std::string& text);
@@ -95,6 +110,7 @@ class World {
   void heartbeat();
 
  private:
+  friend class Courier;
   struct Impl;
   std::unique_ptr<Impl> impl_;
   int local_rank_ = 0;

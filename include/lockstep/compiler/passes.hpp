@@ -53,4 +53,9 @@ void fuse_lookup_copy(Graph& graph);
 // Turns an AddGradient or AddMoments into an Epilogue of the norm or Sum that computes its input.
 void fuse_epilogues(Graph& graph);
 
+// Last of all, so that it copies the very ops that the other passes chose. Drops most activations
+// after the forward pass, and computes each again just before the backward pass reads it. It leaves
+// a graph without gradients as it is.
+void recompute_activations(Graph& graph);
+
 }  // namespace lockstep

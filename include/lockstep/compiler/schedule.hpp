@@ -21,6 +21,14 @@ struct Instruction {
   std::vector<Epilogue> epilogues = {};
 };
 
+// Memory of the arena that is alive from one instruction to another, both included.
+struct ArenaBlock {
+  int64_t bytes = 0;
+  int first_node = 0;
+  int last_node = 0;
+  int64_t offset = 0;
+};
+
 // What a back end makes kernels from, one for each instruction.
 struct Schedule {
   std::vector<Instruction> instructions;
@@ -28,6 +36,10 @@ struct Schedule {
   std::vector<Operand> outputs;  // row-major; intact after the last instruction
   std::vector<Operand> values;   // by ValueId; a pass keeps the id of each value that it keeps
   int64_t arena_bytes = 0;
+  std::vector<ArenaBlock> blocks = {};  // by offset
+
+  // Puts the block into the lowest gap that is free for its whole life, and returns that offset.
+  int64_t place(ArenaBlock block);
 };
 
 using Pass = void (*)(Graph&);
@@ -35,6 +47,9 @@ using Pass = void (*)(Graph&);
 // The compiler: runs a back end's passes in their order, and then plans the arena, in which values
 // that are never alive together share memory. The passes must include assign_strides.
 Schedule lower(Graph graph, const std::vector<Pass>& passes);
+
+// By ValueId, and not yet placed. A value that needs no memory of its own has 0 bytes.
+std::vector<ArenaBlock> find_lifetimes(const Graph& graph);
 
 // The indices in ModelSpec::parameters of the gradients that the instruction adds to.
 std::vector<int> accumulated_parameters(const Instruction& instruction);

@@ -8,7 +8,14 @@
 
 namespace lockstep {
 
-enum class ExitCode { finished = 0, failure = 1, bad_input = 2, diverged = 3, requeue = 75 };
+enum class ExitCode {
+  finished = 0,
+  failure = 1,
+  bad_input = 2,
+  diverged = 3,
+  requeue = 75,
+  faulty_hardware = 76,
+};
 
 // The message is all that a user sees: it says what was wrong, where, and what to do about it.
 class Error : public std::runtime_error {

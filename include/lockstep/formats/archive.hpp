@@ -5,11 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/core/tensor.hpp"
 #include "lockstep/formats/atomic_file.hpp"
+#include "lockstep/formats/lazy_tensor.hpp"
 
 // An archive is a plain HDF5 file whose 512-byte user block holds a hash of all that follows.
-// The hash is checked before HDF5 sees a byte, so damage never reaches the library.
+// The hash is checked before HDF5 sees a byte, so damage never reaches the library. Tensors are
+// written and read in pieces, so an archive may be larger than the memory.
 
 namespace lockstep {
 
@@ -25,12 +26,14 @@ struct ArchiveFields {
 
 struct Archive {
   ArchiveFields fields;
-  std::vector<NamedTensor> tensors;  // named by their path, as "model/fc1.weight"; sorted
+  // Named by their path, as "model/fc1.weight", and sorted. They keep the file open, so they can
+  // still be read once it is removed.
+  std::vector<LazyTensor> tensors;
 };
 
 // Atomic, and safe to call from any thread. The same content gives the same bytes.
 void write_archive(const std::string& path, const ArchiveFields& fields,
-                   const std::vector<TensorView>& tensors, const WriteProgress& progress = {});
+                   std::vector<LazyTensor> tensors, const WriteProgress& progress = {});
 
 // Looks only at the first bytes, so it is also true for a damaged archive.
 bool is_archive(const std::string& path);

@@ -76,7 +76,7 @@ Handle open_file(const std::string& path);
 // In the format of HDF5 1.10, whose metadata has checksums, and without timestamps.
 Handle create_file(const std::string& path, hid_t access = H5P_DEFAULT, int64_t user_block = 0);
 Handle create_group(hid_t parent, const std::string& name);
-// Contiguous, and never filled with zeros first.
+// Contiguous, placed in the file at once, and never filled with zeros first.
 Handle create_dataset(hid_t parent, const std::string& name, hid_t type, const Shape& shape);
 void write_dataset(hid_t parent, const std::string& name, hid_t type, const Shape& shape,
                    const void* values);

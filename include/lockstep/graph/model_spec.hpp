@@ -79,9 +79,6 @@ struct ModelState {
   std::vector<float> average;             // of the parameters, and then of the running statistics
 };
 
-// Sets the average, if the spec has one, to the present weights.
-void restart_average(const ModelSpec& spec, ModelState& state);
-
 // The values of the parameter or buffer with this name.
 std::span<float> tensor_in(ModelState& state, const ModelSpec& spec, const std::string& name);
 

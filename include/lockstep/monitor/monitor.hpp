@@ -36,13 +36,14 @@ class Monitor {
           AlertMemory& memory);
 
   StatsScope stats(int64_t step) const;
+  // Whether before() and after() will have the device measure the step's update.
+  bool measures_update(int64_t step) const;
   void before(int64_t step);
   void after(StepReport& report);
 
  private:
   bool is_alerting() const { return memory_.raised_step > 0; }
   bool logs_parameters(int64_t step) const;
-  bool measures_update(int64_t step) const;
   double summarise_parameters(StepReport& report);
   std::string largest_gradient();
 

@@ -3,6 +3,7 @@
 #include <set>
 #include <vector>
 
+#include "lockstep/comm/world.hpp"
 #include "lockstep/graph/graph.hpp"
 #include "lockstep/graph/model_spec.hpp"
 
@@ -23,7 +24,8 @@ struct Orthogonalization {
   std::vector<Value> directions;  // which the graph reads, and its outputs replace
 };
 
-// For the parameters with TensorSpec::is_muon_matrix. `products` is the dtype of their operands.
-Orthogonalization orthogonalization(const ModelSpec& spec, DType products);
+// For the parameters in `own` with TensorSpec::is_muon_matrix. Their directions count from its
+// start. `products` is the dtype of their operands.
+Orthogonalization orthogonalization(const ModelSpec& spec, Range own, DType products);
 
 }  // namespace lockstep

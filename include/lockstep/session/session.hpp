@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/session/hardware.hpp"
+#include "lockstep/session/memory_plan.hpp"
 #include "lockstep/train/trainer.hpp"
 
 // A model on this rank's device, ready to train or to run. The life of a training run is:
@@ -33,6 +33,9 @@ struct SessionOptions {
   // If set, a resumed run takes its recipe from this function instead of the constructor.
   std::function<Recipe(const Recipe& stored)> recipe_on_resume;
   bool accept_changes = false;  // of the recipe or the data on a resume; they are then recorded
+  // If set, the session starts from rank 0's, not from the folder's newest, and writes nothing. One
+  // without tensors stands for the run's first weights.
+  std::optional<Checkpoint> replay_from;
 };
 
 // Gives the recipe its batch, defaults and absolute paths. Returns how many grains a rank holds at
@@ -104,6 +107,8 @@ class Session {
 
   const TrainingPlan& plan() const { return plan_.value(); }
   const Layout& layout() const { return options_.hardware.layout; }
+  const MemoryPlan& memory_plan() const { return memory_plan_; }
+  const std::string& collectives() const { return collectives_; }       // the choice, in words
   const Dataset* validation_data() const { return validation_.get(); }  // may be null
   const RunState& run() const { return run_; }
   std::optional<int64_t> resumed_step() const { return resumed_step_; }
@@ -112,7 +117,7 @@ class Session {
   }
   const std::vector<std::string>& warnings() const { return warnings_; }  // of rank 0's set-up
   GrainRunner& runner() { return trainer().runner(); }
-  // Of the state on the device. It equals that of a checkpoint saved now.
+  // Of the state on the device. It equals that of a checkpoint saved now. Collective.
   std::string state_hash() const;
 
  private:
@@ -125,7 +130,9 @@ class Session {
   void record_validation(const std::string& fingerprint);
   void make_record(const std::optional<RunRecord>& stored, const std::vector<int64_t>& steps_found);
   void take_folder(const std::vector<int64_t>& steps_found, const std::string& stored_recipe);
-  void load_device();
+  void open_device();
+  void allocate_state();
+  void make_trainer();
   Trainer& saving_trainer();
   Trainer& trainer() { return trainer_.value(); }
 
@@ -142,6 +149,8 @@ class Session {
   std::unique_ptr<Observer> tensorboard_log_;
   Observers observers_;
   Hardware hardware_;
+  MemoryPlan memory_plan_;
+  std::string collectives_;
   std::optional<Trainer> trainer_;  // last, because it refers to most of the above
 };
 

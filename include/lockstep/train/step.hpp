@@ -22,7 +22,10 @@ class Stepper {
 
   // The step that follows `step` finished ones. Collective, and `stats` is the same on every rank.
   // If the model diverges it throws on every rank, and no state has changed.
-  StepReport run(int64_t step, StatsScope stats = StatsScope::off);
+  // It calls `before_sum`, if there is one, once the step's constants are known.
+  using BeforeSum = std::function<void(const StepConstants&)>;
+  StepReport run(int64_t step, StatsScope stats = StatsScope::off,
+                 const BeforeSum& before_sum = {});
 
   // The only state, beside the device's, that one step leaves to the next.
   const LossScale& loss_scale() const { return loss_scale_; }
@@ -42,6 +45,7 @@ class Stepper {
     GrainOutputs outputs;  // of this rank's grains, if the monitor or a post-update hook needs them
   };
 
+  int64_t grains_per_rank(int64_t grains) const;
   Pass plan_pass(int64_t step, StatsScope stats) const;
   void differentiate_batch_loss(StepConstants constants, TimeSplit& seconds);
   void run_grains(int64_t grains, GrainOutputs* outputs);

@@ -9,6 +9,7 @@
 #include "lockstep/monitor/monitor.hpp"
 #include "lockstep/train/evaluate.hpp"
 #include "lockstep/train/plan_ledger.hpp"
+#include "lockstep/train/spot_check.hpp"
 #include "lockstep/train/step.hpp"
 #include "lockstep/train/stopping.hpp"
 
@@ -21,9 +22,13 @@ struct LoopOptions {
   double checkpoint_seconds = 600;
   int64_t keep = -1;  // newest checkpoints; 0 for all, and -1 for as many as before, or else 3
   int64_t verify_every = 1000;
+  int64_t spot_check_every = 500;
   int64_t stop_at_step = -1;
   MonitorOptions monitor;
   ValidationOptions validation;
+  // A session sets these two.
+  bool saves_from_snapshot = true;
+  KnownAnswerTest known_answers;
 };
 
 // What a run carries from one job to the next, and where. Only rank 0 has a history and a lock.
@@ -31,7 +36,6 @@ struct RunState {
   RunFolder folder;
   RunRecord record;
   History history;
-  ModelState state;         // the host's copy: as it was loaded, and then as of the last save
   int64_t saved_step = -1;  // of the newest checkpoint; -1 if `record` has changed since
   std::string saved_hash;
   std::vector<double> save_pauses;  // the seconds for which each save of this job blocked training
@@ -54,7 +58,7 @@ struct Outcome {
 
 class Saver;
 
-// The loop around the step: monitoring, validation, checkpoints and stopping.
+// The loop around the step: monitoring, spot checks, validation, checkpoints and stopping.
 class Trainer {
  public:
   // The device must hold the run's state. `validation` may be null. Not collective.
@@ -72,9 +76,17 @@ class Trainer {
  private:
   struct Agreement;
 
-  StatsScope wanted_stats() const;
-  StepReport run_step(StatsScope stats);
-  StepReport run_step_or_save(StatsScope stats);
+  // What the monitor needs from every rank in a step.
+  struct Monitoring {
+    StatsScope stats;
+    bool measures_update;
+  };
+
+  Outcome loop(const Deadline& deadline);
+  Monitoring wanted_monitoring() const;
+  StepReport run_step(Monitoring monitoring, bool spot_checks);
+  StepReport run_step_or_save(Monitoring monitoring);
+  void start_save();
   bool validation_is_due() const;
   bool validate(const Deadline& deadline);
   void record_validation(const Evaluation& result);
@@ -93,6 +105,8 @@ class Trainer {
   Observer& observer_;
   const int64_t first_step_;
   Stepper stepper_;
+  SpotChecker spot_checker_;
+  std::optional<StepConstants> last_constants_;
   std::optional<Evaluator> validator_;
   PlanLedger plan_ledger_;
   std::unique_ptr<Saver> saver_;

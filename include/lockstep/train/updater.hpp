@@ -21,7 +21,7 @@ class Updater {
     bool is_first;  // no earlier step has made an update
   };
 
-  // `parameters` are in the order of the spec. Not collective.
+  // `parameters` are in the order of the spec. Collective if the state is sharded.
   void update(const Step& step, const std::vector<ParameterState>& parameters);
 
  private:
@@ -34,7 +34,7 @@ class Updater {
   const OptimizerRecipe& recipe_;
   const ModelSpec& spec_;
   std::vector<std::vector<GroupFactor>> lr_factors_;  // by parameter
-  std::unique_ptr<Program> orthogonalization_;        // these two are for Muon
+  std::unique_ptr<Program> orthogonalization_;        // these two: Muon's own matrices
   std::vector<Value> directions_;
 };
 

@@ -67,18 +67,24 @@ void Accumulator::ChunkLock::lock() {
   }
 }
 
-Accumulator::Accumulator(const ModelSpec& spec, World& world, Workers& workers)
-    : world_(world),
+Accumulator::Accumulator(const ModelSpec& spec, const StateLayout& layout, World& world,
+                         Workers& workers)
+    : layout_(layout),
+      world_(world),
       workers_(workers),
       quantum_by_parameter_(spec.parameters.size()),
-      quanta_(spec.parameter_floats),
-      gradient_(spec.parameter_floats),
+      chunks_(parameter_chunks(spec)),
+      summed_(layout.sharding() == Sharding::full ? layout.own() : Range{0, spec.parameter_floats}),
+      quanta_(summed_.count),
+      gradient_(layout.own().count),
       chunk_locks_(ceil_div(spec.parameter_floats, chunk_floats)),
-      chunk_squares_(chunk_locks_.size()),
+      chunk_squares_(chunks_.size()),
+      tensor_squares_(spec.parameters.size()),
       largest_(spec.parameters.size()),
       totals_(spec.totals * total_words) {
   for (const TensorSpec& parameter : spec.parameters) {
     edges_.push_back(parameter.offset);
+    targets_.push_back(layout.sharding() == Sharding::full ? nullptr : quanta() + parameter.offset);
   }
   edges_.push_back(spec.parameter_floats);
 }
@@ -89,12 +95,30 @@ void Accumulator::clear(const StepConstants& constants) {
   }
   sealed_from_ = INT64_MAX;
   std::ranges::fill(largest_, 0);
-  std::ranges::fill(totals_, 0);
+  std::ranges::fill(totals_.span(), 0);
+  digest_ = 0;
   // sum_squares() clears the quanta, so this is needed only after a pass that was never reduced.
   if (holds_quanta_.exchange(false)) {
-    for_each_chunk(workers_, quanta_.size(),
-                   [&](Range chunk) { std::fill_n(quanta_.data() + chunk.first, chunk.count, 0); });
+    clear_quanta(summed_);
   }
+}
+
+void Accumulator::clear_quanta(Range range) {
+  uint64_t* words = quanta() + (range.first - summed_.first);
+  for_each_chunk(workers_, range.count,
+                 [&](Range chunk) { std::fill_n(words + chunk.first, chunk.count, 0); });
+}
+
+void Accumulator::use_windows(const BucketPlan& plan, std::byte* arena) {
+  for (size_t i = 0; i < plan.window_origins.size(); ++i) {
+    const int64_t offset = plan.window_origins[i] + edges_[i] * byte_size(DType::i64);
+    targets_[i] = reinterpret_cast<uint64_t*>(arena + offset);
+  }
+}
+
+float* Accumulator::lend_quanta() {
+  holds_quanta_ = true;
+  return reinterpret_cast<float*>(quanta());
 }
 
 void Accumulator::add_gradient(const AddGradient& place, const float* gradient, int64_t count) {
@@ -134,9 +158,9 @@ uint32_t Accumulator::add_range(int parameter, int64_t offset, const float* grad
     const int64_t first = std::max(offset, chunk * chunk_floats);
     const int64_t end = std::min(offset + count, (chunk + 1) * chunk_floats);
     const std::lock_guard lock(chunk_locks_[chunk]);
-    vectorised([=, &largest, quanta = quanta_.data()] {
-      largest = std::max(
-          largest, add_quanta(gradient + (first - offset), quanta + first, end - first, inverse));
+    vectorised([=, &largest, quanta = targets_[parameter] + (first - edges_[parameter])] {
+      largest =
+          std::max(largest, add_quanta(gradient + (first - offset), quanta, end - first, inverse));
     });
   }
   return largest;
@@ -168,10 +192,12 @@ void Accumulator::convert_now(Range range) {
   const int64_t range_end = range.first + range.count;
   size_t parameter = std::ranges::upper_bound(edges_, range.first) - edges_.begin() - 1;
   for (int64_t first = range.first; first < range_end; first = edges_[++parameter]) {
-    vectorised([first, end = std::min(range_end, edges_[parameter + 1]), quanta = quanta_.data(),
-                out = gradient(), quantum = quantum_by_parameter_[parameter]] {
-      for (int64_t i = first; i < end; ++i) {
-        out[i] = from_halves(quanta[i], quantum);
+    vectorised([count = std::min(range_end, edges_[parameter + 1]) - first,
+                words = quanta() + (first - summed_.first),
+                out = gradient() + (first - layout_.own().first),
+                quantum = quantum_by_parameter_[parameter]] {
+      for (int64_t i = 0; i < count; ++i) {
+        out[i] = from_halves(words[i], quantum);
       }
     });
   }
@@ -182,26 +208,72 @@ void Accumulator::all_gather(Range bucket) {
   world_.start_all_gather(gradient_.span().subspan(bucket.first, bucket.count));
 }
 
+void Accumulator::reduce(uint64_t* words, int64_t count, int owner) {
+  if (layout_.sharding() == Sharding::state) {
+    sealed_from_ = words - quanta();
+  }
+  world_.start_reduce({words, static_cast<size_t>(count)}, owner);
+}
+
+void Accumulator::add(uint64_t* sums, uint64_t* terms, int64_t count) {
+  for_each_chunk(workers_, count, [=](Range chunk) {
+    vectorised([=] {
+      for (int64_t i = chunk.first; i < chunk.end(); ++i) {
+        sums[i] += terms[i];
+      }
+    });
+  });
+}
+
+uint64_t* Accumulator::zeros(int64_t count) {
+  zeros_.assign(count, 0);
+  return zeros_.data();
+}
+
 // While a chunk is in cache, this also clears its quanta for the next step.
 void Accumulator::sum_squares() {
-  for_each_chunk(workers_, gradient_.size(), [&](Range chunk) {
-    if (world_.size() == 1) {
+  const Range own = layout_.own();
+  const Range own_chunks = layout_.own_chunks(chunks_);
+  std::ranges::fill(chunk_squares_, 0);
+  workers_.for_each(own_chunks.count, [&](int64_t index, int /*worker*/) {
+    Range chunk = chunks_[own_chunks.first + index].range;
+    chunk.count = round_up(chunk.count, alignment_bytes / sizeof(float));
+    if (world_.size() == 1 || layout_.is_sharded()) {
       convert_now(chunk);
     }
     const Stopwatch stopwatch;
-    std::fill_n(quanta_.data() + chunk.first, chunk.count, 0);
+    std::fill_n(quanta() + (chunk.first - summed_.first), chunk.count, 0);
     busy_seconds_ += stopwatch.seconds();
-    double& squares = chunk_squares_[chunk.first / chunk_floats];
-    vectorised([&squares, chunk, values = gradient()] {
-      squares = sum_of_squares(values + chunk.first, chunk.count);
+    vectorised([&squares = chunk_squares_[own_chunks.first + index], count = chunk.count,
+                values = gradient() + (chunk.first - own.first)] {
+      squares = sum_of_squares(values, count);
     });
   });
+  if (layout_.is_sharded()) {
+    clear_quanta({summed_.first, own.first - summed_.first});
+    clear_quanta({own.end(), summed_.end() - own.end()});
+    merge_across_ranks(world_, chunk_squares_);
+  }
+  std::ranges::fill(tensor_squares_, 0);
+  for (size_t index = 0; index < chunks_.size(); ++index) {
+    tensor_squares_[chunks_[index].parameter] += chunk_squares_[index];
+  }
   holds_quanta_ = false;
+}
+
+void Accumulator::add_to_digest(uint64_t* words, Range range) {
+  for_each_chunk(workers_, range.count, [&](Range chunk) {
+    uint64_t sum = 0;
+    for (int64_t i = chunk.first; i < chunk.end(); ++i) {
+      sum += digest_term(range.first + i, words[i]);
+    }
+    digest_ += sum;
+  });
 }
 
 ReducerBackend::HostSums Accumulator::fetch() {
   sealed_from_ = INT64_MAX;
-  return {totals_.data(), largest_.data(), chunk_squares_};
+  return {totals_.data(), largest_.data(), tensor_squares_.data(), digest_};
 }
 
 }  // namespace lockstep::cpu

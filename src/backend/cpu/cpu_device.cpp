@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "backend/cpu/accumulator.hpp"
 #include "backend/cpu/packed_weights.hpp"
@@ -27,35 +28,19 @@ class CpuDevice : public Device {
 
   const DeviceInfo& info() const override { return info_; }
 
-  void load(const ModelSpec& spec, const ModelState& state) override {
-    spec_ = spec;
-    state_.emplace(spec_, state, workers_);
-    accumulator_.emplace(spec, world_, workers_);
-    reducer_.emplace(spec_, world_, *accumulator_);
-    packed_ = {};
-    bytes_after_backward_ = 0;
-  }
-
-  void store(ModelState& state) override { state_->store(state); }
-
-  void replace(const ModelState& state) override {
-    state_->replace(state);
-    packed_.invalidate(Region::parameters);
-    packed_.invalidate(Region::buffers);
-  }
-
   void store_gradient(std::vector<float>& gradient) override {
-    gradient.assign(accumulator_->gradient(), accumulator_->gradient() + spec_.parameter_floats);
+    gradient.assign(accumulator_->gradient(), accumulator_->gradient() + layout().own().count);
   }
 
   std::unique_ptr<Program> compile(Graph graph) override {
-    Schedule schedule = lower(std::move(graph), passes);
+    Schedule schedule = lower(std::move(graph), passes_for(options_));
+    BucketPlan buckets = reducer_->plan(schedule);
     if (schedule.arena_bytes > node_.bytes) {
       refuse("one grain needs {} and {}; lower --grain", bytes_text(schedule.arena_bytes),
              node_.text());
     }
-    const std::vector<size_t> ends = reducer_->bucket_ends(schedule);
-    return std::make_unique<CpuProgram>(std::move(schedule), ends, packed_, workers_.count());
+    return std::make_unique<CpuProgram>(std::move(schedule), std::move(buckets), packed_,
+                                        workers_.count());
   }
 
   void begin(const StepConstants& constants) override {
@@ -67,6 +52,10 @@ class CpuDevice : public Device {
 
   void run(std::span<const GrainJob> jobs) override {
     pack_weights();
+    if (reducer_->has_rounds()) {
+      std::ranges::for_each(jobs, [&](const GrainJob& job) { run_round(job); });
+      return;
+    }
     // In the step's last micro-batch, a bucket is reduced as soon as every grain has completed it.
     const bool overlaps =
         world_.size() > 1 && constants_.sums_gradients && !jobs.empty() && jobs.front().ends_step;
@@ -92,7 +81,7 @@ class CpuDevice : public Device {
       for (size_t at = 0; at < program.kernels().size(); ++at) {
         program.kernels()[at].run(ctx);
         if (overlaps) {
-          complete_buckets[index] = program.complete_buckets_after(at);
+          complete_buckets[index] = program.buckets().complete_after(at);
         }
         if (overlaps && is_main_thread) {
           const Stopwatch stopwatch;
@@ -122,6 +111,7 @@ class CpuDevice : public Device {
   }
 
   void assign(const GrainJob& job, std::span<const Value> tensors) override {
+    copy_marked_weights();
     const auto& program = static_cast<const CpuProgram&>(*job.program);
     const Context ctx = load_lone_grain(program, *job.grain, workers_.count());
     for (const Kernel& kernel : program.kernels()) {
@@ -134,6 +124,7 @@ class CpuDevice : public Device {
   }
 
   void update(const Update& update) override {
+    copy_marked_weights();
     state_->update(update, accumulator_->gradient(), accumulator_->totals());
     if (update.ends_step) {
       packed_.invalidate(Region::parameters);
@@ -145,27 +136,28 @@ class CpuDevice : public Device {
     packed_.invalidate(Region::parameters);
   }
 
-  void mark_parameters() override {
-    marked_.assign(state_->parameters(), state_->parameters() + spec_.parameter_floats);
-  }
+  void mark_parameters() override { mark_ = Mark::pending; }
 
   std::vector<ParameterStatistics> measure_parameters(
       std::span<const StatisticsRequest> requests) override {
-    std::vector<ParameterStatistics> statistics(spec_.parameters.size());
-    for (size_t i = 0; i < statistics.size(); ++i) {
-      statistics[i] =
-          measure_parameter(tensor_of(marked_.data(), i), tensor_of(state_->parameters(), i),
-                            tensor_of(accumulator_->gradient(), i), requests[i]);
+    const bool was_updated = std::exchange(mark_, Mark::none) == Mark::copied;
+    std::vector<ParameterStatistics> statistics =
+        state_->changes_from(was_updated ? accumulator_->lend_quanta() : state_->own_parameters());
+    AlignedArray<float> scratch;
+    for (size_t i = 0; i < requests.size(); ++i) {
+      const TensorSpec& tensor = spec_.parameters[i];
+      if (scratch.size() < tensor.size()) {
+        scratch = AlignedArray<float>(tensor.size());
+      }
+      const std::span weights(state_->data(StateArray::parameters) + tensor.offset, tensor.size());
+      statistics[i].gradient_squares = gradient_squares()[i];
+      describe_values(statistics[i], weights, requests[i], scratch.span());
     }
     return statistics;
   }
 
-  std::vector<double> gradient_squares() override {
-    std::vector<double> squares(spec_.parameters.size());
-    for (size_t i = 0; i < squares.size(); ++i) {
-      squares[i] = lockstep::sum_of_squares(tensor_of(accumulator_->gradient(), i));
-    }
-    return squares;
+  const std::vector<double>& gradient_squares() const override {
+    return reducer_->gradient_squares();
   }
 
   std::vector<double> time_instructions(Program& program, const Grain& grain) override {
@@ -199,19 +191,76 @@ class CpuDevice : public Device {
   }
 
  private:
+  // Whether the marked weights have yet to be copied to the lent quanta, or have been.
+  enum class Mark { none, pending, copied };
+
+  void make_room(const ModelSpec& spec, ProgramOptions options) override {
+    spec_ = spec;
+    options_ = options;
+    state_.emplace(spec_, layout(), world_, workers_);
+    accumulator_.emplace(spec_, layout(), world_, workers_);
+    reducer_.emplace(spec_, layout(), world_, *accumulator_);
+    packed_ = PackedWeights(!options.recomputes);
+    mark_ = Mark::none;
+    bytes_after_backward_ = 0;
+  }
+
+  void copy_out(StateArray array, int64_t offset, std::span<float> values) override {
+    std::copy_n(state_->data(array) + offset, values.size(), values.begin());
+  }
+
+  void copy_in(StateArray array, int64_t offset, std::span<const float> values) override {
+    std::ranges::copy(values, state_->data(array) + offset);
+    packed_.invalidate(array == StateArray::buffers ? Region::buffers : Region::parameters);
+  }
+
   void pack_weights() {
     packed_.pack(state_->start_of(Region::parameters), state_->start_of(Region::buffers), workers_);
   }
 
-  template <class Float>
-  std::span<Float> tensor_of(Float* flat, size_t parameter) const {
-    const TensorSpec& tensor = spec_.parameters[parameter];
-    return {flat + tensor.offset, static_cast<size_t>(tensor.size())};
+  void copy_marked_weights() {
+    if (mark_ == Mark::pending) {
+      std::copy_n(state_->own_parameters(), layout().own().count, accumulator_->lend_quanta());
+      mark_ = Mark::copied;
+    }
+  }
+
+  // One grain on all threads. Its buckets leave while it goes on, from windows in its arena.
+  void run_round(const GrainJob& job) {
+    const auto& program = static_cast<const CpuProgram&>(*job.program);
+    const BucketPlan& buckets = program.buckets();
+    const Context ctx = load_lone_grain(program, *job.grain, last_team_size_ = workers_.count());
+    reducer_->begin_round(buckets, memory_[0].data());
+    const auto communicate = [&](size_t complete, size_t needed) {
+      const Stopwatch stopwatch;
+      reducer_->advance(complete);
+      reducer_->drain(needed);
+      exposed_seconds_ += stopwatch.seconds();
+    };
+    for (size_t at = 0; at < program.kernels().size(); ++at) {
+      for (const BucketPlan::Window& window : buckets.opening_at(at)) {
+        ctx.share(window.bytes / alignment_bytes, alignment_bytes / sizeof(float),
+                  [&](Piece piece) {
+                    std::memset(memory_[0].data() + window.offset + piece.first * alignment_bytes,
+                                0, piece.count() * alignment_bytes);
+                  });
+      }
+      program.kernels()[at].run(ctx);
+      const size_t complete = buckets.complete_after(at);
+      communicate(complete, std::max<size_t>(complete, 1) - 1);
+    }
+    communicate(0, reducer_->bucket_count());
+    world_.heartbeat();
+    if (job.outputs != nullptr) {
+      *job.outputs = copy_outputs(program.schedule(), ctx);
+    }
   }
 
   Context load_lone_grain(const CpuProgram& program, const Grain& grain, int threads) {
     pack_weights();
-    return load_grain(program, grain, {0, threads}, memory_[0]);
+    const Context ctx = load_grain(program, grain, {0, threads}, memory_[0]);
+    accumulator_->use_windows(program.buckets(), memory_[0].data());
+    return ctx;
   }
 
   // Copies the grain into the team's arena. Only the team touches that memory, so it lies on the
@@ -267,8 +316,9 @@ class CpuDevice : public Device {
   StepConstants constants_;
 
   ModelSpec spec_;
+  ProgramOptions options_;
   std::optional<ResidentState> state_;
-  std::vector<float> marked_;  // the parameters at mark_parameters()
+  Mark mark_ = Mark::none;
   std::optional<Accumulator> accumulator_;
   std::optional<Reducer> reducer_;
   PackedWeights packed_;

@@ -49,7 +49,8 @@ Kernel make_kernel(const MatMul& op, const Instruction& instruction, PackedWeigh
     return Product{m, n, k, ctx.at(c) + i * m * n, n, false, bias};
   };
 
-  if (b.region != Region::arena && stack == 1 && m <= max_rows_for_a_copy) {
+  if (b.region != Region::arena && stack == 1 && m <= max_rows_for_a_copy &&
+      packed.copies_matrices()) {
     const int64_t band = round_up(ceil_div(floats_in_a_part, k), panel_width());
     const auto pack = [=](const float* weights, float* copy, int part) {
       const int64_t first = part * band;

@@ -23,6 +23,11 @@ class PackedWeights {
     int64_t scratch_bytes = 0;
   };
 
+  explicit PackedWeights(bool copies_matrices = true) : copies_matrices_(copies_matrices) {}
+
+  // A matrix product has the same bits without a copy, and does without where memory is short.
+  bool copies_matrices() const { return copies_matrices_; }
+
   // Kernels that give the same weights and the same `format` share a copy of `floats` floats.
   // `weights` must outlive the source; `pack` must refer to nothing that a program owns. Workers
   // share the `parts` of a copy.
@@ -46,6 +51,7 @@ class PackedWeights {
     bool stale = true;
   };
 
+  bool copies_matrices_;
   std::deque<Copy> copies_;
 };
 

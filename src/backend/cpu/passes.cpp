@@ -17,9 +17,15 @@ void emulate_half(Graph& graph) {
 
 }  // namespace
 
-const std::vector<Pass> passes = {
-    fuse_norm_residual,      fuse_norm_relu,       fuse_norm_pool, autocast,     fuse_matmul_bias,
-    fuse_embedding_gradient, fuse_matmul_gradient, assign_strides, emulate_half,
-};
+std::vector<Pass> passes_for(ProgramOptions options) {
+  std::vector<Pass> passes = {
+      fuse_norm_residual,      fuse_norm_relu,       fuse_norm_pool, autocast,     fuse_matmul_bias,
+      fuse_embedding_gradient, fuse_matmul_gradient, assign_strides, emulate_half,
+  };
+  if (options.recomputes) {
+    passes.push_back(recompute_activations);
+  }
+  return passes;
+}
 
 }  // namespace lockstep::cpu

@@ -1,5 +1,6 @@
 #include "backend/cpu/program.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "backend/cpu/packed_weights.hpp"
@@ -52,9 +53,8 @@ Kernel with_rounding(Kernel kernel, const Instruction& instruction) {
 
 }  // namespace
 
-CpuProgram::CpuProgram(Schedule schedule, std::vector<size_t> bucket_ends, PackedWeights& packed,
-                       int workers)
-    : schedule_(std::move(schedule)), bucket_ends_(std::move(bucket_ends)), workers_(workers) {
+CpuProgram::CpuProgram(Schedule schedule, BucketPlan buckets, PackedWeights& packed, int workers)
+    : schedule_(std::move(schedule)), buckets_(std::move(buckets)), workers_(workers) {
   for (const Instruction& instruction : schedule_.instructions) {
     kernels_.push_back(with_rounding(kernel_for(instruction, packed), instruction));
     const Kernel& kernel = kernels_.back();
@@ -65,10 +65,13 @@ CpuProgram::CpuProgram(Schedule schedule, std::vector<size_t> bucket_ends, Packe
 
 }  // namespace lockstep::cpu
 
-lockstep::CpuFootprint lockstep::cpu_footprint(Graph graph) {
-  cpu::PackedWeights packed;
-  const cpu::CpuProgram program(lower(std::move(graph), cpu::passes), {}, packed, 1);
-  CpuFootprint footprint = {packed.bytes(), program.grain_bytes(), program.thread_bytes()};
+lockstep::Footprint lockstep::cpu_footprint(Graph graph, const ModelSpec& spec, Sharding sharding,
+                                            ProgramOptions options) {
+  Schedule schedule = lower(std::move(graph), cpu::passes_for(options));
+  BucketPlan buckets = plan_buckets(spec, sharding, buckets_of(spec, sharding, 1), schedule);
+  cpu::PackedWeights packed(!options.recomputes);
+  const cpu::CpuProgram program(std::move(schedule), std::move(buckets), packed, 1);
+  Footprint footprint = {packed.bytes(), program.grain_bytes(), program.thread_bytes()};
   for (const Operand& input : program.schedule().inputs) {
     footprint.input_bytes += input.bytes();
   }

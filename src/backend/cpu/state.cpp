@@ -1,12 +1,10 @@
 #include "backend/cpu/state.hpp"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 
 #include "backend/cpu/accumulator.hpp"
 #include "backend/cpu/simd.hpp"
-#include "lockstep/backend/statistics.hpp"
 #include "lockstep/backend/sums.hpp"
 
 namespace lockstep::cpu {
@@ -59,92 +57,87 @@ void visit_rule(const Update& update, int64_t element, const Visit& visit) {
 
 }  // namespace
 
-ResidentState::ResidentState(const ModelSpec& spec, const ModelState& state, Workers& workers)
+ResidentState::ResidentState(const ModelSpec& spec, const StateLayout& layout, World& world,
+                             Workers& workers)
     : spec_(spec),
+      layout_(layout),
+      world_(world),
       workers_(workers),
-      parameters_(std::ssize(state.parameters)),
-      buffers_(std::ssize(state.buffers)),
-      slot_count_(state.slots.size()),
-      average_(std::ssize(state.average)) {
-  for (size_t slot = 0; slot < slot_count_; ++slot) {
-    slots_[slot] = AlignedArray<float>(std::ssize(state.slots[slot]));
+      chunks_(parameter_chunks(spec)),
+      moments_(layout.held_moments(spec)) {
+  for (const StateArray array : state_arrays) {
+    arrays_[static_cast<int>(array)] = AlignedArray<float>(layout.held_floats(array));
   }
-  for (size_t i = 0; i < spec.parameters.size(); ++i) {
-    const TensorSpec& tensor = spec.parameters[i];
-    for (int64_t done = 0; done < tensor.size(); done += Accumulator::chunk_floats) {
-      const int64_t count = std::min(Accumulator::chunk_floats, tensor.size() - done);
-      chunks_.push_back({{tensor.offset + done, count}, i});
-    }
-  }
-  replace(state);
 }
 
 std::byte* ResidentState::start_of(Region region) const {
-  const AlignedArray<float>& flat = region == Region::parameters ? parameters_
-                                    : region == Region::buffers  ? buffers_
-                                                                 : slots_[1];
-  return reinterpret_cast<std::byte*>(flat.data());
+  const StateArray array = region == Region::parameters ? StateArray::parameters
+                           : region == Region::buffers  ? StateArray::buffers
+                                                        : StateArray::second_slot;
+  return reinterpret_cast<std::byte*>(data(array));
 }
 
-void ResidentState::store(ModelState& state) const {
-  const auto copy = [](const AlignedArray<float>& from, std::vector<float>& to) {
-    to.assign(from.data(), from.data() + from.size());
-  };
-  copy(parameters_, state.parameters);
-  copy(buffers_, state.buffers);
-  copy(average_, state.average);
-  state.slots.resize(slot_count_);
-  for (size_t slot = 0; slot < slot_count_; ++slot) {
-    copy(slots_[slot], state.slots[slot]);
+void ResidentState::for_each_own_chunk(
+    const std::function<void(const OwnChunk&, int64_t index)>& body) const {
+  const Range own = layout_.own_chunks(chunks_);
+  workers_.for_each(own.count, [&](int64_t item, int /*worker*/) {
+    const auto [range, parameter] = chunks_[own.first + item];
+    body({{range.first - layout_.own().first, range.count}, parameter, range.first},
+         own.first + item);
+  });
+}
+
+// A tensor's chunks are added first to last, whichever ranks and workers summed them.
+std::vector<ResidentState::TwoSums> ResidentState::sum_by_parameter(
+    const std::function<TwoSums(const OwnChunk&)>& sums) const {
+  std::vector<TwoSums> by_chunk(chunks_.size());
+  for_each_own_chunk([&](const OwnChunk& chunk, int64_t index) { by_chunk[index] = sums(chunk); });
+  if (layout_.is_sharded()) {
+    merge_across_ranks(world_, by_chunk);
   }
-}
-
-void ResidentState::replace(const ModelState& state) {
-  std::ranges::copy(state.parameters, parameters_.data());
-  std::ranges::copy(state.buffers, buffers_.data());
-  std::ranges::copy(state.average, average_.data());
-  for (size_t slot = 0; slot < slot_count_; ++slot) {
-    std::ranges::copy(state.slots[slot], slots_[slot].data());
+  std::vector<TwoSums> by_parameter(spec_.parameters.size());
+  for (size_t index = 0; index < chunks_.size(); ++index) {
+    by_parameter[chunks_[index].parameter][0] += by_chunk[index][0];
+    by_parameter[chunks_[index].parameter][1] += by_chunk[index][1];
   }
+  return by_parameter;
 }
 
-// By parameter. A tensor's chunks are added first to last, whichever workers summed them.
+// By parameter.
 std::vector<float> ResidentState::trust_ratios(const Update& update, const float* gradient) const {
   std::vector<float> ratios(spec_.parameters.size(), 1);
   if (std::ranges::none_of(update.runs, is_layerwise)) {
     return ratios;
   }
-  using Squares = std::array<double, 2>;  // of the weights, and of what the rule measures
-  std::vector<Squares> by_chunk(chunks_.size());
-  workers_.for_each(std::ssize(chunks_), [&](int64_t index, int /*worker*/) {
-    const Range range = chunks_[index].range;
-    visit_rule(update, range.first, [&]<class Rule>(Rule rule) {
+  const float* weights = own_parameters();
+  const float* first = data(StateArray::first_slot);
+  const float* second = data(StateArray::second_slot);
+  // The squares of the weights, and of what the rule measures.
+  const std::vector<TwoSums> squares = sum_by_parameter([&](const OwnChunk& chunk) {
+    const Range range = chunk.range;
+    TwoSums sums = {};
+    visit_rule(update, chunk.element, [&]<class Rule>(Rule rule) {
       if constexpr (Layerwise<Rule>) {
         std::vector<float> measured(range.count);
         vectorised([&] {
-          for (int64_t i = range.first; i < range.first + range.count; ++i) {
-            measured[i - range.first] = rule.measure(
-                parameters_.data()[i], gradient[i] * update.gradient_scale, update.weight_decay,
-                slots_[0].data()[i], Rule::slots > 1 ? slots_[1].data()[i] : 0);
+          for (int64_t i = range.first; i < range.end(); ++i) {
+            measured[i - range.first] =
+                rule.measure(weights[i], gradient[i] * update.gradient_scale, update.weight_decay,
+                             first[i], Rule::slots > 1 ? second[i] : 0);
           }
         });
-        by_chunk[index] = {
-            lockstep::sum_of_squares({parameters_.data() + range.first, measured.size()}),
-            lockstep::sum_of_squares(measured)};
+        sums = {lockstep::sum_of_squares({weights + range.first, measured.size()}),
+                lockstep::sum_of_squares(measured)};
       }
     });
+    return sums;
   });
-  std::vector<Squares> by_tensor(ratios.size());
-  for (size_t index = 0; index < chunks_.size(); ++index) {
-    by_tensor[chunks_[index].parameter][0] += by_chunk[index][0];
-    by_tensor[chunks_[index].parameter][1] += by_chunk[index][1];
-  }
   for (size_t i = 0; i < ratios.size(); ++i) {
     const TensorSpec& tensor = spec_.parameters[i];
     visit_rule(update, tensor.offset, [&]<class Rule>(Rule rule) {
       if constexpr (Layerwise<Rule>) {
         ratios[i] =
-            trust_ratio(rule, by_tensor[i][0], by_tensor[i][1], tensor.decays, update.weight_decay);
+            trust_ratio(rule, squares[i][0], squares[i][1], tensor.decays, update.weight_decay);
       }
     });
   }
@@ -154,42 +147,72 @@ std::vector<float> ResidentState::trust_ratios(const Update& update, const float
 void ResidentState::update(const Update& update, const float* gradient, const uint64_t* totals) {
   const std::vector<float> trust = trust_ratios(update, gradient);
   const float share = update.average_share;
-  workers_.for_each(std::ssize(chunks_), [&](int64_t index, int /*worker*/) {
-    const Chunk& chunk = chunks_[index];
+  float* weights = own_parameters();
+  float* buffers = data(StateArray::buffers);
+  float* averages = data(StateArray::average);
+  for_each_own_chunk([&](const OwnChunk& chunk, int64_t /*index*/) {
     const float decay = spec_.parameters[chunk.parameter].decays ? update.weight_decay : 0;
-    visit_rule(update, chunk.range.first, [&](auto rule) {
+    visit_rule(update, chunk.element, [&](auto rule) {
       vectorised([&] {
         update_weights(rule, update.gradient_scale, decay, trust[chunk.parameter], gradient,
-                       parameters_.data(), slots_[0].data(), slots_[1].data(), chunk.range);
+                       weights, data(StateArray::first_slot), data(StateArray::second_slot),
+                       chunk.range);
       });
     });
     if (share > 0) {
-      vectorised([&] { move_average(parameters_.data(), average_.data(), share, chunk.range); });
+      vectorised([&] { move_average(weights, averages, share, chunk.range); });
     }
   });
   if (!update.ends_step) {
     return;
   }
-  for (const RunningMoments& moments : spec_.moments) {
+  for (const RunningMoments& moments : moments_) {
     for (int64_t channel = 0; channel < moments.channels; ++channel) {
-      move_running_moments(moments, channel, totals, buffers_.data());
+      move_running_moments(moments, channel, totals, buffers);
       if (share > 0) {
         visit_averaged_moments(
-            moments, channel, buffers_.data(), average_.data(),
+            moments, channel, buffers, averages,
             [=](float value, float& average) { average = moved_average(average, value, share); });
       }
     }
   }
+  gather_weights();
 }
 
 void ResidentState::swap_average() {
-  std::swap_ranges(parameters_.data(), parameters_.data() + parameters_.size(), average_.data());
-  for (const RunningMoments& moments : spec_.moments) {
+  float* averages = data(StateArray::average);
+  std::swap_ranges(own_parameters(), own_parameters() + layout_.own().count, averages);
+  for (const RunningMoments& moments : moments_) {
     for (int64_t channel = 0; channel < moments.channels; ++channel) {
-      visit_averaged_moments(moments, channel, buffers_.data(), average_.data(),
+      visit_averaged_moments(moments, channel, data(StateArray::buffers), averages,
                              [](float& value, float& average) { std::swap(value, average); });
     }
   }
+  gather_weights();
+}
+
+void ResidentState::gather_weights() {
+  if (!layout_.is_sharded()) {
+    return;
+  }
+  const std::span<float> weights = arrays_[static_cast<int>(StateArray::parameters)].span();
+  for (const auto [range, owner] :
+       layout_.parts(StateArray::parameters, {0, std::ssize(weights)})) {
+    world_.broadcast(std::as_writable_bytes(weights.subspan(range.first, range.count)), owner);
+  }
+}
+
+std::vector<ParameterStatistics> ResidentState::changes_from(const float* before) const {
+  const auto measure = [&](const OwnChunk& chunk) -> TwoSums {
+    const std::span old(before + chunk.range.first, chunk.range.count);
+    return {lockstep::sum_of_squares(old),
+            squared_distance({own_parameters() + chunk.range.first, old.size()}, old)};
+  };
+  std::vector<ParameterStatistics> statistics;
+  for (const auto [squares, change] : sum_by_parameter(measure)) {
+    statistics.push_back({squares, change});
+  }
+  return statistics;
 }
 
 }  // namespace lockstep::cpu

@@ -29,7 +29,7 @@ struct GradientSums {
 
   GradientSums() = default;
   GradientSums(const Context& ctx, const AddGradient& op, int64_t count)
-      : words(array_of(ctx.shared.quanta + op.offset, count)),
+      : words(array_of(ctx.quanta_of(op), count)),
         largest(ctx.shared.largest + op.parameter),
         quantum(ctx.shared.quantum_by_parameter + op.parameter) {}
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/cuda/step_kernels.hpp"
 #include "lockstep/backend/sums.hpp"
 
 namespace lockstep::cuda {
@@ -11,9 +10,14 @@ namespace {
 
 constexpr int64_t total_bytes = total_words * sizeof(uint64_t);
 
-int64_t padded_length(const ModelSpec& spec, int ranks) {
-  const Range last = gradient_buckets(spec.parameter_floats, ranks).front();
-  return last.first + last.count;
+Range converted_range(const ModelSpec& spec, const StateLayout& layout, int ranks) {
+  return layout.is_sharded() ? layout.own()
+                             : Range{0, gradient_buckets(spec.parameter_floats, ranks)[0].end()};
+}
+
+Range summed_range(const ModelSpec& spec, const StateLayout& layout, int ranks) {
+  return layout.sharding() == Sharding::state ? Range{0, spec.parameter_floats}
+                                              : converted_range(spec, layout, ranks);
 }
 
 // The padding after the last tensor is zero with any quantum, so it takes the first. A model with
@@ -22,46 +26,49 @@ int64_t quantum_count(const ModelSpec& spec) {
   return std::max<int64_t>(std::ssize(spec.parameters), 1);
 }
 
-std::vector<int32_t> parameters_by_chunk(const ModelSpec& spec, int64_t length) {
-  std::vector<int32_t> parameters(ceil_div(length, floats_per_chunk));
+std::vector<int32_t> parameters_by_chunk(const ModelSpec& spec, Range range) {
+  std::vector<int32_t> parameters(range.count / floats_per_chunk);
   for (size_t i = 0; i < spec.parameters.size(); ++i) {
     const TensorSpec& parameter = spec.parameters[i];
-    std::fill_n(parameters.begin() + parameter.offset / floats_per_chunk,
-                ceil_div(parameter.size(), floats_per_chunk), static_cast<int32_t>(i));
+    if (const Range both = overlap(range, {parameter.offset, parameter.size()}); both.count > 0) {
+      std::fill_n(parameters.begin() + (both.first - range.first) / floats_per_chunk,
+                  ceil_div(both.count, floats_per_chunk), static_cast<int32_t>(i));
+    }
   }
   return parameters;
 }
 
 }  // namespace
 
-int64_t Accumulator::device_bytes(const ModelSpec& spec) {
-  return bytes_of<uint64_t>(spec.parameter_floats) + bytes_of<float>(spec.parameter_floats) +
-         bytes_of<int32_t>(spec.parameter_floats / floats_per_chunk) + spec.totals * total_bytes;
-}
-
-Accumulator::Accumulator(const ModelSpec& spec, int ranks, const Stream& stream, Wait wait,
-                         Communicator& comm)
+Accumulator::Accumulator(const ModelSpec& spec, const StateLayout& layout, int ranks,
+                         const Stream& stream, Wait wait, Communicator& comm)
     : spec_(spec),
+      layout_(layout),
       ranks_(ranks),
       stream_(stream),
       wait_(std::move(wait)),
       comm_(comm),
-      length_(padded_length(spec, ranks)),
-      gradient_(Memory::on_device(bytes_of<float>(length_))),
-      parameter_by_chunk_(
-          Memory::on_device(bytes_of<int32_t>(ceil_div(length_, floats_per_chunk)))),
+      summed_(summed_range(spec, layout, ranks)),
+      converted_(converted_range(spec, layout, ranks)),
+      part_count_(std::ssize(parameter_chunks(spec))),
+      own_parts_(layout.own_chunks(parameter_chunks(spec))),
+      parts_(uploaded(tensor_parts(spec, layout), stream, wait_)),
+      part_squares_(Memory::on_device(bytes_of<double>(part_count_))),
+      gradient_(Memory::on_device(bytes_of<float>(converted_.count))),
+      parameter_by_chunk_(uploaded(parameters_by_chunk(spec, converted_), stream, wait_)),
       quantum_by_parameter_(Memory::on_device(bytes_of<double>(quantum_count(spec)))),
       quantum_on_host_(Memory::pinned(quantum_by_parameter_.bytes())),
-      largest_offset_(
-          round_up(bytes_of<double>(square_parts(spec.parameter_floats)), alignment_bytes)),
+      digest_offset_(bytes_of<double>(std::ssize(spec.parameters))),
+      largest_offset_(round_up(digest_offset_ + bytes_of<uint64_t>(1), alignment_bytes)),
       totals_offset_(largest_offset_ +
                      round_up(bytes_of<uint32_t>(std::ssize(spec.parameters)), alignment_bytes)),
       quanta_offset_(totals_offset_ + round_up(spec.totals * total_bytes, alignment_bytes)),
-      sums_(Memory::on_device(quanta_offset_ + bytes_of<uint64_t>(length_))),
+      sums_(Memory::on_device(quanta_offset_ + bytes_of<uint64_t>(summed_.count))),
       sums_on_host_(Memory::pinned(totals_offset_ + spec.reported_totals * total_bytes)) {
-  const std::vector<int32_t> parameters = parameters_by_chunk(spec, length_);
-  stream_.upload(parameter_by_chunk_.as(), parameters.data(), parameter_by_chunk_.bytes());
-  wait_(stream_);
+  if (layout.sharding() == Sharding::full) {
+    zeros_ = Memory::on_device(
+        bytes_of<uint64_t>(std::min(spec.parameter_floats, StateLayout::Part::max_floats)));
+  }
 }
 
 void Accumulator::clear(const StepConstants& constants) {
@@ -80,8 +87,11 @@ void Accumulator::reduce_scatter(Range bucket) {
 }
 
 void Accumulator::convert(Range shard) {
-  const QuantumTable table = {parameter_by_chunk_.as<int32_t>(), quantum_by_parameter()};
-  convert_quanta(stream_, shard.first, shard.count, quanta(), table, gradient());
+  const int64_t first = shard.first - converted_.first;
+  const QuantumTable table = {parameter_by_chunk_.as<int32_t>() + first / floats_per_chunk,
+                              quantum_by_parameter()};
+  convert_quanta(stream_, shard.count, quanta() + (shard.first - summed_.first), table,
+                 gradient() + first);
 }
 
 void Accumulator::all_gather(Range bucket) {
@@ -92,17 +102,34 @@ void Accumulator::all_reduce_totals() {
   comm_.sum(totals(), spec_.totals * total_words);
 }
 
-// Without the padding, whose length depends on the number of ranks.
+uint64_t* Accumulator::zeros(int64_t count) {
+  stream_.clear(zeros_.as(), bytes_of<uint64_t>(count));
+  return zeros_.as<uint64_t>();
+}
+
 void Accumulator::sum_squares() {
-  cuda::sum_squares(stream_, spec_.parameter_floats, gradient(), sums_.as<double>());
+  if (layout_.is_sharded()) {
+    convert(layout_.own());
+    stream_.clear(part_squares_.as(), part_squares_.bytes());
+  }
+  cuda::sum_squares(stream_, own_parts_, parts_.as<TensorPart>(),
+                    array_of(gradient(), layout_.own().count), part_squares_.as<double>());
+  if (layout_.is_sharded()) {
+    comm_.merge(part_squares_.as<double>(), part_count_);
+  }
+  sum_by_tensor(stream_, part_count_, parts_.as<TensorPart>(), part_squares_.as<double>(),
+                sums_.as<double>());
+}
+
+void Accumulator::add_to_digest(uint64_t* words, Range range) {
+  cuda::add_to_digest(stream_, range.first, range.count, words, sums_.as<uint64_t>(digest_offset_));
 }
 
 ReducerBackend::HostSums Accumulator::fetch() {
   stream_.download(sums_on_host_.as(), sums_.as(), sums_on_host_.bytes());
   wait_(stream_);
-  return {sums_on_host_.as<uint64_t>(totals_offset_),
-          sums_on_host_.as<uint32_t>(largest_offset_),
-          {sums_on_host_.as<double>(), static_cast<size_t>(square_parts(spec_.parameter_floats))}};
+  return {sums_on_host_.as<uint64_t>(totals_offset_), sums_on_host_.as<uint32_t>(largest_offset_),
+          sums_on_host_.as<double>(), *sums_on_host_.as<uint64_t>(digest_offset_)};
 }
 
 }  // namespace lockstep::cuda

@@ -72,6 +72,14 @@ class NcclCommunicator : public Communicator {
               comm_.get(), stream_);
   }
 
+  void reduce(uint64_t* words, int64_t count, int owner) override {
+    NCCL_CALL(ncclReduce, words, words, count, ncclInt64, ncclSum, owner, comm_.get(), stream_);
+  }
+
+  void broadcast(float* values, int64_t count, int owner) override {
+    NCCL_CALL(ncclBroadcast, values, values, count, ncclFloat32, owner, comm_.get(), stream_);
+  }
+
   void sum(uint64_t* words, int64_t count) override {
     NCCL_CALL(ncclAllReduce, words, words, count, ncclInt64, ncclSum, comm_.get(), stream_);
   }
@@ -122,6 +130,19 @@ class MpiCommunicator : public Communicator {
         fetch(values, shard * world_.size(), {world_.rank() * shard, shard});
     world_.all_gather(all);
     put_back(values, all);
+  }
+
+  void reduce(uint64_t* words, int64_t count, int owner) override {
+    const std::span<uint64_t> all = fetch(words, count, {0, count});
+    world_.reduce(all, owner);
+    put_back(words, all.first(owner == world_.rank() ? count : 0));
+  }
+
+  void broadcast(float* values, int64_t count, int owner) override {
+    const bool sends = owner == world_.rank();
+    const std::span<float> all = fetch(values, count, {0, sends ? count : 0});
+    world_.broadcast(std::as_writable_bytes(all), owner);
+    put_back(values, all.first(sends ? 0 : count));
   }
 
   void sum(uint64_t* words, int64_t count) override {

@@ -29,7 +29,9 @@ class CudaDevice : public Device {
         options_(options),
         info_(std::move(gpu.info)),
         workers_(gpu.ranks_on_gpu, wait_),
-        comm_(make_communicator(world, options, main_, wait_)) {}
+        comm_(make_communicator(world, options, main_, wait_)) {
+    info_.memory_bytes = usable_memory() / gpu.ranks_on_gpu;
+  }
 
   // The last update may still use memory that is about to be freed.
   ~CudaDevice() override {
@@ -38,38 +40,8 @@ class CudaDevice : public Device {
 
   const DeviceInfo& info() const override { return info_; }
 
-  void load(const ModelSpec& spec, const ModelState& state) override {
-    wait_(main_);
-    workers_.reset();
-    state_.reset();
-    reducer_.reset();
-    accumulator_.reset();
-    meter_.reset();
-    const int64_t bytes = ResidentState::device_bytes(state) + Accumulator::device_bytes(spec) +
-                          ParameterMeter::device_bytes(spec);
-    if (const int64_t room = usable_memory(); bytes > room) {
-      refuse(
-          "the model's weights, optimizer state and gradient need {} of GPU memory, but {} is "
-          "left on {}; use a smaller model or a larger GPU",
-          bytes_text(bytes), bytes_text(room), info_.description);
-    }
-    spec_ = spec;
-    state_.emplace(spec, state, main_, wait_);
-    accumulator_.emplace(spec_, world_.size(), main_, wait_, *comm_);
-    reducer_.emplace(spec_, world_, *accumulator_);
-    meter_.emplace(spec_, main_, wait_);
-    mark_ = Mark::none;
-  }
-
-  void store(ModelState& state) override { state_->store(state); }
-
-  void replace(const ModelState& state) override {
-    drain_workers();
-    state_->replace(state);
-  }
-
   void store_gradient(std::vector<float>& gradient) override {
-    gradient.resize(spec_.parameter_floats);
+    gradient.resize(layout().own().count);
     wait_(main_);
     main_.download(gradient.data(), accumulator_->gradient(),
                    bytes_of<float>(std::ssize(gradient)));
@@ -79,9 +51,9 @@ class CudaDevice : public Device {
   std::unique_ptr<Program> compile(Graph graph) override {
     const SharedArrays shared = {&*state_, accumulator_->quanta(), accumulator_->totals(),
                                  accumulator_->largest(), accumulator_->quantum_by_parameter()};
-    auto program =
-        std::make_unique<CudaProgram>(lower(std::move(graph), passes_for(options_.paths)),
-                                      *reducer_, shared, workers_, planner_, options_);
+    auto program = std::make_unique<CudaProgram>(
+        lower(std::move(graph), passes_for(options_.paths, program_options_)), *reducer_, shared,
+        workers_, planner_, options_);
     for (size_t at = 0; at < program->schedule().instructions.size(); ++at) {
       for (KernelPlan& plan : program->plans(at)) {
         if (planned_.insert(plan.problem).second) {
@@ -98,6 +70,7 @@ class CudaDevice : public Device {
   void begin(const StepConstants& constants) override {
     constants_ = constants;
     staged_outputs_.clear();  // of a pass that an error ended
+    state_->refresh_copies();
     accumulator_->clear(constants);
     reducer_->begin(constants);
     main_.record(begun_);
@@ -113,8 +86,13 @@ class CudaDevice : public Device {
     }
     for (size_t i = 0; i < jobs.size(); ++i) {
       auto& program = static_cast<CudaProgram&>(*jobs[i].program);
-      const Worker& worker = start(program, *jobs[i].grain, i % workers_.limit());
-      program.replay(worker, constants_.stats);
+      const bool has_rounds = reducer_->has_rounds();
+      const Worker& worker = start(program, *jobs[i].grain, has_rounds ? 0 : i % workers_.limit());
+      if (has_rounds) {
+        run_round(program, worker);
+      } else {
+        program.replay(worker, constants_.stats);
+      }
       if (jobs[i].outputs != nullptr) {
         program.fetch_outputs(worker, staging_, *jobs[i].outputs, staged_outputs_);
         // The last bucket's event now follows the downloads, so finish() waits for them too.
@@ -153,6 +131,7 @@ class CudaDevice : public Device {
   // The update that follows refreshes the copies of the weights.
   void assign(const GrainJob& job, std::span<const Value> tensors) override {
     auto& program = static_cast<CudaProgram&>(*job.program);
+    state_->refresh_copies();
     copy_marked_weights();
     main_.record(begun_);  // the worker must not overwrite the weights before they are copied
     const Worker& worker = start(program, *job.grain, 0);
@@ -175,20 +154,25 @@ class CudaDevice : public Device {
   std::vector<ParameterStatistics> measure_parameters(
       std::span<const StatisticsRequest> requests) override {
     const bool was_updated = std::exchange(mark_, Mark::none) == Mark::copied;
-    return measure(was_updated ? old_weights() : flat(state_->parameters()), requests);
+    const ProfiledRange range("measure parameters");
+    std::vector<ParameterStatistics> statistics =
+        meter_->measure({was_updated ? old_weights() : state_->own_parameters(),
+                         array_of(state_->data(StateArray::parameters), spec_.parameter_floats)},
+                        requests, staging_);
+    staging_.reuse();
+    for (size_t i = 0; i < statistics.size(); ++i) {
+      statistics[i].gradient_squares = gradient_squares()[i];
+    }
+    return statistics;
   }
 
-  // Only a new alert asks for this, so it has no kernel of its own.
-  std::vector<double> gradient_squares() override {
-    const std::vector<StatisticsRequest> requests(spec_.parameters.size());
-    std::vector<double> squares(requests.size());
-    std::ranges::transform(measure(flat(state_->parameters()), requests), squares.begin(),
-                           &ParameterStatistics::gradient_squares);
-    return squares;
+  const std::vector<double>& gradient_squares() const override {
+    return reducer_->gradient_squares();
   }
 
   std::vector<double> time_instructions(Program& any_program, const Grain& grain) override {
     auto& program = static_cast<CudaProgram&>(any_program);
+    state_->refresh_copies();
     main_.record(begun_);
     const Worker& worker = start(program, grain, 0);
     const size_t count = program.schedule().instructions.size();
@@ -226,30 +210,71 @@ class CudaDevice : public Device {
   // Whether the marked weights have yet to be copied to old_weights(), or have been.
   enum class Mark { none, pending, copied };
 
-  Array<float> flat(float* data) const { return array_of(data, spec_.parameter_floats); }
+  void make_room(const ModelSpec& spec, ProgramOptions options) override {
+    wait_(main_);
+    workers_.reset();
+    state_.reset();
+    reducer_.reset();
+    accumulator_.reset();
+    meter_.reset();
+    spec_ = spec;
+    program_options_ = options;
+    const int64_t table_chunks = layout().own().count / floats_per_chunk;
+    const int64_t bytes = layout().device_bytes() + bytes_of<ChunkInfo>(table_chunks) +
+                          bytes_of<int32_t>(table_chunks);
+    if (const int64_t room = usable_memory(); bytes > room) {
+      refuse(
+          "the model's weights, optimizer state and gradient need {} of GPU memory, but {} is "
+          "left on {}; use a smaller model or a larger GPU",
+          bytes_text(bytes), bytes_text(room), info_.description);
+    }
+    state_.emplace(spec_, layout(), main_, wait_, *comm_);
+    accumulator_.emplace(spec_, layout(), world_.size(), main_, wait_, *comm_);
+    reducer_.emplace(spec_, layout(), world_, *accumulator_);
+    meter_.emplace(spec_, layout(), main_, wait_, *comm_);
+    mark_ = Mark::none;
+  }
+
+  void copy_out(StateArray array, int64_t offset, std::span<float> values) override {
+    state_->copy_out(array, offset, values);
+  }
+
+  void copy_in(StateArray array, int64_t offset, std::span<const float> values) override {
+    drain_workers();
+    state_->copy_in(array, offset, values);
+  }
+
+  // The main stream reduces each bucket from its window while the worker fills the next. The worker
+  // waits before it reuses a window's memory, and at the end, since the next grain may.
+  void run_round(const CudaProgram& program, const Worker& worker) {
+    reducer_->begin_round(program.buckets(), arena_of(worker));
+    const size_t buckets = reducer_->bucket_count();
+    for (size_t bucket = 0; bucket < buckets; ++bucket) {
+      const Event& reduced = window_reduced_[bucket % 2];
+      if (bucket >= 2) {
+        worker.stream.wait_event(reduced);
+      }
+      program.replay_segment(bucket, worker, constants_.stats);
+      main_.wait_event(worker.finished[bucket]);
+      reducer_->advance(bucket + 1);
+      main_.record(reduced);
+    }
+    worker.stream.wait_event(window_reduced_[(buckets - 1) % 2]);
+  }
 
   // The integer sums are unused from finish() to the next begin(), so a copy of the weights can
   // borrow their memory.
   Array<float> old_weights() const {
-    return flat(reinterpret_cast<float*>(accumulator_->quanta()));
+    return array_of(reinterpret_cast<float*>(accumulator_->quanta()), layout().own().count);
   }
 
   void copy_marked_weights() {
-    if (mark_ == Mark::pending) {
+    if (mark_ == Mark::pending && layout().own().count > 0) {
       const Array<float> copy = old_weights();
-      CUDA_CALL(cudaMemcpyAsync, copy.data, state_->parameters(), copy.bytes,
+      CUDA_CALL(cudaMemcpyAsync, copy.data, state_->own_parameters().data, copy.bytes,
                 cudaMemcpyDeviceToDevice, main_);
       mark_ = Mark::copied;
     }
-  }
-
-  std::vector<ParameterStatistics> measure(Array<float> before,
-                                           std::span<const StatisticsRequest> requests) {
-    const ProfiledRange range("measure parameters");
-    std::vector<ParameterStatistics> statistics = meter_->measure(
-        {before, flat(state_->parameters()), flat(accumulator_->gradient())}, requests, staging_);
-    staging_.reuse();
-    return statistics;
   }
 
   // Uploads the inputs before waiting for begun_, so that the copy overlaps the previous update.
@@ -298,7 +323,9 @@ class CudaDevice : public Device {
   Event begun_ = ordering_event();
   Event computed_ = timing_event();
   Event reduced_ = timing_event();
+  Event window_reduced_[2] = {ordering_event(), ordering_event()};
   ModelSpec spec_;
+  ProgramOptions program_options_;
   StepConstants constants_;
   Staging staging_;
   std::vector<StagedOutput> staged_outputs_;

@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 
 #include "backend/cuda/arrays.hpp"
 #include "backend/cuda/runtime.hpp"
@@ -35,6 +36,8 @@ struct SharedArrays {
   uint64_t* totals = nullptr;
   uint32_t* largest = nullptr;
   const double* quantum_by_parameter = nullptr;
+  // A program's BucketPlan::window_origins. If there are any, they stand in for the quanta.
+  std::span<const int64_t> window_origins = {};
 };
 
 AnyArray locate(const Operand& operand, std::byte* arena, const SharedArrays& shared);
@@ -56,6 +59,14 @@ struct Context {
   }
 
   AnyArray array(const Operand& operand) const { return locate(operand, arena, shared); }
+
+  uint64_t* quanta_of(const AddGradient& op) const {
+    if (shared.window_origins.empty()) {
+      return shared.quanta + op.offset;
+    }
+    return reinterpret_cast<uint64_t*>(
+        arena + (shared.window_origins[op.parameter] + bytes_of<uint64_t>(op.offset)));
+  }
 
   // These return an empty array for an absent operand.
   AnyArray in(size_t i) const {

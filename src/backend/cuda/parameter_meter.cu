@@ -1,5 +1,5 @@
-// Each launch covers all tensors: they are cut into slices, and a block takes one. Slices follow
-// from the shapes, and fix the order of every sum. Counts are integers, which any order adds alike.
+// Each launch covers all tensors: a block takes a slice, which is one of the parameter_chunks().
+// Those fix the order of every sum. Counts are integers, which any order adds alike.
 //
 // The median is found by radix selection. A weight's key is an integer that sorts as the weight
 // does. Each of four rounds counts the next 8 bits of the keys that match the bits found so far,
@@ -17,7 +17,6 @@ namespace {
 
 using AtomicCount = unsigned long long;  // atomicAdd() takes no other 64-bit type
 
-constexpr int64_t slice_floats = 32768;
 constexpr int key_bits = 32;
 constexpr int digit_bits = 8;
 constexpr int digit_bins = 1 << digit_bits;
@@ -40,7 +39,6 @@ struct TensorExtent {
 struct WeightSums {
   double squares_before;
   double squared_change;
-  double gradient_squares;
   float least;
   float greatest;
 };
@@ -56,11 +54,11 @@ struct TensorSummary {
 };
 
 struct MergeWeightSums {
-  __device__ static WeightSums identity() { return {0, 0, 0, INFINITY, -INFINITY}; }
+  __device__ static WeightSums identity() { return {0, 0, INFINITY, -INFINITY}; }
 
   __device__ WeightSums operator()(const WeightSums& a, const WeightSums& b) const {
     return {a.squares_before + b.squares_before, a.squared_change + b.squared_change,
-            a.gradient_squares + b.gradient_squares, b.least < a.least ? b.least : a.least,
+            b.least < a.least ? b.least : a.least,
             b.greatest > a.greatest ? b.greatest : a.greatest};
   }
 };
@@ -92,23 +90,20 @@ __device__ void for_each_in_slice(const TensorSlice& slice, const Array<float>& 
 }
 
 KERNEL sum_weight_slices(const TensorSlice* slices, ParameterMeter::Arrays arrays,
-                         WeightSums* slice_sums) {
+                         int64_t own_first, WeightSums* slice_sums) {
   const TensorSlice slice = slices[blockIdx.x];
   const MergeWeightSums merge;
   WeightSums sums = MergeWeightSums::identity();
   for (int at = static_cast<int>(threadIdx.x) * wide; at < slice.count;
        at += block_threads * wide) {
-    const Pack<wide> before = load<wide>(arrays.before, slice.first + at);
+    const Pack<wide> before = load<wide>(arrays.before, slice.first - own_first + at);
     const Pack<wide> after = load<wide>(arrays.after, slice.first + at);
-    const Pack<wide> gradients = load<wide>(arrays.gradient, slice.first + at);
 #pragma unroll
     for (int i = 0; i < wide; ++i) {
       if (at + i < slice.count) {
         const double weight = before[i];
         const double change = after[i] - before[i];
-        const double gradient = gradients[i];
-        sums = merge(sums,
-                     {weight * weight, change * change, gradient * gradient, after[i], after[i]});
+        sums = merge(sums, {weight * weight, change * change, after[i], after[i]});
       }
     }
   }
@@ -191,14 +186,6 @@ KERNEL count_weights_above(const TensorSlice* slices, Array<float> values, doubl
   }
 }
 
-int64_t count_slices(const ModelSpec& spec) {
-  int64_t slices = 0;
-  for (const TensorSpec& parameter : spec.parameters) {
-    slices += ceil_div(parameter.size(), slice_floats);
-  }
-  return slices;
-}
-
 constexpr int64_t histogram_bytes = bytes_of<AtomicCount>(int64_t{middle_ranks} * digit_bins);
 
 ParameterStatistics statistics_from(const TensorSummary& summary) {
@@ -207,25 +194,21 @@ ParameterStatistics statistics_from(const TensorSummary& summary) {
   const WeightSums& sums = summary.sums;
   return {sums.squares_before,
           sums.squared_change,
-          sums.gradient_squares,
+          0,
           {sums.least, (lower + upper) / 2, sums.greatest}};
 }
 
 }  // namespace
 
-int64_t ParameterMeter::device_bytes(const ModelSpec& spec) {
-  const int64_t slices = count_slices(spec);
-  const int64_t tensors = std::ssize(spec.parameters);
-  return bytes_of<TensorSlice>(slices) + bytes_of<WeightSums>(slices) +
-         bytes_of<TensorExtent>(tensors) + bytes_of<TensorSummary>(tensors) +
-         tensors * histogram_bytes + bytes_of<AtomicCount>(tensors);
-}
-
-ParameterMeter::ParameterMeter(const ModelSpec& spec, const Stream& stream, Wait wait)
+ParameterMeter::ParameterMeter(const ModelSpec& spec, const StateLayout& layout,
+                               const Stream& stream, Wait wait, Communicator& comm)
     : spec_(spec),
+      layout_(layout),
       stream_(stream),
       wait_(std::move(wait)),
-      slice_count_(count_slices(spec)),
+      comm_(comm),
+      slice_count_(std::ssize(parameter_chunks(spec))),
+      own_slices_(layout.own_chunks(parameter_chunks(spec))),
       slices_(Memory::on_device(bytes_of<TensorSlice>(slice_count_))),
       slice_sums_(Memory::on_device(bytes_of<WeightSums>(slice_count_))),
       extents_(Memory::on_device(bytes_of<TensorExtent>(std::ssize(spec.parameters)))),
@@ -234,17 +217,29 @@ ParameterMeter::ParameterMeter(const ModelSpec& spec, const Stream& stream, Wait
       counts_(Memory::on_device(bytes_of<AtomicCount>(std::ssize(spec.parameters)))) {
   std::vector<TensorSlice> slices;
   std::vector<TensorExtent> extents;
-  for (const TensorSpec& parameter : spec.parameters) {
-    const int64_t first_slice = std::ssize(slices);
-    for (int64_t done = 0; done < parameter.size(); done += slice_floats) {
-      const auto count = static_cast<int32_t>(std::min(slice_floats, parameter.size() - done));
-      slices.push_back({parameter.offset + done, count, static_cast<int32_t>(extents.size())});
+  for (const ParameterChunk& chunk : parameter_chunks(spec)) {
+    if (extents.size() == chunk.parameter) {
+      extents.push_back({spec.parameters[chunk.parameter].size(), std::ssize(slices), 0});
     }
-    extents.push_back({parameter.size(), first_slice, std::ssize(slices)});
+    slices.push_back({chunk.range.first, static_cast<int32_t>(chunk.range.count),
+                      static_cast<int32_t>(chunk.parameter)});
+    extents.back().end_slice = std::ssize(slices);
   }
   stream_.upload(slices_.as(), slices.data(), slices_.bytes());
   stream_.upload(extents_.as(), extents.data(), extents_.bytes());
   wait_(stream_);
+}
+
+void ParameterMeter::sum_slices(const Arrays& arrays) const {
+  if (layout_.is_sharded()) {
+    stream_.clear(slice_sums_.as(), slice_sums_.bytes());
+  }
+  launch_blocks(sum_weight_slices, stream_, own_slices_.count,
+                slices_.as<TensorSlice>() + own_slices_.first, arrays, layout_.own().first,
+                slice_sums_.as<WeightSums>() + own_slices_.first);
+  if (layout_.is_sharded()) {
+    comm_.merge(slice_sums_.as<WeightSums>(), slice_count_);
+  }
 }
 
 void ParameterMeter::summarise(const Arrays& arrays) const {
@@ -252,8 +247,6 @@ void ParameterMeter::summarise(const Arrays& arrays) const {
   const auto* slices = slices_.as<TensorSlice>();
   auto* summaries = summaries_.as<TensorSummary>();
   auto* histograms = histograms_.as<AtomicCount>();
-  launch_blocks(sum_weight_slices, stream_, slice_count_, slices, arrays,
-                slice_sums_.as<WeightSums>());
   launch_blocks(merge_weight_slices, stream_, tensors, extents_.as<TensorExtent>(),
                 slice_sums_.as<WeightSums>(), summaries);
   for (int shift = key_bits - digit_bits; shift >= 0; shift -= digit_bits) {
@@ -279,6 +272,11 @@ std::vector<ParameterStatistics> ParameterMeter::measure(
     return std::span<const T>(host, count);
   };
   const int64_t tensors = std::ssize(spec_.parameters);
+  sum_slices(arrays);
+  if (requests.empty()) {
+    wait_(stream_);
+    return {};
+  }
   summarise(arrays);
   const auto summaries = download(summaries_.as<TensorSummary>(), tensors);
   // Requests share a few thresholds, so each threshold is counted once, in all tensors.

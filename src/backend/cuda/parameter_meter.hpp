@@ -4,41 +4,44 @@
 #include <vector>
 
 #include "backend/cuda/arrays.hpp"
+#include "backend/cuda/communicator.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "lockstep/backend/state_layout.hpp"
 #include "lockstep/backend/statistics.hpp"
-#include "lockstep/graph/model_spec.hpp"
 
 namespace lockstep::cuda {
 
 class Staging;
 
-// Computes the monitor's statistics of all parameters on the GPU. `spec` must outlive it.
+// Computes the monitor's statistics of all parameters on the GPU. `spec` and `layout` must outlive
+// it.
 class ParameterMeter {
  public:
-  // Laid out as the parameters.
   struct Arrays {
-    Array<float> before;
-    Array<float> after;
-    Array<float> gradient;
+    Array<float> before;  // the rank's own parameters
+    Array<float> after;   // all parameters
   };
 
-  static int64_t device_bytes(const ModelSpec& spec);
+  ParameterMeter(const ModelSpec& spec, const StateLayout& layout, const Stream& stream, Wait wait,
+                 Communicator& comm);
 
-  ParameterMeter(const ModelSpec& spec, const Stream& stream, Wait wait);
-
-  // Takes a request for each parameter, and waits once.
+  // As Device::measure_parameters(), but without the gradients' squares. It waits once.
   std::vector<ParameterStatistics> measure(const Arrays& arrays,
                                            std::span<const StatisticsRequest> requests,
                                            Staging& staging) const;
 
  private:
+  void sum_slices(const Arrays& arrays) const;
   void summarise(const Arrays& arrays) const;
   void count_above(Array<float> values, double threshold) const;
 
   const ModelSpec& spec_;
+  const StateLayout& layout_;
   const Stream& stream_;
   Wait wait_;
+  Communicator& comm_;
   int64_t slice_count_;
+  Range own_slices_;
   Memory slices_;
   Memory slice_sums_;
   Memory extents_;  // these four by tensor

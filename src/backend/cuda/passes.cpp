@@ -89,7 +89,7 @@ void accumulate_filter_gradients_directly(Graph& graph) {
 
 }  // namespace
 
-std::vector<Pass> passes_for(const FastPaths& paths) {
+std::vector<Pass> passes_for(const FastPaths& paths, ProgramOptions options) {
   const std::pair<Pass, bool> all[] = {
       {fuse_norm_residual, paths.norms},
       {save_relu_masks, paths.norms},
@@ -113,6 +113,7 @@ std::vector<Pass> passes_for(const FastPaths& paths) {
       {accumulate_filter_gradients_directly, true},
       {fuse_layer_norms, paths.norms},
       {fuse_epilogues, true},
+      {recompute_activations, options.recomputes},
   };
   std::vector<Pass> passes;
   for (const auto& [pass, is_on] : all) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
+#include <tuple>
 
 #include "backend/cuda/copies.hpp"
 #include "backend/cuda/halves.hpp"
@@ -13,19 +15,21 @@ namespace {
 
 constexpr int64_t constants_bytes = round_up(sizeof(GrainConstants), alignment_bytes);
 
+}  // namespace
+
 std::byte* arena_of(const Worker& worker) {
   return worker.memory.as() + constants_bytes;
 }
 
-}  // namespace
-
 CudaProgram::CudaProgram(Schedule schedule, const Reducer& reducer, SharedArrays shared,
                          Workers& workers, CudnnPlanner& planner, const CudaOptions& options)
     : schedule_(std::move(schedule)),
+      buckets_(reducer.plan(schedule_)),
       shared_(shared),
       workers_(workers),
       options_(options),
-      segment_edges_(reducer.bucket_ends(schedule_)) {
+      segment_edges_(buckets_.ends) {
+  shared_.window_origins = buckets_.window_origins;
   segment_edges_.back() = schedule_.instructions.size();
   segment_edges_.insert(segment_edges_.begin(), 0);
   shared.state->require_room_for_copies(schedule_);
@@ -77,6 +81,9 @@ void CudaProgram::enqueue(size_t instruction, const Worker& worker, StatsScope s
                        .stream = worker.stream,
                        .cublas_workspace = worker.cublas_workspace.as(),
                        .cudnn = worker.cudnn};
+  for (const BucketPlan::Window& window : buckets_.opening_at(instruction)) {
+    worker.stream.clear(arena_of(worker) + window.offset, window.bytes);
+  }
   try {
     kernels_[instruction].enqueue(ctx);
   } catch (const Error& error) {
@@ -150,15 +157,18 @@ void CudaProgram::send_inputs(const Worker& worker, const StepConstants& step, c
 }
 
 void CudaProgram::replay(const Worker& worker, StatsScope stats) const {
-  const auto captured = graphs_.find({&worker, stats});
   for (size_t bucket = 0; bucket + 1 < segment_edges_.size(); ++bucket) {
-    if (captured == graphs_.end()) {
-      enqueue_segment(bucket, worker, stats);
-    } else if (const CapturedGraph& graph = captured->second[bucket]; graph.get() != nullptr) {
-      worker.stream.replay(graph);
-    }
-    worker.stream.record(worker.finished[bucket]);
+    replay_segment(bucket, worker, stats);
   }
+}
+
+void CudaProgram::replay_segment(size_t bucket, const Worker& worker, StatsScope stats) const {
+  if (const auto captured = graphs_.find({&worker, stats}); captured == graphs_.end()) {
+    enqueue_segment(bucket, worker, stats);
+  } else if (const CapturedGraph& graph = captured->second[bucket]; graph.get() != nullptr) {
+    worker.stream.replay(graph);
+  }
+  worker.stream.record(worker.finished[bucket]);
 }
 
 void CudaProgram::assign_outputs(const Worker& worker, std::span<const Value> tensors) const {
@@ -183,3 +193,24 @@ void CudaProgram::fetch_outputs(const Worker& worker, Staging& staging,
 }
 
 }  // namespace lockstep::cuda
+
+std::optional<lockstep::Footprint> lockstep::cuda_footprint(Graph graph, const ModelSpec& spec,
+                                                            Sharding sharding,
+                                                            ProgramOptions options,
+                                                            const FastPaths& paths) {
+  Schedule schedule = lower(std::move(graph), cuda::passes_for(paths, options));
+  plan_buckets(spec, sharding, buckets_of(spec, sharding, 1), schedule);
+  Footprint footprint = {.grain_bytes = schedule.arena_bytes + cuda::cublas_workspace_bytes};
+  std::set<std::tuple<Region, int64_t, DType, int64_t>> copies;
+  for (const Instruction& instruction : schedule.instructions) {
+    for (const Operand& x : instruction.inputs) {
+      if (x.is_weight_copy && copies.emplace(x.region, x.offset, x.dtype, x.bytes()).second) {
+        footprint.copy_bytes += x.bytes();
+      }
+    }
+  }
+  for (const Operand& input : schedule.inputs) {
+    footprint.input_bytes += input.bytes();
+  }
+  return footprint;
+}

@@ -16,6 +16,8 @@ struct StagedOutput {
   const std::byte* bytes;
 };
 
+std::byte* arena_of(const Worker& worker);
+
 // A schedule as CUDA graphs: one segment for each bucket, ending where that bucket is complete, so
 // that it can be reduced while the rest of the backward pass runs. A worker's memory holds the
 // grain's constants, the arena, then the scratch.
@@ -26,8 +28,12 @@ class CudaProgram : public Program {
   ~CudaProgram() override;
 
   const Schedule& schedule() const override { return schedule_; }
-  int64_t default_grains_in_flight() const override { return int64_t(workers_.limit()); }
+  int64_t default_grains_in_flight() const override {
+    return buckets_.windows.empty() ? int64_t(workers_.limit()) : 1;
+  }
   std::vector<KernelPlan> plans(size_t instruction) const override { return plans_[instruction]; }
+
+  const BucketPlan& buckets() const { return buckets_; }
 
   // A grain calls these in order; each only enqueues work on the worker's stream. If there was no
   // room for graphs, replay() launches the same kernels one by one.
@@ -35,6 +41,8 @@ class CudaProgram : public Program {
   void send_inputs(const Worker& worker, const StepConstants& step, const Grain& grain,
                    Staging& staging) const;
   void replay(const Worker& worker, StatsScope stats) const;
+  void replay_segment(size_t bucket, const Worker& worker,
+                      StatsScope stats) const;  // a part of that
   void fetch_outputs(const Worker& worker, Staging& staging, std::vector<Tensor>& outputs,
                      std::vector<StagedOutput>& staged) const;
 
@@ -51,6 +59,7 @@ class CudaProgram : public Program {
   void forget_graphs();
 
   Schedule schedule_;
+  BucketPlan buckets_;
   SharedArrays shared_;
   Workers& workers_;
   CudaOptions options_;
@@ -63,6 +72,6 @@ class CudaProgram : public Program {
 };
 
 // The GPU's graph passes, for lower(); see passes.cpp.
-std::vector<Pass> passes_for(const FastPaths& paths);
+std::vector<Pass> passes_for(const FastPaths& paths, ProgramOptions options = {});
 
 }  // namespace lockstep::cuda

@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "lockstep/backend/cuda/cuda.hpp"
+
 namespace lockstep::cuda {
 namespace {
 
@@ -124,7 +126,7 @@ bool Stream::finished() const {
 }
 
 int64_t reserved_memory() {
-  return static_cast<int64_t>(memory_info().total / 16);
+  return gpu_reserve(static_cast<int64_t>(memory_info().total));
 }
 
 int64_t usable_memory() {

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "backend/cuda/calls.hpp"
 
@@ -64,7 +65,15 @@ class Stream {
 // Blocks until a stream has finished. It obeys the hang timeout, and polls for errors of NCCL.
 using Wait = std::function<void(const Stream&)>;
 
-// For what the driver and the libraries allocate later: code, graphs and NCCL's buffers.
+template <class T>
+Memory uploaded(const std::vector<T>& values, const Stream& stream, const Wait& wait) {
+  Memory memory = Memory::on_device(static_cast<int64_t>(values.size() * sizeof(T)));
+  stream.upload(memory.as(), values.data(), memory.bytes());
+  wait(stream);
+  return memory;
+}
+
+// The gpu_reserve() of this GPU.
 int64_t reserved_memory();
 // Free memory, less that reserve.
 int64_t usable_memory();

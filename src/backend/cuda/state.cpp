@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "backend/cuda/copies.hpp"
 #include "lockstep/core/error.hpp"
@@ -10,29 +11,22 @@
 namespace lockstep::cuda {
 namespace {
 
-std::vector<ChunkInfo> chunks_of(const ModelSpec& spec) {
-  std::vector<ChunkInfo> chunks(spec.parameter_floats / floats_per_chunk);
+std::vector<ChunkInfo> chunks_of(const ModelSpec& spec, Range own) {
+  std::vector<ChunkInfo> chunks(own.count / floats_per_chunk);
   for (const TensorSpec& parameter : spec.parameters) {
-    for (int64_t done = 0; done < parameter.size(); done += floats_per_chunk) {
-      const auto floats = static_cast<uint8_t>(std::min(floats_per_chunk, parameter.size() - done));
-      chunks[(parameter.offset + done) / floats_per_chunk] = {floats, parameter.decays};
+    const Range both = overlap(own, {parameter.offset, parameter.size()});
+    for (int64_t at = both.first; at < both.end(); at += floats_per_chunk) {
+      const auto floats = static_cast<uint8_t>(std::min(floats_per_chunk, both.end() - at));
+      chunks[(at - own.first) / floats_per_chunk] = {floats, parameter.decays};
     }
   }
   return chunks;
 }
 
-std::vector<TensorPart> parts_of(const ModelSpec& spec) {
-  std::vector<TensorPart> parts;
-  for (const TensorSpec& tensor : spec.parameters) {
-    const auto first_part = static_cast<int32_t>(parts.size());
-    const auto count = static_cast<int32_t>(ceil_div(tensor.size(), TensorPart::max_floats));
-    for (int64_t done = 0; done < tensor.size(); done += TensorPart::max_floats) {
-      const auto floats =
-          static_cast<int32_t>(std::min(TensorPart::max_floats, tensor.size() - done));
-      parts.push_back({tensor.offset + done, floats, first_part, count, tensor.decays});
-    }
-  }
-  return parts;
+// The run's parameters that the rank owns, counted from its first.
+Range own_part_of(const ParamGroup& run, Range own) {
+  const Range both = overlap(own, {run.first, run.end - run.first});
+  return {both.count > 0 ? both.first - own.first : 0, both.count};
 }
 
 template <class T>
@@ -42,26 +36,20 @@ int64_t count_of(const Memory& memory) {
 
 }  // namespace
 
-int64_t ResidentState::device_bytes(const ModelState& state) {
-  const size_t floats = state.parameters.size() * (1 + state.slots.size()) + state.buffers.size() +
-                        state.average.size();
-  return static_cast<int64_t>(floats * sizeof(float));
-}
-
-ResidentState::ResidentState(const ModelSpec& spec, const ModelState& state, const Stream& stream,
-                             Wait wait)
-    : stream_(stream),
+ResidentState::ResidentState(const ModelSpec& spec, const StateLayout& layout, const Stream& stream,
+                             Wait wait, Communicator& comm)
+    : layout_(layout),
+      stream_(stream),
       wait_(std::move(wait)),
-      parameters_(uploaded(state.parameters)),
-      buffers_(uploaded(state.buffers)),
-      chunks_(uploaded(chunks_of(spec))),
-      moments_(uploaded(spec.moments)),
-      average_(uploaded(state.average)),
-      parts_(parts_of(spec)),
+      comm_(comm),
+      chunks_(uploaded(chunks_of(spec, layout.own()))),
+      moments_(uploaded(layout.held_moments(spec))),
+      parts_(tensor_parts(spec, layout)),
       parts_on_device_(uploaded(parts_)),
       part_squares_(Memory::on_device(bytes_of<PartSquares>(std::ssize(parts_)))) {
-  for (const std::vector<float>& slot : state.slots) {
-    slots_.push_back(uploaded(slot));
+  for (const StateArray array : state_arrays) {
+    arrays_[static_cast<int>(array)] =
+        Memory::on_device(bytes_of<float>(layout.held_floats(array)));
   }
   for (const TensorSpec& parameter : spec.parameters) {
     shapes_[{Region::parameters, bytes_of<float>(parameter.offset)}] = parameter.shape;
@@ -87,13 +75,13 @@ ResidentState::CopyKey ResidentState::key_of(const Operand& operand) const {
 }
 
 AnyArray ResidentState::master_of(const Operand& operand) const {
-  const Memory& flat = operand.region == Region::parameters ? parameters_
-                       : operand.region == Region::buffers  ? buffers_
-                                                            : slots_.at(1);
+  const StateArray array = operand.region == Region::parameters ? StateArray::parameters
+                           : operand.region == Region::buffers  ? StateArray::buffers
+                                                                : StateArray::second_slot;
   const Shape* unpadded = unpadded_shape(operand);
   const int64_t floats =
       unpadded != nullptr ? element_count(*unpadded) : operand.bytes() / byte_size(operand.dtype);
-  return {flat.as() + operand.offset, bytes_of<float>(floats)};
+  return {arrays_[static_cast<int>(array)].as() + operand.offset, bytes_of<float>(floats)};
 }
 
 void ResidentState::require_room_for_copies(const Schedule& schedule) const {
@@ -145,8 +133,8 @@ void ResidentState::fill(const WeightCopy& copy) const {
            locate(operand));
 }
 
-void ResidentState::refill_copies() {
-  if (copies_.empty()) {
+void ResidentState::refresh_copies() {
+  if (!std::exchange(copies_are_stale_, false) || copies_.empty()) {
     return;
   }
   if (refill_.get() == nullptr) {
@@ -159,84 +147,97 @@ void ResidentState::refill_copies() {
   stream_.replay(refill_);
 }
 
-void ResidentState::store(ModelState& state) const {
-  // A copy into pageable memory blocks, so first wait under the hang timeout.
+// A copy to or from pageable memory blocks, so both of these first wait under the hang timeout.
+void ResidentState::copy_out(StateArray array, int64_t offset, std::span<float> values) const {
   wait_(stream_);
-  const auto download = [&](const Memory& memory, std::vector<float>& values) {
-    values.resize(count_of<float>(memory));
-    stream_.download(values.data(), memory.as(), memory.bytes());
-  };
-  download(parameters_, state.parameters);
-  download(buffers_, state.buffers);
-  download(average_, state.average);
-  state.slots.resize(slots_.size());
-  for (size_t slot = 0; slot < slots_.size(); ++slot) {
-    download(slots_[slot], state.slots[slot]);
-  }
+  stream_.download(values.data(), data(array) + offset, bytes_of<float>(std::ssize(values)));
   wait_(stream_);
 }
 
-void ResidentState::replace(const ModelState& state) {
+void ResidentState::copy_in(StateArray array, int64_t offset, std::span<const float> values) {
   wait_(stream_);
-  stream_.upload(parameters_.as(), state.parameters.data(), parameters_.bytes());
-  stream_.upload(buffers_.as(), state.buffers.data(), buffers_.bytes());
-  stream_.upload(average_.as(), state.average.data(), average_.bytes());
-  for (size_t slot = 0; slot < slots_.size(); ++slot) {
-    stream_.upload(slots_[slot].as(), state.slots.at(slot).data(), slots_[slot].bytes());
-  }
-  refill_copies();
+  stream_.upload(data(array) + offset, values.data(), bytes_of<float>(std::ssize(values)));
   wait_(stream_);
+  copies_are_stale_ = true;
 }
 
-void ResidentState::update_run(const ParamGroup& run, const Update& update, float* gradient) {
+// `range` counts from the rank's own parameters.
+UpdateArrays ResidentState::update_arrays(const ParamGroup& run, Range range,
+                                          float* gradient) const {
   const int needed = std::visit([](auto rule) { return rule.slots; }, run.rule);
-  if (needed > std::ssize(slots_)) {
-    fail("the optimizer needs {} slots, but the state has {}", needed, slots_.size());
+  if (std::cmp_greater(needed, layout_.slots())) {
+    fail("the optimizer needs {} slots, but the state has {}", needed, layout_.slots());
   }
-  const int64_t first = is_layerwise(run) ? 0 : run.first;
-  const int64_t count = std::min(run.end, count_of<float>(parameters_)) - first;
-  const auto part = [&](float* flat) { return array_of(flat + first, count); };
-  UpdateArrays arrays = {part(gradient), chunks_.as<ChunkInfo>() + first / floats_per_chunk,
-                         part(parameters_.as<float>())};
+  const auto part = [&](float* own) { return array_of(own + range.first, range.count); };
+  UpdateArrays arrays = {part(gradient), chunks_.as<ChunkInfo>() + range.first / floats_per_chunk,
+                         part(own_parameters().data)};
   for (int slot = 0; slot < needed; ++slot) {
-    arrays.slots[slot] = part(slots_[slot].as<float>());
+    arrays.slots[slot] = part(data(slot_array(slot)));
   }
-  if (!is_layerwise(run)) {
-    apply_update(stream_, count, run.rule, update, arrays);
-    return;
-  }
+  return arrays;
+}
+
+void ResidentState::apply_layerwise_rules(LayerwiseStage stage, const Update& update,
+                                          float* gradient) const {
   const auto part_at = [&](int64_t element) {
     return std::ranges::lower_bound(parts_, element, {}, &TensorPart::first) - parts_.begin();
   };
-  apply_layerwise_update(stream_, part_at(run.first), part_at(run.end), run.rule, update, arrays,
+  for (const ParamGroup& run : update.runs) {
+    const Range own = own_part_of(run, layout_.own());
+    apply_layerwise_rule(stream_, stage,
+                         {part_at(own.first), part_at(own.end()) - part_at(own.first)}, run.rule,
+                         update, update_arrays(run, {0, layout_.own().count}, gradient),
                          parts_on_device_.as<TensorPart>(), part_squares_.as<PartSquares>());
+  }
 }
 
 AveragedArrays ResidentState::averaged_arrays() const {
-  const int64_t floats = count_of<float>(parameters_);
-  return {array_of(parameters(), floats), buffers_.as<float>(),
-          array_of(average_.as<float>(), floats), moments_.as<RunningMoments>(),
+  return {own_parameters(), data(StateArray::buffers),
+          array_of(data(StateArray::average), layout_.own().count), moments_.as<RunningMoments>(),
           count_of<RunningMoments>(moments_)};
 }
 
 void ResidentState::update(const Update& update, float* gradient, const uint64_t* totals) {
   for (const ParamGroup& run : update.runs) {
-    update_run(run, update, gradient);
+    const Range own = own_part_of(run, layout_.own());
+    apply_update(stream_, own.count, run.rule, update, update_arrays(run, own, gradient));
+  }
+  if (std::ranges::any_of(update.runs, is_layerwise)) {
+    stream_.clear(part_squares_.as(), part_squares_.bytes());
+    apply_layerwise_rules(LayerwiseStage::measure, update, gradient);
+    if (layout_.is_sharded()) {
+      comm_.merge(part_squares_.as<PartSquares>(), std::ssize(parts_));
+    }
+    apply_layerwise_rules(LayerwiseStage::update, update, gradient);
   }
   if (!update.ends_step) {
     return;
   }
   move_moments(stream_, count_of<RunningMoments>(moments_), moments_.as<RunningMoments>(), totals,
-               buffers_.as<float>());
+               data(StateArray::buffers));
   if (update.average_share > 0) {
     move_average(stream_, averaged_arrays(), update.average_share);
   }
-  refill_copies();
+  spread_weights();
 }
 
 void ResidentState::swap_average() {
   cuda::swap_average(stream_, averaged_arrays());
-  refill_copies();
+  spread_weights();
+}
+
+// To the other ranks, and into the copies.
+void ResidentState::spread_weights() {
+  if (layout_.is_sharded()) {
+    const Range all = {0, layout_.floats(StateArray::parameters)};
+    for (const auto [range, owner] : layout_.parts(StateArray::parameters, all)) {
+      comm_.broadcast(data(StateArray::parameters) + range.first, range.count, owner);
+    }
+    // No collective stays open while the host goes on to its own, which may wait for another rank.
+    wait_(stream_);
+  }
+  copies_are_stale_ = true;
+  refresh_copies();
 }
 
 }  // namespace lockstep::cuda

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cuda/arrays.hpp"
+#include "backend/cuda/communicator.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "backend/cuda/step_kernels.hpp"
 #include "lockstep/compiler/schedule.hpp"
@@ -13,12 +14,12 @@
 
 namespace lockstep::cuda {
 
-// A ModelState in device memory, with the tables that the update kernels need.
+// A rank's part of a ModelState in device memory, with the tables that the update kernels need.
+// `layout` must outlive it.
 class ResidentState {
  public:
-  static int64_t device_bytes(const ModelState& state);
-
-  ResidentState(const ModelSpec& spec, const ModelState& state, const Stream& stream, Wait wait);
+  ResidentState(const ModelSpec& spec, const StateLayout& layout, const Stream& stream, Wait wait,
+                Communicator& comm);
 
   // Refuses if the copies of weights that the schedule adds do not fit in the GPU's memory.
   void require_room_for_copies(const Schedule& schedule) const;
@@ -27,20 +28,23 @@ class ResidentState {
   void keep_copy_for(const Operand& operand);
   AnyArray locate(const Operand& operand) const;
 
-  float* parameters() const { return parameters_.as<float>(); }
+  float* data(StateArray array) const { return arrays_[static_cast<int>(array)].as<float>(); }
+  Array<float> own_parameters() const {
+    return array_of(data(StateArray::parameters) + layout_.own().first, layout_.own().count);
+  }
 
-  void store(ModelState& state) const;
-  void replace(const ModelState& state);
-  // These two only put work on the stream.
+  void copy_out(StateArray array, int64_t offset, std::span<float> values) const;
+  // The copies of the weights are stale until refresh_copies().
+  void copy_in(StateArray array, int64_t offset, std::span<const float> values);
+  void refresh_copies();
+  // These two only put work on the stream, unless the state is sharded. `gradient` starts at the
+  // rank's own parameters.
   void update(const Update& update, float* gradient, const uint64_t* totals);
   void swap_average();
 
   template <class T>
   Memory uploaded(const std::vector<T>& values) const {
-    Memory memory = Memory::on_device(static_cast<int64_t>(values.size() * sizeof(T)));
-    stream_.upload(memory.as(), values.data(), memory.bytes());
-    wait_(stream_);
-    return memory;
+    return cuda::uploaded(values, stream_, wait_);
   }
 
  private:
@@ -55,23 +59,24 @@ class ResidentState {
   CopyKey key_of(const Operand& operand) const;
   AnyArray master_of(const Operand& operand) const;
   void fill(const WeightCopy& copy) const;
-  void refill_copies();
-  void update_run(const ParamGroup& run, const Update& update, float* gradient);
+  void spread_weights();
+  UpdateArrays update_arrays(const ParamGroup& run, Range range, float* gradient) const;
+  void apply_layerwise_rules(LayerwiseStage stage, const Update& update, float* gradient) const;
   AveragedArrays averaged_arrays() const;
 
+  const StateLayout& layout_;
   const Stream& stream_;
   Wait wait_;
-  Memory parameters_;
-  Memory buffers_;
-  std::vector<Memory> slots_;
+  Communicator& comm_;
+  Memory arrays_[std::size(state_arrays)];
   Memory chunks_;
   Memory moments_;
-  Memory average_;
   std::vector<TensorPart> parts_;
   Memory parts_on_device_;
   Memory part_squares_;
   std::map<std::pair<Region, int64_t>, Shape> shapes_;  // of the weights, by their byte offset
   std::map<CopyKey, WeightCopy> copies_;
+  bool copies_are_stale_ = false;
   CapturedGraph refill_;  // null until it is needed, and when a copy has been added
 };
 

@@ -51,12 +51,10 @@ KERNEL add_channel_moments(int64_t channels, AddMoments op, AnyArray mean, AnyAr
 
 constexpr int quanta_per_pack = 2;
 
-// The arrays begin at element `first` of the model.
-KERNEL convert(int64_t packs, int64_t first, Array<uint64_t> quanta, QuantumTable table,
-               Array<float> gradient) {
+KERNEL convert(int64_t packs, Array<uint64_t> quanta, QuantumTable table, Array<float> gradient) {
   if (thread_index() < packs) {
     const int64_t at = thread_index() * quanta_per_pack;
-    const int32_t parameter = table.parameter_by_chunk[(first + at) / floats_per_chunk];
+    const int32_t parameter = table.parameter_by_chunk[at / floats_per_chunk];
     const double quantum = table.quantum_by_parameter[parameter];
     const auto words = load<quanta_per_pack>(quanta, at);
     store<quanta_per_pack, float>(
@@ -64,19 +62,58 @@ KERNEL convert(int64_t packs, int64_t first, Array<uint64_t> quanta, QuantumTabl
   }
 }
 
-// The grid depends on the count alone, which fixes each thread's elements and so the order.
-KERNEL sum_squares_in_parts(int64_t count, Array<float> gradient, double* parts) {
-  const int64_t step = int64_t{gridDim.x} * block_threads * wide;
+KERNEL add_word_packs(int64_t packs, Array<uint64_t> sums, Array<uint64_t> terms) {
+  if (thread_index() < packs) {
+    const int64_t at = thread_index() * quanta_per_pack;
+    const auto a = load<quanta_per_pack>(sums, at);
+    const auto b = load<quanta_per_pack>(terms, at);
+    store<quanta_per_pack, uint64_t>(sums, at, {{a[0] + b[0], a[1] + b[1]}});
+  }
+}
+
+KERNEL digest_words(int64_t count, int64_t first, Array<uint64_t> words, AddAtomically add) {
+  const int64_t step = int64_t{gridDim.x} * block_threads;
+  uint64_t sum = 0;
+  for (int64_t at = thread_index(); at < count; at += step) {
+    sum += digest_term(first + at, words[at]);
+  }
+  sum = reduce_block(sum, Plus{});
+  if (threadIdx.x == 0) {
+    add(0, sum);
+  }
+}
+
+// The parts follow from the spec, which fixes each thread's elements and so the order. A last pack
+// may reach into the tensor's padding, which is zero.
+KERNEL sum_squares_in_parts(const TensorPart* table, Array<float> gradient, double* squares) {
+  const TensorPart part = table[blockIdx.x];
   double sum = 0;
-  for (int64_t at = thread_index() * wide; at < count; at += step) {
-    const Pack<wide> values = load<wide>(gradient, at);
+  for (int at = static_cast<int>(threadIdx.x) * wide; at < part.floats;
+       at += block_threads * wide) {
+    const Pack<wide> values = load<wide>(gradient, part.first + at);
     for (int i = 0; i < wide; ++i) {
       sum += static_cast<double>(values[i]) * values[i];
     }
   }
   sum = reduce_block(sum, Plus{});
   if (threadIdx.x == 0) {
-    parts[blockIdx.x] = sum;
+    squares[blockIdx.x] = sum;
+  }
+}
+
+// The block of each tensor's first part does the work.
+KERNEL sum_parts_of_tensors(const TensorPart* table, const double* by_part, double* by_tensor) {
+  const TensorPart part = table[blockIdx.x];
+  if (part.first_part != static_cast<int32_t>(blockIdx.x)) {
+    return;
+  }
+  double sum = 0;
+  for (int64_t other = threadIdx.x; other < part.parts; other += block_threads) {
+    sum += by_part[part.first_part + other];
+  }
+  sum = reduce_block(sum, Plus{});
+  if (threadIdx.x == 0) {
+    by_tensor[part.tensor] = sum;
   }
 }
 
@@ -247,21 +284,45 @@ Kernel make_kernel(const AddMoments& op, Setup& setup) {
   }};
 }
 
-void convert_quanta(cudaStream_t stream, int64_t first, int64_t count, uint64_t* quanta,
-                    QuantumTable table, float* gradient) {
-  launch_threads(convert, stream, count / quanta_per_pack, first, array_of(quanta + first, count),
-                 table, array_of(gradient + first, count));
+void convert_quanta(cudaStream_t stream, int64_t count, uint64_t* quanta, QuantumTable table,
+                    float* gradient) {
+  launch_threads(convert, stream, count / quanta_per_pack, array_of(quanta, count), table,
+                 array_of(gradient, count));
 }
 
-int64_t square_parts(int64_t count) {
-  constexpr int64_t max_parts = 1024;
-  constexpr int64_t min_per_part = 4 * block_threads * wide;
-  return std::min(max_parts, ceil_div(count, min_per_part));
+void add_words(cudaStream_t stream, int64_t count, uint64_t* sums, uint64_t* terms) {
+  launch_threads(add_word_packs, stream, count / quanta_per_pack, array_of(sums, count),
+                 array_of(terms, count));
 }
 
-void sum_squares(cudaStream_t stream, int64_t count, float* gradient, double* parts) {
-  launch_blocks(sum_squares_in_parts, stream, square_parts(count), count, array_of(gradient, count),
-                parts);
+void add_to_digest(cudaStream_t stream, int64_t first, int64_t count, uint64_t* words,
+                   uint64_t* digest) {
+  launch_blocks(digest_words, stream, ceil_div(count, ParameterChunk::max_floats), count, first,
+                array_of(words, count), AddAtomically{digest});
+}
+
+std::vector<TensorPart> tensor_parts(const ModelSpec& spec, const StateLayout& layout) {
+  std::vector<TensorPart> parts;
+  for (const ParameterChunk& chunk : parameter_chunks(spec)) {
+    const TensorSpec& tensor = spec.parameters[chunk.parameter];
+    const int64_t earlier = (chunk.range.first - tensor.offset) / ParameterChunk::max_floats;
+    parts.push_back(
+        {chunk.range.first - layout.own().first, static_cast<int32_t>(chunk.range.count),
+         static_cast<int32_t>(chunk.parameter), static_cast<int32_t>(std::ssize(parts) - earlier),
+         static_cast<int32_t>(ceil_div(tensor.size(), ParameterChunk::max_floats)), tensor.decays});
+  }
+  return parts;
+}
+
+void sum_squares(cudaStream_t stream, Range parts, const TensorPart* table, Array<float> gradient,
+                 double* squares) {
+  launch_blocks(sum_squares_in_parts, stream, parts.count, table + parts.first, gradient,
+                squares + parts.first);
+}
+
+void sum_by_tensor(cudaStream_t stream, int64_t parts, const TensorPart* table,
+                   const double* by_part, double* by_tensor) {
+  launch_blocks(sum_parts_of_tensors, stream, parts, table, by_part, by_tensor);
 }
 
 void apply_update(cudaStream_t stream, int64_t count, const UpdateRule& any_rule,
@@ -276,17 +337,17 @@ void apply_update(cudaStream_t stream, int64_t count, const UpdateRule& any_rule
       any_rule);
 }
 
-void apply_layerwise_update(cudaStream_t stream, int64_t first_part, int64_t end_part,
-                            const UpdateRule& any_rule, const Update& update,
-                            const UpdateArrays& arrays, const TensorPart* table,
-                            PartSquares* squares) {
-  const LayerwiseArguments arguments = {first_part, update.gradient_scale, update.weight_decay,
+void apply_layerwise_rule(cudaStream_t stream, LayerwiseStage stage, Range parts,
+                          const UpdateRule& any_rule, const Update& update,
+                          const UpdateArrays& arrays, const TensorPart* table,
+                          PartSquares* squares) {
+  const LayerwiseArguments arguments = {parts.first, update.gradient_scale, update.weight_decay,
                                         table, squares};
   std::visit(
       [&]<class Rule>(Rule rule) {
         if constexpr (Layerwise<Rule>) {
-          launch_blocks(measure_part<Rule>, stream, end_part - first_part, rule, arguments, arrays);
-          launch_blocks(update_part<Rule>, stream, end_part - first_part, rule, arguments, arrays);
+          launch_blocks(stage == LayerwiseStage::measure ? measure_part<Rule> : update_part<Rule>,
+                        stream, parts.count, rule, arguments, arrays);
         }
       },
       any_rule);

@@ -5,7 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "backend/cuda/arrays.hpp"
-#include "lockstep/graph/model_spec.hpp"
+#include "lockstep/backend/state_layout.hpp"
 #include "lockstep/optim/optimizer.hpp"
 
 namespace lockstep::cuda {
@@ -15,17 +15,36 @@ inline constexpr int64_t floats_per_chunk = alignment_bytes / sizeof(float);
 
 // In device memory.
 struct QuantumTable {
-  const int32_t* parameter_by_chunk;
+  const int32_t* parameter_by_chunk;  // from the first element that is converted on
   const double* quantum_by_parameter;
 };
 
-// Converts the elements [first, first + count) of the flat arrays.
-void convert_quanta(cudaStream_t stream, int64_t first, int64_t count, uint64_t* quanta,
-                    QuantumTable table, float* gradient);
+void convert_quanta(cudaStream_t stream, int64_t count, uint64_t* quanta, QuantumTable table,
+                    float* gradient);
+void add_words(cudaStream_t stream, int64_t count, uint64_t* sums, uint64_t* terms);
+// Adds digest_term(first + i, words[i]) for each i.
+void add_to_digest(cudaStream_t stream, int64_t first, int64_t count, uint64_t* words,
+                   uint64_t* digest);
 
-// sum_squares() writes this many partial sums, for the host to add in order.
-int64_t square_parts(int64_t count);
-void sum_squares(cudaStream_t stream, int64_t count, float* gradient, double* parts);
+// A ParameterChunk, which one block measures or updates.
+struct TensorPart {
+  int64_t first;  // counted from the rank's own parameters
+  int32_t floats;
+  int32_t tensor;
+  int32_t first_part;  // these two: all the parts of its tensor
+  int32_t parts;
+  bool decays;
+};
+
+// One for each of the parameter_chunks(). Only those of the rank's own lie in its arrays.
+std::vector<TensorPart> tensor_parts(const ModelSpec& spec, const StateLayout& layout);
+
+// For these parts of `table`, writes the sum of squares to the same index of `squares`.
+void sum_squares(cudaStream_t stream, Range parts, const TensorPart* table, Array<float> gradient,
+                 double* squares);
+// Adds those up for each tensor. `parts` counts the whole table.
+void sum_by_tensor(cudaStream_t stream, int64_t parts, const TensorPart* table,
+                   const double* by_part, double* by_tensor);
 
 struct ChunkInfo {
   uint8_t floats;  // not counting the padding
@@ -43,16 +62,6 @@ struct UpdateArrays {
 void apply_update(cudaStream_t stream, int64_t count, const UpdateRule& any_rule,
                   const Update& update, const UpdateArrays& arrays);
 
-// A part of one parameter, which one block measures and updates under a Layerwise rule.
-struct TensorPart {
-  static constexpr int64_t max_floats = 16384;
-  int64_t first;  // in the flat arrays
-  int32_t floats;
-  int32_t first_part;  // these two: all the parts of its tensor
-  int32_t parts;
-  bool decays;
-};
-
 struct PartSquares {
   double of_weights;
   double of_measured;
@@ -62,12 +71,13 @@ struct PartSquares {
   }
 };
 
-// Updates the parts [first_part, end_part) of `table`. The arrays are the whole flat ones, and
-// `squares` has room for all parts.
-void apply_layerwise_update(cudaStream_t stream, int64_t first_part, int64_t end_part,
-                            const UpdateRule& any_rule, const Update& update,
-                            const UpdateArrays& arrays, const TensorPart* table,
-                            PartSquares* squares);
+// A Layerwise rule first measures every part of a tensor, and then updates them. The arrays are
+// those of all the rank's own parameters, and `squares` has room for all parts of `table`.
+enum class LayerwiseStage { measure, update };
+void apply_layerwise_rule(cudaStream_t stream, LayerwiseStage stage, Range parts,
+                          const UpdateRule& any_rule, const Update& update,
+                          const UpdateArrays& arrays, const TensorPart* table,
+                          PartSquares* squares);
 
 // `layers` is in device memory, like the rest.
 void move_moments(cudaStream_t stream, int64_t layer_count, const RunningMoments* layers,

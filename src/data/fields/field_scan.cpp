@@ -81,9 +81,7 @@ void check_scale_of_other_type(const Field& field, const std::string& place,
   }
 }
 
-}  // namespace
-
-Scan scan_fields(const FieldSource& source, Schema fields, const DataRequest& request) {
+Scan scan_each_field(const FieldSource& source, Schema fields, const DataRequest& request) {
   const FileContents& first = source.first_file();
   Scan result = {.schema = std::move(fields)};
   Hasher hasher;
@@ -124,6 +122,13 @@ Scan scan_fields(const FieldSource& source, Schema fields, const DataRequest& re
                                join(findings, ", "));
   result.fingerprint = hasher.hex();
   return result;
+}
+
+}  // namespace
+
+Scan scan_fields(const FieldSource& source, const Schema& fields, const DataRequest& request) {
+  return scan_once(source.files(), request, fields,
+                   [&] { return scan_each_field(source, fields, request); });
 }
 
 }  // namespace lockstep::data

@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "data/file_pool.hpp"
+#include "data/once.hpp"
 #include "data/readers/named_arrays.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
@@ -59,8 +60,11 @@ class NpzArchive {
     if (!entry) {
       refuse("cannot open {}: {}", place, zip_strerror(zip_.get()));
     }
-    return status.comp_method == ZIP_CM_STORE ? stored(entry.get(), status, place)
-                                              : inflated(entry.get(), place);
+    if (status.comp_method == ZIP_CM_STORE) {
+      return stored(entry.get(), status, place);
+    }
+    return file_once("inflate " + name, {stamp_.path()},
+                     [&] { return inflated(entry.get(), place); });
   }
 
   Names cache_markers;
@@ -98,7 +102,10 @@ class NpzArchive {
                                            stamp_.size(), stamp_.modified());
     std::error_code unreadable;
     if (cache_folder_.empty() || !std::filesystem::exists(cache_folder_ / marker, unreadable)) {
-      verify(*bytes, status.crc, place);
+      text_once(marker, {stamp_.path()}, [&] {
+        verify(*bytes, status.crc, place);
+        return "";
+      });
       cache_markers.push_back(marker);
     }
     return bytes;

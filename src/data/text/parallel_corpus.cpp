@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/once.hpp"
 #include "data/readers/readers.hpp"
 #include "data/text/text_file.hpp"
 #include "data/tokenizers/tokenizers.hpp"
@@ -192,7 +193,10 @@ ParallelCorpus::ParallelCorpus(const DataRequest& request) : tokenizer(given_tok
     paths = parallel_paths(request.recipe.path);
   }
   if (tokenizer.empty()) {
-    tokenizer = joint_tokenizer(read_parallel_files(paths, request), request);
+    const auto learn = [&] {
+      return joint_tokenizer(read_parallel_files(paths, request), request).at(tokenizer_asset);
+    };
+    tokenizer = tokenizer_assets("sentencepiece", text_once("tokenizer", paths, learn));
   }
   const std::unique_ptr<Tokenizer> encoder = open_tokenizer(tokenizer);
   if (tokenizer.at(tokenizer_kind_asset) != "sentencepiece" || encoder->end_token() < 0) {

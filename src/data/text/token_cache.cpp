@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "data/once.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/formats/atomic_file.hpp"
@@ -113,26 +114,26 @@ TokenCache::TokenCache(const DataRequest& request, const std::vector<std::string
     folder_.clear();
     return;
   }
-  const std::string key = cache_key(request, paths, tokenizer);
+  const std::string key = text_once("key " + cache_key(request, {}, tokenizer), paths,
+                                    [&] { return cache_key(request, paths, tokenizer); });
   const std::lock_guard lock(open_entries_mutex);
   entry_ = open_entries[key].lock();
   if (entry_) {
     return;
   }
   entry_ = std::make_shared<Entry>(Entry{key});
-  if (!folder_.empty()) {
-    entry_->content = read_cache_file(cache_file(folder_, key), key);
-  }
-  if (entry_->content) {
-    entry_->saved_path = cache_file(folder_, key);
-  } else {
+  entry_->content = file_once("tokens " + key, paths, [&]() -> StoragePointer {
+    if (auto saved = folder_.empty() ? nullptr : read_cache_file(cache_file(folder_, key), key)) {
+      entry_->saved_path = cache_file(folder_, key);
+      return saved;
+    }
     const auto content = std::make_shared<SpooledFile>(request.recipe.path);
     tokenize(*content);
     if (cache_key(request, paths, tokenizer) != key) {
       refuse("{} changed while it was read; run the command again", request.recipe.path);
     }
-    entry_->content = content;
-  }
+    return content;
+  });
   open_entries[key] = entry_;
 }
 

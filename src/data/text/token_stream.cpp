@@ -5,6 +5,7 @@
 #include <iterator>
 #include <utility>
 
+#include "data/once.hpp"
 #include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
 #include "data/text/text_file.hpp"
@@ -178,7 +179,10 @@ Assets chosen_tokenizer(const DataRequest& request, const std::vector<std::strin
   if (binary != paths.end()) {
     refuse("{} holds token numbers and not their characters; leave out --tokens", *binary);
   }
-  return tokenizer_assets("characters", characters_in(paths, request.recipe.reading.encoding));
+  const auto find_characters = [&] {
+    return characters_in(paths, request.recipe.reading.encoding);
+  };
+  return tokenizer_assets("characters", text_once("characters", paths, find_characters));
 }
 
 }  // namespace
@@ -257,11 +261,13 @@ int64_t TokenStream::count_ids() const {
     refuse("{} is too long to search for its largest token; give --vocabulary (GPT-2: 50257)",
            files_[0].path);
   }
-  int32_t largest = 1;
-  scan(0, size(), [&](std::span<const int32_t> tokens) {
-    largest = std::max(largest, std::ranges::max(tokens));
-  });
-  return largest + 1;
+  return std::stoll(text_once("count of ids", paths(), [&] {
+    int32_t largest = 1;
+    scan(0, size(), [&](std::span<const int32_t> tokens) {
+      largest = std::max(largest, std::ranges::max(tokens));
+    });
+    return std::to_string(largest + 1);
+  }));
 }
 
 size_t TokenStream::file_at(int64_t token) const {

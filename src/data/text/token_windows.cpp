@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "data/dataset_kinds.hpp"
+#include "data/once.hpp"
 #include "data/order.hpp"
 #include "data/text/token_stream.hpp"
 #include "lockstep/core/error.hpp"
@@ -49,11 +50,14 @@ class TokenWindows final : public DatasetBase {
               : "; held out of the training data";
     }
 
-    Hasher hasher;
-    hasher.add_number(tokens_);
-    stream_.scan(first_, tokens_,
-                 [&](std::span<const int32_t> run) { hasher.add_bytes(std::as_bytes(run)); });
-    fingerprint_ = hasher.hex();
+    fingerprint_ =
+        text_once(fmt::format("{} tokens from {}", tokens_, first_), stream_.paths(), [&] {
+          Hasher hasher;
+          hasher.add_number(tokens_);
+          stream_.scan(first_, tokens_,
+                       [&](std::span<const int32_t> run) { hasher.add_bytes(std::as_bytes(run)); });
+          return hasher.hex();
+        });
   }
 
   // Tokens and labels, both {samples, context}. The last window of a text may end in padding.

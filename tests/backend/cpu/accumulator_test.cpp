@@ -38,8 +38,9 @@ struct TwoTensors {
   StepConstants constants = {.quantum_by_parameter = {0x1p-90, 0x1p-40}};
   World world;
   cpu::Workers workers{3};
-  cpu::Accumulator accumulator{spec, world, workers};
-  Reducer reducer{spec, world, accumulator};
+  StateLayout layout{spec, {}};
+  cpu::Accumulator accumulator{spec, layout, world, workers};
+  Reducer reducer{spec, layout, world, accumulator};
   StepSums sums;
 };
 
@@ -125,6 +126,26 @@ BOOST_AUTO_TEST_CASE(a_pass_that_was_never_reduced_leaves_nothing_behind) {
   accumulator.add_gradient(large, wide_gradient(3, count).data(), count);
   accumulator.clear(constants);
   BOOST_CHECK(reduced_gradient() == std::vector<float>(count));
+}
+
+BOOST_AUTO_TEST_CASE(a_digest_shows_any_flipped_bit_and_adds_up_over_grains) {
+  constants.digests = true;
+  const std::vector<float> gradient = wide_gradient(4, count);
+  const auto digest_of = [&](int grains, int64_t word, uint64_t flipped) {
+    accumulator.clear(constants);
+    for (int grain = 0; grain < grains; ++grain) {
+      accumulator.add_gradient(large, gradient.data(), count);
+    }
+    accumulator.quanta()[word] ^= flipped;
+    reduced_gradient();
+    return sums.digest;
+  };
+  const uint64_t sound = digest_of(1, 0, 0);
+  BOOST_CHECK_EQUAL(digest_of(3, 0, 0), 3 * sound);
+  RandomSequence random(5);
+  for (int bit = 0; bit < 64; ++bit) {
+    BOOST_CHECK_NE(digest_of(1, random.below(count), uint64_t{1} << bit), sound);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(a_bucket_that_has_left_takes_no_more) {

@@ -56,7 +56,7 @@ OpCase norm_relu6_and_pool(const Shape& shape) {
 // How often each op stands in the schedule.
 std::map<std::string, int> count_ops(const Graph& graph) {
   std::map<std::string, int> counts;
-  for (const Instruction& instruction : lower(graph, cpu::passes).instructions) {
+  for (const Instruction& instruction : lower(graph, cpu::passes_for({})).instructions) {
     ++counts[op_name(instruction.op)];
   }
   return counts;

@@ -39,16 +39,8 @@ struct SumCosts {
 // `device` must come from make_cpu_device().
 SumCosts cpu_sum_costs(const Device& device);
 
-// What a rank needs to run a graph, beside the model's state and the sums.
-struct CpuFootprint {
-  int64_t packed_bytes = 0;  // copies of the weights packed for the kernels
-  int64_t team_bytes = 0;    // the arena and the scratch of each grain that is running
-  int64_t thread_bytes = 0;  // each thread's own scratch
-  int64_t input_bytes = 0;   // of each grain that waits its turn
-};
-
-// It compiles the graph, but touches none of that memory.
-CpuFootprint cpu_footprint(Graph graph);
+Footprint cpu_footprint(Graph graph, const ModelSpec& spec, Sharding sharding,
+                        ProgramOptions options);
 
 // Floating-point operations a second of so many threads, on the vectors that the kernels use.
 double measure_fma_peak(int threads);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "lockstep/backend/device.hpp"
@@ -24,6 +25,16 @@ struct CudaOptions {
 
 // Why this process can use no GPU; empty if it can. Not collective.
 std::string why_no_gpu();
+
+// Needs no GPU, and leaves out the libraries' workspaces. A build without CUDA cannot tell.
+std::optional<Footprint> cuda_footprint(Graph graph, const ModelSpec& spec, Sharding sharding,
+                                        ProgramOptions options, const FastPaths& paths);
+
+// Of a GPU with so many bytes, what is left to the driver and the libraries: for code, graphs and
+// NCCL's buffers.
+constexpr int64_t gpu_reserve(int64_t gpu_bytes) {
+  return gpu_bytes / 16;
+}
 
 // Collective.
 std::unique_ptr<Device> make_cuda_device(World& world, const CudaOptions& options);
