@@ -42,8 +42,10 @@ Setting memory_setting(int64_t& bytes) {
     bytes = std::max<int64_t>(static_cast<int64_t>(value), 1);
   };
   return {"memory", "SIZE",
-          "of each GPU, or else of each rank, as in 80GB or 24GiB (default: what there is)", parse,
-          [] { return std::string(); }};
+          "of each GPU, or else of each rank, as in 80GB or 24GiB (default: what there is; `plan` "
+          "assumes "
+          "GPUs of 80GB)",
+          parse, [] { return std::string(); }};
 }
 
 SettingGroup operation_settings(TrainOptions& options) {

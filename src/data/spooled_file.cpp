@@ -196,11 +196,13 @@ void SpooledFile::read(int64_t offset, std::span<std::byte> out) const {
   }
 }
 
-StoragePointer open_storage(const std::string& path) {
+StoragePointer open_storage(const std::string& path, bool is_for_all_ranks) {
   StoragePointer file = open_pooled_file(path);
-  return file->text(0, 3) == "\x1F\x8B\x08"
-             ? file_once("gunzip", {path}, [&] { return gunzip(path); })
-             : file;
+  if (file->text(0, 3) != "\x1F\x8B\x08") {
+    return file;
+  }
+  return is_for_all_ranks ? file_once("gunzip", {path}, [&] { return gunzip(path); })
+                          : gunzip(path);
 }
 
 }  // namespace lockstep::data

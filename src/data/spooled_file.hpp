@@ -46,7 +46,8 @@ class SpooledFile final : public Storage {
   std::shared_ptr<SpillFile> spill_;
 };
 
-// A file's content, decompressed if it is gzip.
-StoragePointer open_storage(const std::string& path);
+// A file's content, decompressed if it is gzip. A SharedWork keeps that, unless only this rank
+// will read it.
+StoragePointer open_storage(const std::string& path, bool is_for_all_ranks = true);
 
 }  // namespace lockstep::data

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 #include <map>
 #include <utility>
 
@@ -14,6 +16,7 @@ namespace {
 constexpr int64_t float_bytes = sizeof(float);
 // The rest is for the system and the page cache, or for a GPU library's workspaces.
 constexpr double comfortable_share = 0.92;
+constexpr int64_t message_buffer_bytes = 24 << 20;  // MPI's and ours, as measured
 constexpr int64_t max_advised_ranks = 1 << 16;
 
 class MemoryPlanner {
@@ -50,10 +53,15 @@ class MemoryPlanner {
     return all;
   }
 
-  // Fills in the way's memory, and returns whether that is within this share of what there is.
-  bool fits(MemoryPlan& way, int64_t ranks, double share) {
+  // Fills in the way's memory, and returns the share that it takes of the host's or the GPU's.
+  double share_taken(MemoryPlan& way, int64_t ranks) {
     const StateLayout layout = largest_layout(way.sharding, ranks);
     way.memory = {.process = process_bytes_, .state = layout.device_bytes()};
+    way.memory.process += ranks > 1 ? message_buffer_bytes : 0;
+    if (way.sharding == Sharding::full) {  // for the zeros of a round without a grain
+      way.memory.state +=
+          2 * float_bytes * std::min(layout.own().count, StateLayout::Part::max_floats);
+    }
     for (const StateArray array : state_arrays) {
       const int64_t floats =
           array == StateArray::parameters ? layout.own().count : layout.held_floats(array);
@@ -67,12 +75,12 @@ class MemoryPlanner {
     const RankMemory& memory = way.memory;
     const int64_t snapshots = way.sharding == Sharding::none ? 1 : resources_.ranks_on_host;
     const int64_t on_host = memory.process + (resources_.is_gpu ? 0 : memory.on_device());
-    const auto is_within = [&](int64_t needed, int64_t there) {
-      return static_cast<double>(needed) <= share * static_cast<double>(there);
+    const auto share = [](int64_t needed, int64_t there) {
+      return static_cast<double>(needed) / static_cast<double>(there);
     };
-    return is_within(on_host * resources_.ranks_on_host + memory.snapshot * snapshots,
-                     resources_.host_bytes) &&
-           (!resources_.is_gpu || is_within(memory.on_device(), resources_.gpu_bytes));
+    return std::max(share(on_host * resources_.ranks_on_host + memory.snapshot * snapshots,
+                          resources_.host_bytes),
+                    resources_.is_gpu ? share(memory.on_device(), resources_.gpu_bytes) : 0);
   }
 
   std::string obstacle(const MemoryPlan& way) {
@@ -165,8 +173,9 @@ class MemoryPlanner {
 
   std::string advice() {
     const auto would_do = [&](int64_t ranks) {
-      MemoryPlan sparing = ways(ranks).back();
-      return fits(sparing, ranks, comfortable_share);
+      std::vector<MemoryPlan> all = ways(ranks);
+      return std::ranges::any_of(
+          all, [&](MemoryPlan& way) { return share_taken(way, ranks) <= comfortable_share; });
     };
     const std::pair stated = {options_.shard, options_.recompute};
     options_.shard = ShardChoice::automatic;
@@ -238,18 +247,27 @@ MemoryPlan plan_memory(World& world, const TrainingPlan& plan, const HardwareOpt
   const int64_t ranks = options.layout.ranks;
   MemoryPlanner planner(plan, options, resources);
   std::vector<MemoryPlan> ways = planner.ways(ranks);
-  uint32_t chosen = 0;
-  world.together([&] {
-    while (chosen + 1 < ways.size() && !planner.fits(ways[chosen], ranks, comfortable_share)) {
-      ++chosen;
+  // Where no way leaves room, it takes the one that comes nearest.
+  MemoryPlan* chosen = ways.data();
+  double least = INFINITY;
+  for (MemoryPlan& way : ways) {
+    uint32_t bits = 0;  // those of positive floats have the floats' order
+    world.together([&] {
+      bits = std::bit_cast<uint32_t>(static_cast<float>(planner.share_taken(way, ranks)));
+    });
+    world.max({&bits, 1});
+    if (const double share = std::bit_cast<float>(bits); share < least) {
+      least = share;
+      chosen = &way;
     }
-  });
-  world.max({&chosen, 1});
-  MemoryPlan& way = ways[chosen];
-  if (!planner.fits(way, ranks, 1)) {
-    way.obstacle = planner.obstacle(way);
+    if (least <= comfortable_share) {
+      break;
+    }
   }
-  return way;
+  if (planner.share_taken(*chosen, ranks) > 1) {
+    chosen->obstacle = planner.obstacle(*chosen);
+  }
+  return *chosen;
 }
 
 }  // namespace lockstep

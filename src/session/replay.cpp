@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <fstream>
 #include <map>
 #include <tuple>
 #include <utility>
 
 #include "lockstep/checkpoint/moved_run.hpp"
+#include "lockstep/formats/input_file.hpp"
 #include "lockstep/report/json.hpp"
 #include "session/root_io.hpp"
 
@@ -62,9 +64,12 @@ struct Evidence {
 
 Evidence::Evidence(const ReplayOptions& options) {
   const RunFolder folder(options.folder);
-  const std::vector<int64_t> steps = folder.checkpoint_steps();
+  const std::vector<int64_t> steps = std::filesystem::is_directory(folder.path())
+                                         ? folder.checkpoint_steps()
+                                         : std::vector<int64_t>();
   if (steps.empty()) {
-    refuse("{} has no checkpoints/step-*.h5; name a run folder", options.folder);
+    refuse("{} has no checkpoints/step-*.h5; name a run folder, and the steps with --steps",
+           options.folder);
   }
   last = options.last >= 0 ? options.last : steps.back();
   const int64_t first = options.first >= 0 ? options.first : last - 1;
@@ -118,6 +123,13 @@ Evidence::Evidence(const ReplayOptions& options) {
   if (last > known) {
     refuse("{} has no record of step {}: its last is {}", folder.path(), last, known);
   }
+  // A job writes recipe.ini as it starts, so that shows a change which no checkpoint has yet.
+  if (const Checkpoint& newest = found.front();
+      last > newest.record.step &&
+      !InputFile(folder.recipe_path()).text(0, INT32_MAX).ends_with(newest.recipe_text)) {
+    refuse("the steps after {0} have a recipe that no checkpoint holds yet; end --steps at {0}",
+           newest.record.step);
+  }
   if (start.state.empty()) {
     start.record = trained_with;
     start.record.step = 0;
@@ -158,13 +170,24 @@ std::unique_ptr<Session> open_replay(World& world, const ReplayOptions& options,
   Recipe recipe =
       MovedInputs(trained, options.folder).recipe(trained.recipe, MovedInputs::Prefer::new_place);
   recipe.data.path = options.data.empty() ? recipe.data.path : options.data;
-  auto session = std::make_unique<Session>(world, recipe,
-                                           SessionOptions{.folder = options.folder,
-                                                          .hardware = options.hardware,
-                                                          .loop = {.monitor = {.every = 0}},
-                                                          .validation_data = "",
-                                                          .accept_changes = true,
-                                                          .replay_from = evidence.start});
+  std::unique_ptr<Session> session;
+  try {
+    session = std::make_unique<Session>(world, recipe,
+                                        SessionOptions{.folder = options.folder,
+                                                       .hardware = options.hardware,
+                                                       .loop = {.monitor = {.every = 0}},
+                                                       .validation_data = "",
+                                                       .accept_changes = true,
+                                                       .replay_from = evidence.start});
+  } catch (const SharedError& error) {
+    if (!std::string_view(error.what()).starts_with("cannot open")) {
+      throw;
+    }
+    throw SharedError(error.code(),
+                      fmt::format("{}. A replay needs the run's data (--data names its new place), "
+                                  "and from step 0 its first weights too",
+                                  error.what()));
+  }
   const RunRecord& record = session->record();
   world.on_root([&] {
     if (record.data_fingerprint != trained.data_fingerprint || record.assets != trained.assets ||

@@ -36,16 +36,19 @@ void broadcast_work(World& world, SharedWork& work) {
   }
 }
 
+// This thread answers the other ranks meanwhile.
+void wait_for_work(World& world, const std::function<void()>& action) {
+  std::future<void> work = std::async(std::launch::async, action);
+  world.wait_for_disk(
+      [&] { return work.wait_for(std::chrono::seconds(0)) == std::future_status::ready; },
+      SharedWork::progress, "the run's files");
+  work.get();
+}
+
 }  // namespace
 
 void run_root_io(World& world, const std::function<void()>& action) {
-  world.on_root([&] {
-    std::future<void> work = std::async(std::launch::async, action);
-    world.wait_for_disk(
-        [&] { return work.wait_for(std::chrono::seconds(0)) == std::future_status::ready; },
-        SharedWork::progress, "the run's files");
-    work.get();
-  });
+  world.on_root([&] { wait_for_work(world, action); });
 }
 
 void open_after_root(World& world, const std::string& recipe, const std::function<void()>& open) {
@@ -63,7 +66,7 @@ void open_after_root(World& world, const std::string& recipe, const std::functio
   }
   world.together([&] {
     if (!world.is_root()) {
-      open();
+      wait_for_work(world, open);
     }
   });
 }

@@ -193,7 +193,7 @@ void Saver::verify() {
     verified_step_ = run_.record.step;
     return;
   }
-  wait();  // that save passed its own comparison
+  wait_for_write();  // that save passed its own comparison
   // Without a majority, as between two ranks, each is a suspect.
   const std::vector<std::string> hosts = world_.gather(host_name());
   std::vector<std::string> suspects;

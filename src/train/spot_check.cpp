@@ -66,17 +66,30 @@ void SpotChecker::check(StepConstants constants, int64_t finished_steps) {
   clean_step_ = finished_steps;
 }
 
-SpotChecker::Opinion SpotChecker::compute(const StepConstants& constants, const Grain& grain,
+SpotChecker::Opinion SpotChecker::compute(StepConstants constants, const Grain& grain,
                                           int64_t copies) {
   Device& device = context_.device;
   Program& program = runner_.program(grain.shape());
-  device.begin(constants);
-  device.run(std::vector<GrainJob>(copies, {&program, &grain}));
-  const StepSums sums = device.finish();
-  const bool is_finite =
-      sums.totals[not_finite_total] == 0 &&
-      std::ranges::all_of(sums.largest, [](float x) { return std::isfinite(x); });
-  return {kind_of(device, program), is_finite ? sums.digest : 0, static_cast<uint64_t>(copies)};
+  const auto digest = [&]() -> uint64_t {
+    device.begin(constants);
+    device.run(std::vector<GrainJob>(copies, {&program, &grain}));
+    const StepSums sums = device.finish();
+    const auto is_finite = [](float largest) { return std::isfinite(largest); };
+    return sums.totals[not_finite_total] == 0 && std::ranges::all_of(sums.largest, is_finite)
+               ? sums.digest
+               : 0;
+  };
+  Opinion opinion = {kind_of(device, program), digest(), static_cast<uint64_t>(copies)};
+  // An overflow, which is routine under fp16's loss scale, would leave nothing to compare.
+  if (opinion.digest == 0) {
+    constexpr float lower_scale = 0x1p-12F;
+    constants.loss_seed *= lower_scale;
+    for (double& quantum : constants.quantum_by_parameter) {
+      quantum *= lower_scale;
+    }
+    opinion.digest = digest();
+  }
+  return opinion;
 }
 
 // Collective.

@@ -64,6 +64,9 @@ Outcome Trainer::train(const Deadline& deadline) {
     } catch (const SharedError& save_error) {
       observer_.warn(save_error.what());
     }
+    // Other samples or weights on a rank would be the cause to report.
+    check_data();
+    saver_->verify();
     throw;
   }
 }

@@ -34,7 +34,9 @@ def short_form(recipe):
     short = {"data": "synthetic", "synthetic_samples": 16}
     short |= dict.fromkeys(["epochs", "val_data", "val_every", "init_from", "held_out"])
     short |= dict.fromkeys(["best_by", "image_size"])
-    short |= capped(recipe, layers=1, context=24, vocabulary=1009, crop_size=40, vq_codes=40)
+    short |= capped(
+        recipe, layers=1, width=768, context=24, vocabulary=1009, crop_size=40, vq_codes=40
+    )
     if model == "transformer":
         short |= {"batch": 96, "grain": 48}
     elif model == "bruno":

@@ -13,8 +13,8 @@ PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"]
 NAMES = ["host1", "host2", "host3", "host4"]
 
-# It ends when its input is closed. mpirun outlives the ranks until TCP gives up on a lost host, which
-# takes 15 minutes by default, and 6 s here.
+# It ends when its input is closed. mpirun outlives the ranks until TCP gives up on a lost host,
+# which takes 15 minutes by default, and 6 s here.
 NETWORK = """\
 set -e
 mount -t tmpfs none /run

@@ -93,3 +93,10 @@ def test_only_rank_0_unpacks_tokenises_and_checks_the_data(lockstep, tmp_path):
             "train", out=tmp_path / "x", data=data, np=2, env=env, expect=None, **options
         )
         assert str(data) in job.stderr
+
+
+def test_a_rank_that_is_slow_to_open_its_data_is_no_hang(lockstep, tmp_path):
+    table = tmp_path / "table.csv"
+    table.write_text("a,label\n" + "".join(f"{i},{i % 2}\n" for i in range(16)))
+    env = fault("pread", path=table, rank=1, nth=1, seconds=6)
+    lockstep("train", out=tmp_path / "run", np=2, env=env, data=table, steps=2, hang_timeout=3)

@@ -70,6 +70,13 @@ def test_steps_after_the_last_checkpoint_are_compared_with_the_log(lockstep, tmp
     assert "no record of step 20" in lockstep.refusal("replay", tmp_path, steps="1:20")
 
 
+def test_logged_steps_of_a_recipe_that_was_never_saved_are_refused(lockstep, tmp_path):
+    lockstep.train(tmp_path, **tiny(stop_at_step=10))
+    env = fault("write", path="*/metrics.jsonl", nth=8, signal=9)
+    lockstep("train", out=tmp_path, env=env, expect=-9, accept_changes=True, **tiny(lr=0.3))
+    assert "end --steps at 10" in lockstep.refusal("replay", tmp_path, steps="10:13")
+
+
 def test_each_side_of_an_accepted_change_replays_with_its_own_recipe(lockstep, tmp_path):
     lockstep.train(tmp_path, **tiny(steps=8, checkpoint_every=4, keep=0))
     lockstep.train(tmp_path, steps=12, device="cpu")
@@ -83,6 +90,7 @@ def test_other_data_is_refused_and_moved_data_can_be_named(lockstep, tmp_path):
     data = write_samples(tmp_path / "train.h5")
     lockstep.train(tmp_path / "run", **tiny(data=data, checkpoint_every=10))
     moved = data.rename(tmp_path / "moved.h5")
+    assert "--data names its new place" in lockstep.refusal("replay", tmp_path / "run")
     write_samples(data, seed=1)
     for steps in ("0:5", "10:20"):
         assert "not what the run was trained" in lockstep.refusal(

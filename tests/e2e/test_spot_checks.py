@@ -2,9 +2,10 @@
 
 import os
 
+import h5py
 import pytest
-from faults import logged_lines, steps_on_disk, tiny
-from runner import BUILD, Lockstep, metrics
+from faults import endless_run, logged_lines, steps_on_disk, tiny, write_samples
+from runner import BUILD, Lockstep, finish, metrics
 
 HOST = os.uname().nodename
 # On three ranks, each has two grains a step.
@@ -15,6 +16,14 @@ def faulty(**settings):
     """tests/faults/wrong_gradient.cpp lists the settings."""
     env = {"WRONG_" + name.rstrip("_").upper(): str(value) for name, value in settings.items()}
     return Lockstep(BUILD / "lockstep-faulty", env)
+
+
+def with_each_rank(folder, script, env=None):
+    """The program behind a shell script, which can tell the ranks apart by $PMIX_RANK."""
+    wrapper = folder / "wrapper"
+    wrapper.write_text(f"#!/bin/sh\n{script}\n")
+    wrapper.chmod(0o700)
+    return Lockstep(wrapper, env)
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +62,25 @@ def test_by_default_the_first_step_is_checked_before_its_update(tmp_path):
     assert (logged_lines(tmp_path), steps_on_disk(tmp_path)) == (0, [])
 
 
+def test_a_loss_scale_that_overflows_hides_no_fault(tmp_path):
+    options = tiny(precision="fp16", loss_scale=2**24)
+    assert (
+        "after step 0" in faulty(rank=1)("train", out=tmp_path, np=3, expect=76, **options).stderr
+    )
+
+
+def test_a_node_whose_data_changes_is_not_taken_for_faulty(lockstep, tmp_path):
+    for rank in range(3):
+        write_samples(tmp_path / f"{rank}.h5")
+    program = with_each_rank(
+        tmp_path, f'exec "{lockstep.program}" "$@" --data "{tmp_path}/$PMIX_RANK.h5"'
+    )
+    with endless_run(program, tmp_path / "run", np=3, data=None, spot_check_every=5) as job:
+        with h5py.File(tmp_path / "2.h5", "r+", locking=False) as file:
+            file["x"][:] = 1
+        assert "the data changed during the run" in finish(job, 1).stderr
+
+
 def test_by_default_neither_the_last_state_nor_a_best_one_is_saved_unchecked(tmp_path):
     options = tiny(val_data="synthetic", val_every=5)
     program = faulty(rank=1, from_=15)
@@ -82,13 +110,9 @@ def test_a_lone_rank_that_contradicts_itself_is_caught(tmp_path, threads):
 def test_a_gpu_that_computes_wrongly_is_named(tmp_path, ranks):
     if not (BUILD / "lockstep-double").exists():
         pytest.skip("built without the CUDA headers")
-    wrapper = tmp_path / "wrapper"
-    wrapper.write_text(
-        '#!/bin/sh\n[ "$PMIX_RANK" != 1 ] || export CUDA_DOUBLE_BREAK=wrong:add_gradient\n'
-        f'exec "{BUILD}/lockstep-double" "$@"\n'
-    )
-    wrapper.chmod(0o700)
-    program = Lockstep(wrapper, {"CUDA_DOUBLE_GPUS": "0,1,2"})
+    script = '[ "$PMIX_RANK" != 1 ] || export CUDA_DOUBLE_BREAK=wrong:cuBLAS\n'
+    script += f'exec "{BUILD}/lockstep-double" "$@"'
+    program = with_each_rank(tmp_path, script, {"CUDA_DOUBLE_GPUS": "0,1,2"})
     options = RECIPE | {"device": "cuda", "shard": "full"}
     stderr = program("train", out=tmp_path / "run", np=ranks, expect=76, **options).stderr
     assert f"rank 1 on {HOST} (cuda:1, " in stderr
@@ -103,11 +127,8 @@ def test_no_false_alarm_in_10000_checks(lockstep, tmp_path):
 
 
 def test_ranks_with_other_threads_and_vectors_raise_no_alarm(lockstep, tmp_path, undisturbed):
-    wrapper = tmp_path / "wrapper"
-    wrapper.write_text(
-        '#!/bin/sh\n[ "$PMIX_RANK" != 1 ] || export LOCKSTEP_MAX_LANES=4\n'
-        f'exec "{lockstep.program}" "$@" --threads $((PMIX_RANK + 1))\n'
-    )
-    wrapper.chmod(0o700)
+    script = '[ "$PMIX_RANK" != 1 ] || export LOCKSTEP_MAX_LANES=4\n'
+    script += f'exec "{lockstep.program}" "$@" --threads $((PMIX_RANK + 1))'
+    program = with_each_rank(tmp_path, script)
     options = RECIPE | {"threads": None, "spot_check_every": 1}
-    assert Lockstep(wrapper).train(tmp_path / "run", np=3, **options) == undisturbed[0]
+    assert program.train(tmp_path / "run", np=3, **options) == undisturbed[0]

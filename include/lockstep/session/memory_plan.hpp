@@ -43,7 +43,7 @@ struct MemoryPlan {
   int64_t grains_in_flight = 0;  // 0 leaves it to the device
   RankResources resources;
   RankMemory memory;
-  std::string obstacle;  // if the model does not fit: the sizes, and what would do
+  std::string obstacle;  // if the model does not fit here: the sizes, and what would do
 
   // On a GPU, or else in all.
   int64_t needed_bytes() const;

@@ -42,7 +42,7 @@ class SpotChecker {
   struct Opinion;
   enum class Verdict : char { sound = 's', undecided = 'u', faulty = 'f' };
 
-  Opinion compute(const StepConstants& constants, const Grain& grain, int64_t copies);
+  Opinion compute(StepConstants constants, const Grain& grain, int64_t copies);
   Verdict judge(const Opinion& own, const std::function<Opinion()>& compute_again);
   [[noreturn]] void name_culprits(Verdict own, int64_t finished_steps) const;
 

@@ -45,7 +45,7 @@ size_t chunk_length(std::string_view text) {
 }
 
 StoragePointer open_text(const std::string& path, const std::string& encoding) {
-  const StoragePointer stored = open_storage(path);
+  const StoragePointer stored = open_storage(path, false);  // the others get its tokens
   try {
     return as_utf8(stored, path, encoding);
   } catch (const Error& error) {
