@@ -72,11 +72,10 @@ void print_profile(const std::vector<BenchResult::OpTime>& profile) {
 }
 
 void print_as_text(const BenchResult& result, const std::string& unit) {
-  print_field(
-      stdout, "speed",
-      fmt::format("{} {}s/s, {:.2f} ms a step, {:.1f} GFLOP/s, over {}",
-                  count_text(std::llround(result.samples_per_second())), unit,
-                  1e3 * result.step_seconds(), result.gigaflops(), counted(result.steps, "step")));
+  print_field(stdout, "speed",
+              fmt::format("{}, {:.2f} ms a step, {:.1f} GFLOP/s, over {}",
+                          rate_text(result.samples_per_second(), unit), 1e3 * result.step_seconds(),
+                          result.gigaflops(), counted(result.steps, "step")));
   print_field(stdout, "time", split_text(result.split));
   if (result.cpu) {
     print_cpu_fields(result, *result.cpu);

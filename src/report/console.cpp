@@ -103,6 +103,13 @@ std::string evaluation_text(const Evaluation& evaluation, const std::string& uni
   return text + " on " + counted(evaluation.samples, unit);
 }
 
+std::string rate_text(double per_second, const std::string& unit) {
+  return fmt::format(
+      "{} {}s/s",
+      per_second < 10 ? fmt::format("{:.2g}", per_second) : count_text(std::llround(per_second)),
+      unit);
+}
+
 std::string split_text(const TimeSplit& seconds) {
   const double percent = 100 / seconds.total();
   return fmt::format("compute {:.0f}%, communication {:.0f}%, data wait {:.0f}%",
@@ -193,8 +200,7 @@ void Console::stepped(const StepReport& report) {
 std::string Console::speed_text(const Tally& tally) const {
   const double count =
       tally.is_translation ? tally.metric("wpb") * double(tally.steps) : double(tally.samples);
-  return fmt::format("{} {}s/s", count_text(std::llround(count / tally.seconds.total())),
-                     batch_unit_);
+  return rate_text(count / tally.seconds.total(), batch_unit_);
 }
 
 // By wall time, which includes validation and saving. The slow first step is left out.

@@ -21,8 +21,8 @@ using StepFigures = std::map<int64_t, History::Step>;
 // The steps after `first` in metrics.jsonl. A torn line has none, and null stands for NaN.
 StepFigures logged_steps(const std::string& path, int64_t first) {
   StepFigures steps;
-  std::ifstream log(path);
-  for (std::string text; std::getline(log, text);) {
+  std::ifstream file(path);
+  for (std::string text; std::getline(file, text);) {
     const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
     const auto number = [&](const char* key) {
       return line.contains(key) && line[key].is_number() ? line[key].get<double>() : NAN;

@@ -88,15 +88,25 @@ std::vector<Recipe> small_recipes() {
   return recipes;
 }
 
-// The state hash after the last step. A `restart_step` of 0 is none.
+// One way to train a recipe.
+struct Trial {
+  int64_t grains_in_flight = 1;
+  int64_t restart_step = 0;   // 0 for none
+  bool saves_memory = false;  // by sharding all it can, and by recomputing
+};
+
+// The state hash after the last step.
 std::string hash_of_training(World& world, const Hardware& hardware, const Recipe& recipe,
-                             int64_t grains_in_flight, int64_t restart_step) {
-  Session session(world, recipe,
-                  {.hardware = {.layout = {.micro_batch = grains_in_flight * recipe.grain}},
-                   .shared_hardware = hardware,
-                   .loop = {.monitor = {.every = 0}}});
+                             Trial trial) {
+  Session session(
+      world, recipe,
+      {.hardware = {.layout = {.micro_batch = trial.grains_in_flight * recipe.grain},
+                    .shard = trial.saves_memory ? ShardChoice::full : ShardChoice::off,
+                    .recompute = trial.saves_memory ? RecomputeChoice::on : RecomputeChoice::off},
+       .shared_hardware = hardware,
+       .loop = {.monitor = {.every = 0}}});
   while (session.record().step < recipe.steps) {
-    if (session.step().step == restart_step) {
+    if (session.step().step == trial.restart_step) {
       session.reload();
     }
   }
@@ -108,14 +118,14 @@ Faults check_promise(World& world, const Hardware& hardware, World& alone,
   Faults faults;
   for (const Recipe& recipe : small_recipes()) {
     std::string expected;
-    world.together([&] { expected = hash_of_training(alone, alone_hardware, recipe, 1, 0); });
-    for (const auto& [in_flight, restart_step] : {std::pair(5, 0), {2, 2}}) {
-      if (hash_of_training(world, hardware, recipe, in_flight, restart_step) != expected) {
+    world.together([&] { expected = hash_of_training(alone, alone_hardware, recipe, {}); });
+    for (const Trial trial : {Trial{5}, Trial{2, 2, true}}) {
+      if (hash_of_training(world, hardware, recipe, trial) != expected) {
         faults.push_back(fmt::format(
             "{} in {} precision on {} with {} in flight{} gave other bits than this rank alone",
             recipe.model.name, recipe.precision == Precision::fp32 ? "full" : "half",
-            counted(world.size(), "rank"), counted(in_flight, "grain"),
-            restart_step > 0 ? " and a restart" : ""));
+            counted(world.size(), "rank"), counted(trial.grains_in_flight, "grain"),
+            trial.saves_memory ? ", sharding, recomputation and a restart" : ""));
       }
     }
   }
@@ -130,7 +140,7 @@ Faults check_golden(World& alone, HardwareOptions options, const SelftestOptions
   Faults faults;
   for (const GoldenRun& run : golden_runs()) {
     selection.announce(run.name);
-    hashes[run.name] = hash_of_training(alone, cpu, run.recipe, 2, 0);
+    hashes[run.name] = hash_of_training(alone, cpu, run.recipe, {2});
     if (hashes[run.name] != run.state_hash) {
       faults.push_back(fmt::format("{} gave the state hash {}, not {}", run.name, hashes[run.name],
                                    run.state_hash));
@@ -238,10 +248,8 @@ void selftest(World& world, const HardwareOptions& options, const SelftestOption
     HardwareOptions with_transport = options;
     with_transport.cuda.transport_when_alone = true;
     const Hardware hardware = open_hardware(world, with_transport, Precision::fp32);
-    finish(
-        "promise",
-        "one state hash in fp32, bf16 and fp16, whatever the ranks, the micro-batch and a restart",
-        check_promise(world, hardware, *alone, alone_hardware));
+    finish("promise", "one state hash in fp32, bf16 and fp16, on any layout and across a restart",
+           check_promise(world, hardware, *alone, alone_hardware));
   }
 }
 

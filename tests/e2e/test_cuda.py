@@ -209,7 +209,7 @@ def test_a_job_never_drops_to_the_cpu_silently(gpu, tmp_path):
 def test_a_grain_that_cannot_fit_is_refused_with_the_sizes(gpu, tmp_path):
     recipe = {**CNN, "synthetic_samples": 4000, "batch": 4000, "grain": 2000, "steps": 1}
     message = gpu.refusal("train", out=tmp_path, np=2, env={"CUDA_DOUBLE_MIB": "100"}, **recipe)
-    assert "MiB for a grain), but a rank can use 93.7 MiB of GPU memory" in message
+    assert "MiB for a grain), but a rank can use 93.8 MiB of GPU memory" in message
     assert "lower --grain" in message
 
 

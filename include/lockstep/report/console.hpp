@@ -18,6 +18,8 @@ int terminal_columns(std::FILE* stream);
 void print_warning(const std::string& text);
 // `unit` is what the evaluation counted: samples, or tokens.
 std::string evaluation_text(const Evaluation& evaluation, const std::string& unit);
+// "12,345 samples/s", or for a large model "0.19 samples/s".
+std::string rate_text(double per_second, const std::string& unit);
 std::string split_text(const TimeSplit& seconds);
 
 // A weighted mean that leaves out values that are not finite, such as a skipped step's.

@@ -30,7 +30,8 @@ class CudaDevice : public Device {
         info_(std::move(gpu.info)),
         workers_(gpu.ranks_on_gpu, wait_),
         comm_(make_communicator(world, options, main_, wait_)) {
-    info_.memory_bytes = usable_memory() / gpu.ranks_on_gpu;
+    // The first worker has its workspace already.
+    info_.memory_bytes = usable_memory() / gpu.ranks_on_gpu + cublas_workspace_bytes;
   }
 
   // The last update may still use memory that is about to be freed.
