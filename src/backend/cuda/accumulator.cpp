@@ -26,14 +26,12 @@ int64_t quantum_count(const ModelSpec& spec) {
   return std::max<int64_t>(std::ssize(spec.parameters), 1);
 }
 
-std::vector<int32_t> parameters_by_chunk(const ModelSpec& spec, Range range) {
-  std::vector<int32_t> parameters(range.count / floats_per_chunk);
-  for (size_t i = 0; i < spec.parameters.size(); ++i) {
+std::vector<int32_t> parameters_by_chunk(const ModelSpec& spec, int64_t floats) {
+  std::vector<int32_t> parameters(floats / floats_per_chunk);
+  for (size_t i = 0; i < spec.parameters.size() && floats > 0; ++i) {
     const TensorSpec& parameter = spec.parameters[i];
-    if (const Range both = overlap(range, {parameter.offset, parameter.size()}); both.count > 0) {
-      std::fill_n(parameters.begin() + (both.first - range.first) / floats_per_chunk,
-                  ceil_div(both.count, floats_per_chunk), static_cast<int32_t>(i));
-    }
+    std::fill_n(parameters.begin() + parameter.offset / floats_per_chunk,
+                ceil_div(parameter.size(), floats_per_chunk), static_cast<int32_t>(i));
   }
   return parameters;
 }
@@ -55,7 +53,8 @@ Accumulator::Accumulator(const ModelSpec& spec, const StateLayout& layout, int r
       parts_(uploaded(tensor_parts(spec, layout), stream, wait_)),
       part_squares_(Memory::on_device(bytes_of<double>(part_count_))),
       gradient_(Memory::on_device(bytes_of<float>(converted_.count))),
-      parameter_by_chunk_(uploaded(parameters_by_chunk(spec, converted_), stream, wait_)),
+      parameter_by_chunk_(uploaded(
+          parameters_by_chunk(spec, gathers_gradient() ? converted_.count : 0), stream, wait_)),
       quantum_by_parameter_(Memory::on_device(bytes_of<double>(quantum_count(spec)))),
       quantum_on_host_(Memory::pinned(quantum_by_parameter_.bytes())),
       digest_offset_(bytes_of<double>(std::ssize(spec.parameters))),
@@ -65,6 +64,7 @@ Accumulator::Accumulator(const ModelSpec& spec, const StateLayout& layout, int r
       quanta_offset_(totals_offset_ + round_up(spec.totals * total_bytes, alignment_bytes)),
       sums_(Memory::on_device(quanta_offset_ + bytes_of<uint64_t>(summed_.count))),
       sums_on_host_(Memory::pinned(totals_offset_ + spec.reported_totals * total_bytes)) {
+  stream_.clear(gradient_.as(), gradient_.bytes());  // sum_squares() converts no padding
   if (layout.sharding() == Sharding::full) {
     zeros_ = Memory::on_device(
         bytes_of<uint64_t>(std::min(spec.parameter_floats, StateLayout::Part::max_floats)));
@@ -87,11 +87,11 @@ void Accumulator::reduce_scatter(Range bucket) {
 }
 
 void Accumulator::convert(Range shard) {
-  const int64_t first = shard.first - converted_.first;
-  const QuantumTable table = {parameter_by_chunk_.as<int32_t>() + first / floats_per_chunk,
-                              quantum_by_parameter()};
-  convert_quanta(stream_, shard.count, quanta() + (shard.first - summed_.first), table,
-                 gradient() + first);
+  if (gathers_gradient()) {
+    const QuantumTable table = {parameter_by_chunk_.as<int32_t>() + shard.first / floats_per_chunk,
+                                quantum_by_parameter()};
+    convert_quanta(stream_, shard.count, quanta() + shard.first, table, gradient() + shard.first);
+  }
 }
 
 void Accumulator::all_gather(Range bucket) {
@@ -108,12 +108,16 @@ uint64_t* Accumulator::zeros(int64_t count) {
 }
 
 void Accumulator::sum_squares() {
+  const Range own = layout_.own();
+  UnconvertedSums from;
+  if (!gathers_gradient()) {
+    from = {array_of(quanta() + (own.first - summed_.first), own.count), quantum_by_parameter()};
+  }
   if (layout_.is_sharded()) {
-    convert(layout_.own());
     stream_.clear(part_squares_.as(), part_squares_.bytes());
   }
-  cuda::sum_squares(stream_, own_parts_, parts_.as<TensorPart>(),
-                    array_of(gradient(), layout_.own().count), part_squares_.as<double>());
+  cuda::sum_squares(stream_, own_parts_, parts_.as<TensorPart>(), from,
+                    array_of(gradient(), own.count), part_squares_.as<double>());
   if (layout_.is_sharded()) {
     comm_.merge(part_squares_.as<double>(), part_count_);
   }

@@ -41,6 +41,9 @@ class Accumulator : public ReducerBackend {
   HostSums fetch() override;
 
  private:
+  // Otherwise no other rank waits for the floats, and sum_squares() converts the sums.
+  bool gathers_gradient() const { return ranks_ > 1 && !layout_.is_sharded(); }
+
   const ModelSpec& spec_;
   const StateLayout& layout_;
   int ranks_;

@@ -85,12 +85,24 @@ KERNEL digest_words(int64_t count, int64_t first, Array<uint64_t> words, AddAtom
 
 // The parts follow from the spec, which fixes each thread's elements and so the order. A last pack
 // may reach into the tensor's padding, which is zero.
-KERNEL sum_squares_in_parts(const TensorPart* table, Array<float> gradient, double* squares) {
+KERNEL sum_squares_in_parts(const TensorPart* table, UnconvertedSums from, Array<float> gradient,
+                            double* squares) {
   const TensorPart part = table[blockIdx.x];
+  const double quantum = from.quanta.data != nullptr ? from.quantum_by_parameter[part.tensor] : 0;
   double sum = 0;
   for (int at = static_cast<int>(threadIdx.x) * wide; at < part.floats;
        at += block_threads * wide) {
-    const Pack<wide> values = load<wide>(gradient, part.first + at);
+    Pack<wide> values;
+    if (from.quanta.data == nullptr) {
+      values = load<wide>(gradient, part.first + at);
+    } else {
+      for (int i = 0; i < wide; i += quanta_per_pack) {
+        const auto words = load<quanta_per_pack>(from.quanta, part.first + at + i);
+        values[i] = from_quanta(words[0], quantum);
+        values[i + 1] = from_quanta(words[1], quantum);
+      }
+      store<wide, float>(gradient, part.first + at, values);
+    }
     for (int i = 0; i < wide; ++i) {
       sum += static_cast<double>(values[i]) * values[i];
     }
@@ -314,9 +326,9 @@ std::vector<TensorPart> tensor_parts(const ModelSpec& spec, const StateLayout& l
   return parts;
 }
 
-void sum_squares(cudaStream_t stream, Range parts, const TensorPart* table, Array<float> gradient,
-                 double* squares) {
-  launch_blocks(sum_squares_in_parts, stream, parts.count, table + parts.first, gradient,
+void sum_squares(cudaStream_t stream, Range parts, const TensorPart* table, UnconvertedSums from,
+                 Array<float> gradient, double* squares) {
+  launch_blocks(sum_squares_in_parts, stream, parts.count, table + parts.first, from, gradient,
                 squares + parts.first);
 }
 

@@ -39,9 +39,15 @@ struct TensorPart {
 // One for each of the parameter_chunks(). Only those of the rank's own lie in its arrays.
 std::vector<TensorPart> tensor_parts(const ModelSpec& spec, const StateLayout& layout);
 
-// For these parts of `table`, writes the sum of squares to the same index of `squares`.
-void sum_squares(cudaStream_t stream, Range parts, const TensorPart* table, Array<float> gradient,
-                 double* squares);
+struct UnconvertedSums {
+  Array<uint64_t> quanta;  // or none
+  const double* quantum_by_parameter = nullptr;
+};
+
+// For these parts of `table`, writes the sum of squares to the same index of `squares`. If there
+// are quanta, it converts them to the gradient on the way, which saves a pass.
+void sum_squares(cudaStream_t stream, Range parts, const TensorPart* table, UnconvertedSums from,
+                 Array<float> gradient, double* squares);
 // Adds those up for each tensor. `parts` counts the whole table.
 void sum_by_tensor(cudaStream_t stream, int64_t parts, const TensorPart* table,
                    const double* by_part, double* by_tensor);
