@@ -11,6 +11,7 @@
 #include "backend/cpu/simd.hpp"
 #include "backend/cpu/state.hpp"
 #include "lockstep/backend/cpu/cpu.hpp"
+#include "lockstep/backend/weight_mark.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/stopwatch.hpp"
 #include "lockstep/core/text.hpp"
@@ -136,11 +137,11 @@ class CpuDevice : public Device {
     packed_.invalidate(Region::parameters);
   }
 
-  void mark_parameters() override { mark_ = Mark::pending; }
+  void mark_parameters() override { mark_.set(); }
 
   std::vector<ParameterStatistics> measure_parameters(
       std::span<const StatisticsRequest> requests) override {
-    const bool was_updated = std::exchange(mark_, Mark::none) == Mark::copied;
+    const bool was_updated = mark_.clear();
     std::vector<ParameterStatistics> statistics =
         state_->changes_from(was_updated ? accumulator_->lend_quanta() : state_->own_parameters());
     AlignedArray<float> scratch;
@@ -191,9 +192,6 @@ class CpuDevice : public Device {
   }
 
  private:
-  // Whether the marked weights have yet to be copied to the lent quanta, or have been.
-  enum class Mark { none, pending, copied };
-
   void make_room(const ModelSpec& spec, ProgramOptions options) override {
     spec_ = spec;
     options_ = options;
@@ -201,7 +199,7 @@ class CpuDevice : public Device {
     accumulator_.emplace(spec_, layout(), world_, workers_);
     reducer_.emplace(spec_, layout(), world_, *accumulator_);
     packed_ = PackedWeights(!options.recomputes);
-    mark_ = Mark::none;
+    mark_.clear();
     bytes_after_backward_ = 0;
   }
 
@@ -219,9 +217,8 @@ class CpuDevice : public Device {
   }
 
   void copy_marked_weights() {
-    if (mark_ == Mark::pending) {
+    if (mark_.needs_copy()) {
       std::copy_n(state_->own_parameters(), layout().own().count, accumulator_->lend_quanta());
-      mark_ = Mark::copied;
     }
   }
 
@@ -318,7 +315,7 @@ class CpuDevice : public Device {
   ModelSpec spec_;
   ProgramOptions options_;
   std::optional<ResidentState> state_;
-  Mark mark_ = Mark::none;
+  WeightMark mark_;
   std::optional<Accumulator> accumulator_;
   std::optional<Reducer> reducer_;
   PackedWeights packed_;

@@ -15,6 +15,7 @@
 #include "backend/cuda/program.hpp"
 #include "backend/cuda/select_gpu.hpp"
 #include "backend/cuda/state.hpp"
+#include "lockstep/backend/weight_mark.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 
@@ -150,11 +151,11 @@ class CudaDevice : public Device {
 
   void swap_average() override { state_->swap_average(); }
 
-  void mark_parameters() override { mark_ = Mark::pending; }
+  void mark_parameters() override { mark_.set(); }
 
   std::vector<ParameterStatistics> measure_parameters(
       std::span<const StatisticsRequest> requests) override {
-    const bool was_updated = std::exchange(mark_, Mark::none) == Mark::copied;
+    const bool was_updated = mark_.clear();
     const ProfiledRange range("measure parameters");
     std::vector<ParameterStatistics> statistics =
         meter_->measure({was_updated ? old_weights() : state_->own_parameters(),
@@ -208,9 +209,6 @@ class CudaDevice : public Device {
   }
 
  private:
-  // Whether the marked weights have yet to be copied to old_weights(), or have been.
-  enum class Mark { none, pending, copied };
-
   void make_room(const ModelSpec& spec, ProgramOptions options) override {
     wait_(main_);
     workers_.reset();
@@ -233,7 +231,7 @@ class CudaDevice : public Device {
     accumulator_.emplace(spec_, layout(), world_.size(), main_, wait_, *comm_);
     reducer_.emplace(spec_, layout(), world_, *accumulator_);
     meter_.emplace(spec_, layout(), main_, wait_, *comm_);
-    mark_ = Mark::none;
+    mark_.clear();
   }
 
   void copy_out(StateArray array, int64_t offset, std::span<float> values) override {
@@ -270,11 +268,10 @@ class CudaDevice : public Device {
   }
 
   void copy_marked_weights() {
-    if (mark_ == Mark::pending && layout().own().count > 0) {
+    if (layout().own().count > 0 && mark_.needs_copy()) {
       const Array<float> copy = old_weights();
       CUDA_CALL(cudaMemcpyAsync, copy.data, state_->own_parameters().data, copy.bytes,
                 cudaMemcpyDeviceToDevice, main_);
-      mark_ = Mark::copied;
     }
   }
 
@@ -330,7 +327,7 @@ class CudaDevice : public Device {
   StepConstants constants_;
   Staging staging_;
   std::vector<StagedOutput> staged_outputs_;
-  Mark mark_ = Mark::none;
+  WeightMark mark_;
   CudnnPlanner planner_;
   std::vector<KernelPlan> plans_;
   std::set<std::string> planned_;  // the problems in plans_

@@ -100,29 +100,9 @@ struct HeldRow {
     }
   }
 
-  // Gives all threads of the row its sum. Every thread of the block must call it.
   template <class T>
   __device__ T sum(const T& own) const {
-    T value = own;
-    for (int distance = (lanes < warp_threads ? lanes : warp_threads) / 2; distance > 0;
-         distance /= 2) {
-      value = value + from_other_lane(value, distance);
-    }
-    if (lanes <= warp_threads) {
-      return value;
-    }
-    __shared__ T of_warp[block_threads / warp_threads];
-    if (threadIdx.x % warp_threads == 0) {
-      of_warp[threadIdx.x / warp_threads] = value;
-    }
-    __syncthreads();
-    const int first_warp = static_cast<int>(threadIdx.x & ~(lanes - 1)) / warp_threads;
-    value = of_warp[first_warp];
-    for (int warp = 1; warp < lanes / warp_threads; ++warp) {
-      value = value + of_warp[first_warp + warp];
-    }
-    __syncthreads();  // before another call fills the array again
-    return value;
+    return reduce_lanes(own, lanes, Plus{});
   }
 };
 

@@ -48,6 +48,33 @@ __device__ T from_other_lane(const T& value, int distance) {
   return other;
 }
 
+// Combines the values of `lanes` neighbouring threads, a power of two: a tree within each warp,
+// then the warps in order. All of them get the result, so `combine` must be commutative. Every
+// thread of the block must call it.
+template <class T, class Combine>
+__device__ T reduce_lanes(const T& own, int lanes, Combine combine) {
+  T value = own;
+  for (int distance = (lanes < warp_threads ? lanes : warp_threads) / 2; distance > 0;
+       distance /= 2) {
+    value = combine(value, from_other_lane(value, distance));
+  }
+  if (lanes <= warp_threads) {
+    return value;
+  }
+  __shared__ T of_warp[block_threads / warp_threads];
+  if (threadIdx.x % warp_threads == 0) {
+    of_warp[threadIdx.x / warp_threads] = value;
+  }
+  __syncthreads();
+  const int first_warp = static_cast<int>(threadIdx.x & ~(lanes - 1)) / warp_threads;
+  value = of_warp[first_warp];
+  for (int warp = 1; warp < lanes / warp_threads; ++warp) {
+    value = combine(value, of_warp[first_warp + warp]);
+  }
+  __syncthreads();  // before another call fills the array again
+  return value;
+}
+
 // One thread's part of a row: the columns first, first + step, ... before end.
 struct Row {
   int lanes;
@@ -71,29 +98,9 @@ struct Row {
   // True for one thread of each row.
   __device__ bool leads() const { return !idle && first == 0; }
 
-  // Gives all threads of the row its result, so `combine` must be commutative.
-  // Every thread of the block must call it.
   template <class T, class Combine>
   __device__ T reduce(const T& own, Combine combine) const {
-    T value = own;
-    for (int distance = (lanes < warp_threads ? lanes : warp_threads) / 2; distance > 0;
-         distance /= 2) {
-      value = combine(value, from_other_lane(value, distance));
-    }
-    if (lanes <= warp_threads) {
-      return value;
-    }
-    __shared__ T of_warp[block_threads / warp_threads];
-    if (threadIdx.x % warp_threads == 0) {
-      of_warp[threadIdx.x / warp_threads] = value;
-    }
-    __syncthreads();
-    value = of_warp[0];
-    for (int warp = 1; warp < block_threads / warp_threads; ++warp) {
-      value = combine(value, of_warp[warp]);
-    }
-    __syncthreads();  // before another call fills the array again
-    return value;
+    return reduce_lanes(own, lanes, combine);
   }
 };
 
