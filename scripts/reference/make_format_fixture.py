@@ -3,7 +3,8 @@
 Usage: make_format_fixture.py PATH/TO/lockstep
 
 Each case is a folder with its data, a packed copy, a half-finished run on each, an export, and in
-expected.json the release's own results. Never replace an archive: add the next format's.
+expected.json the release's own results. The folder "captured" has a PyTorch model's file and a
+half-finished run of it. Never replace an archive: add the next format's.
 """
 
 import json
@@ -11,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,12 @@ CASES = {
     "targets": ("data.csv", "--label-column width,Top_Speed --loss mse", ""),
     "images": ("data.npz", "--divide-by 255", "--mean 0.2 --std 0.5 --augment flip"),
     "byte-targets": ("data.npz", "--loss mse", "--optimizer adam"),
+    "averaged": (
+        "data.csv",
+        "",
+        "--optimizer lamb --ema-decay 0.5 --class-weights 1,2,3 --val-data data.csv --val-every 2 "
+        "--metrics f1 --best-by f1 --patience 9",
+    ),
 }
 
 
@@ -40,7 +48,7 @@ def write_data(case: str, path: Path) -> None:
     random = np.random.default_rng(list(CASES).index(case))
     numbers = random.normal(size=(ROWS, 4)).round(2)
     rows: list[list[Any]] = []
-    if case == "named":
+    if case in ("named", "averaged"):
         rows = [["id", "Petal_Length", "stem-width", "label"]]
         rows += [[i + 1, *numbers[i, :2], ["rose", "Iris", "fern"][i % 3]] for i in range(ROWS)]
     elif case == "offset":  # no header, and a first column that counts the rows
@@ -56,15 +64,42 @@ def write_data(case: str, path: Path) -> None:
         path.write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
 
 
+def run_in(folder: Path, program: Path, command: str) -> Any:
+    line = [str(program), *command.split(), "--json"]
+    return json.loads(subprocess.check_output(line, cwd=folder))
+
+
+def take_final_weights(run: Path) -> dict[str, Any]:
+    """Removes the run."""
+    with h5py.File(run / "checkpoints/step-00000008.h5") as file:
+        weights = {name: tensor[()].tolist() for name, tensor in file["model"].items()}
+    shutil.rmtree(run)
+    return weights
+
+
+def write_captured(program: Path) -> None:
+    folder = WORK / "captured"
+    folder.mkdir()
+    run = partial(run_in, folder, program)
+    shutil.copy(FIXTURES / "captured/quantiser.lockstep", folder / "net.lockstep")
+    shutil.copy(FIXTURES / "captured/quantiser-data.npz", folder / "data.npz")
+    options = "--model net.lockstep --data data.npz --optimizer adamw --batch 5 --grain 2 --steps 8"
+    run(f"train {options} --out run --stop-at-step 4")
+    run(f"train {options} --out whole")
+    expected = {
+        "options": options.split(),
+        "state_hash": run("inspect run")["state_hash"],
+        "loss": run("eval run --data data.npz")["loss"],
+        "final_weights": take_final_weights(folder / "whole"),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
 def write_case(program: Path, case: str) -> int:
     """Returns the checkpoint format."""
     folder = WORK / case
     folder.mkdir()
-
-    def run(command: str) -> Any:
-        line = [str(program), *command.split(), "--json"]
-        return json.loads(subprocess.check_output(line, cwd=folder))
-
+    run = partial(run_in, folder, program)
     data, reading, training = CASES[case]
     write_data(case, folder / data)
     run(f"pack --data {data} {reading} --out packed.h5")
@@ -77,9 +112,6 @@ def write_case(program: Path, case: str) -> int:
     run(f"predict run --data {data} --out output.h5")
     with h5py.File(folder / "output.h5") as file:
         output = file["output"][()].tolist()
-    with h5py.File(folder / "whole/checkpoints/step-00000008.h5") as file:
-        weights = {name: tensor[()].tolist() for name, tensor in file["model"].items()}
-    shutil.rmtree(folder / "whole")
     (folder / "output.h5").unlink()
 
     inspected = run("inspect run")
@@ -90,7 +122,7 @@ def write_case(program: Path, case: str) -> int:
         "class_names": inspected["class_names"],
         "loss": run(f"eval run --data {data}")["loss"],
         "output": output,
-        "final_weights": weights,
+        "final_weights": take_final_weights(folder / "whole"),
     }
     (folder / "expected.json").write_text(json.dumps(expected))
     return int(inspected["format_version"])
@@ -105,9 +137,11 @@ def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
 def main() -> None:
     WORK.mkdir()
     try:
-        (version,) = {write_case(Path(sys.argv[1]).resolve(), case) for case in CASES}
+        program = Path(sys.argv[1]).resolve()
+        (version,) = {write_case(program, case) for case in CASES}
+        write_captured(program)
         with tarfile.open(FIXTURES / f"format-{version}-runs.tar.xz", "x:xz") as archive:
-            for case in CASES:
+            for case in [*CASES, "captured"]:
                 archive.add(WORK / case, case, filter=without_owner)
     finally:
         shutil.rmtree(WORK)

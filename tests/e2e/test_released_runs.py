@@ -10,16 +10,29 @@ from files import read_hdf5, read_safetensors
 from runner import ROOT, checkpoints
 
 # The archives are from scripts/reference/make_format_fixture.py.
-CASES = ["named", "offset", "targets", "images", "byte-targets"]
+NAMES = ["named", "offset", "targets", "images", "byte-targets"]
+CASES = [(version, name) for version in (2, 3, 4) for name in NAMES] + [(4, "averaged")]
 
 
-@pytest.fixture(params=[f"{version}/{name}" for version in (2, 3) for name in CASES])
-def case(request, tmp_path, monkeypatch):
-    version, name = request.param.split("/")
+def unpacked(version, name, folder, monkeypatch):
+    """Enters the case's folder, and returns what the release found."""
     with tarfile.open(ROOT / f"tests/fixtures/format-{version}-runs.tar.xz") as archive:
-        archive.extractall(tmp_path)
-    monkeypatch.chdir(tmp_path / name)
-    return json.loads((tmp_path / name / "expected.json").read_text())
+        archive.extractall(folder)
+    monkeypatch.chdir(folder / name)
+    return json.loads(Path("expected.json").read_text()) | {"version": version}
+
+
+@pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}/{case[1]}")
+def case(request, tmp_path, monkeypatch):
+    return unpacked(*request.param, tmp_path, monkeypatch)
+
+
+def check_final_weights(run, case):
+    weights = read_hdf5(checkpoints(run)[-1], "model")
+    # Formats before 4 are from before numerics versions, and round differently.
+    rtol, atol = (1e-4, 1e-6) if case["version"] < 4 else (0, 0)
+    for name, expected in case["final_weights"].items():
+        np.testing.assert_allclose(weights[name], expected, rtol, atol, err_msg=name)
 
 
 def predictions(lockstep, run, data):
@@ -49,11 +62,18 @@ def test_a_released_run_resumes_with_its_own_command(lockstep, case):
     for run, data in {"run": case["data"], "packed-run": "packed.h5"}.items():
         step = lockstep.json("inspect", run)["step"]
         resumed = lockstep("train", *case["options"], out=run, data=data)
-        [departure] = lockstep.json("inspect", run)["departures"]
-        assert departure["step"] == step
-        assert "an earlier release, which rounded differently" in departure["text"]
-        assert f"warning: from step {step}: {departure['text']}" in resumed.stderr
-        weights = read_hdf5(checkpoints(run)[-1], "model")
-        # Another release may round the gradients' sum differently.
-        for name, expected in case["final_weights"].items():
-            np.testing.assert_allclose(weights[name], expected, rtol=1e-4, atol=1e-6, err_msg=name)
+        departures = lockstep.json("inspect", run)["departures"]
+        assert [each["step"] for each in departures] == ([step] if case["version"] < 4 else [])
+        for departure in departures:
+            assert "an earlier release, which rounded differently" in departure["text"]
+            assert f"warning: from step {step}: {departure['text']}" in resumed.stderr
+        check_final_weights(run, case)
+
+
+def test_a_released_run_of_a_captured_model_opens_and_resumes(lockstep, tmp_path, monkeypatch):
+    case = unpacked(4, "captured", tmp_path, monkeypatch)
+    assert lockstep.json("inspect", "run")["state_hash"] == case["state_hash"]
+    assert lockstep.json("eval", "run", data="data.npz")["loss"] == case["loss"]
+    for run in ("run", "new"):
+        lockstep.train(run, *case["options"])
+        check_final_weights(run, case)
