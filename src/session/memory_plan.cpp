@@ -1,5 +1,7 @@
 #include "lockstep/session/memory_plan.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>

@@ -6,6 +6,7 @@
 
 #include "import/onnx/assets.hpp"
 #include "import/onnx/model_importer.hpp"
+#include "import/proxy.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
 #include "lockstep/import/onnx/onnx.hpp"
