@@ -4,12 +4,12 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "data/once.hpp"
 #include "data/transform.hpp"
 #include "lockstep/core/cast.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/data/once.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
@@ -293,13 +293,11 @@ Scan scan_once(const std::vector<std::string>& paths, const DataRequest& request
       all.push_back({field.divisor, field.low, field.high,
                      field.void_label ? json(*field.void_label) : json()});
     }
-    std::string packed;
-    json::to_msgpack(all, packed);
-    return packed;
+    return all;
   };
-  const json all = json::from_msgpack(
-      text_once(fmt::format("scan {} of {}", static_cast<int>(request.use), request.recipe.path),
-                paths, findings));
+  const json all =
+      value_once(fmt::format("scan {} of {}", static_cast<int>(request.use), request.recipe.path),
+                 paths, findings);
   auto found = all.end() - std::ssize(fields);
   for (Field& field : fields) {
     const json& own = *found++;

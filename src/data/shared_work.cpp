@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <mutex>
 
-#include "data/once.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/hash.hpp"
+#include "lockstep/data/once.hpp"
 
 namespace lockstep {
 namespace {
@@ -79,6 +79,10 @@ void SharedWork::add_file(const std::string& key, int64_t bytes,
 
 int64_t SharedWork::progress() {
   return data::SpooledFile::pages_so_far();
+}
+
+bool data::is_work_shared() {
+  return current_work != nullptr;
 }
 
 std::string data::text_once(const std::string& what, const std::vector<std::string>& paths,

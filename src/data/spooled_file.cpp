@@ -14,9 +14,9 @@
 #include <system_error>
 
 #include "data/file_pool.hpp"
-#include "data/once.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/data/once.hpp"
 
 namespace lockstep::data {
 namespace {

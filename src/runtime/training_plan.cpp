@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "lockstep/core/error.hpp"
+#include "lockstep/data/once.hpp"
 #include "lockstep/models/registry.hpp"
 
 namespace lockstep {
@@ -114,7 +115,12 @@ TrainingPlan open_plan(const Recipe& recipe, Inheritance inherited,
   if (recipe.data.path.empty()) {
     refuse("no data is named; give --data PATH, or --data synthetic to try things out");
   }
-  add_model_assets(recipe.model, inherited.assets);
+  if (recipe.model.is_file()) {
+    inherited.assets = data::value_once("assets", {recipe.model.name}, [&] {
+      add_model_assets(recipe.model, inherited.assets);
+      return std::move(inherited.assets);
+    });
+  }
   DataRequest request = request_for(recipe, inherited.assets, DataUse::training);
   request.schema = std::move(inherited.schema);
   request.is_from_other_run = inherited.is_from_other_run;

@@ -2,12 +2,14 @@
 
 import gzip
 import os
+import tarfile
 
 import pytest
 from faults import ENDLESS, fault, logged_lines, tiny, wait_for
 from hosts import NAMES, Hosts, why_hosts_cannot_start
 from layouts import result
-from runner import checkpoints, finish
+from onnx_files import OnnxFiles
+from runner import ROOT, checkpoints, finish
 
 # 150,000 parameters: several messages and buckets.
 RECIPE = tiny(hidden="300,300", synthetic_shape=200, clip_norm=0.5, ema_decay=0.9, steps=8)
@@ -76,27 +78,59 @@ def test_64_ranks_give_the_result_of_one_process(lockstep, tmp_path):
     assert result(lockstep, tmp_path / "many", recipe, *ways) == expected
 
 
-def test_only_rank_0_unpacks_tokenises_and_checks_the_data(lockstep, tmp_path):
-    """Rank 1 cannot read the files. They are too small for it to have a share of their hashes."""
-    text = tmp_path / "text.txt"
-    text.write_text("To be, or not to be, that is the question.\n" * 50)
-    tokens = tmp_path / "tokens.bin.gz"
-    tokens.write_bytes(gzip.compress(bytes(range(1, 256)) * 8))
-    gpt = {"model": "gpt", "layers": 1, "heads": 1, "width": 8, "context": 8, "batch": 4}
-    gpt |= {"grain": 2, "steps": 2, "threads": 1}
-    for data, options, call in ((text, gpt, "pread"), (tokens, gpt | {"tokens": "bytes"}, "read")):
-        expected = lockstep.train(tmp_path / f"one-{call}", data=data, **options)
-        env = fault(call, path=data, rank=1, errno=5)
-        assert lockstep.train(tmp_path / call, data=data, np=2, env=env, **options) == expected
-        env = fault(call, path=data, rank=0, errno=5)
-        job = lockstep(
-            "train", out=tmp_path / "x", data=data, np=2, env=env, expect=None, **options
-        )
-        assert str(data) in job.stderr
+GPT = {"model": "gpt", "layers": 1, "heads": 1, "width": 8, "context": 8}
+
+
+# Each of these gives a recipe, and the call that reads its input whole.
+def text(folder):
+    path = folder / "text.txt"
+    path.write_text("To be, or not to be, that is the question.\n" * 50)
+    return GPT | {"data": path}, {"call": "pread", "path": path}
+
+
+def gzipped_tokens(folder):
+    path = folder / "tokens.bin.gz"
+    path.write_bytes(gzip.compress(bytes(range(1, 256)) * 8))
+    return GPT | {"data": path, "tokens": "bytes"}, {"call": "read", "path": path}
+
+
+def table(folder):
+    """The codes have it parsed twice. Telling its format takes a few reads on any rank."""
+    path = folder / "table.csv"
+    rows = (f"{i % 7},5;00{i % 3};{['é', 'b', ''][i % 3]};{i % 2}\n" for i in range(100_000))
+    path.write_text("size;code;kind;label\n" + "".join(rows), encoding="cp1252")
+    recipe = {"data": path, "encoding": "cp1252", "category_columns": "code", "hidden": 3}
+    return recipe, {"call": "pread", "path": path, "nth": 30}
+
+
+def photos(folder):
+    with tarfile.open(ROOT / "tests/fixtures/photos.tar.xz") as archive:
+        archive.extractall(folder)
+    recipe = {"data": folder / "photos", "image_size": 8, "hidden": 3}
+    return recipe, {"call": "readdir", "path": folder / "photos*"}
+
+
+def onnx_model(folder):
+    recipe = OnnxFiles(folder).recipe("mlp-dynamo")
+    return recipe, {"call": "pread", "path": recipe["model"]}
+
+
+@pytest.mark.parametrize("case", [text, gzipped_tokens, table, photos, onnx_model])
+def test_only_rank_0_reads_a_whole_input(lockstep, tmp_path, case):
+    """The files are too small for rank 1 to have a share of their hashes."""
+    recipe, reading = case(tmp_path)
+    recipe |= {"batch": 4, "grain": 2, "steps": 2, "threads": 1}
+    expected = lockstep.train(tmp_path / "one", **recipe)
+    env = fault(**reading, rank=1, errno=5)
+    assert lockstep.train(tmp_path / "two", np=2, env=env, **recipe) == expected
+    env = fault(**reading, rank=0, errno=5)
+    job = lockstep("train", out=tmp_path / "x", np=2, env=env, expect=None, **recipe)
+    assert job.returncode != 0
+    assert str(reading["path"]).rstrip("*") in job.stderr
 
 
 def test_a_rank_that_is_slow_to_open_its_data_is_no_hang(lockstep, tmp_path):
-    table = tmp_path / "table.csv"
-    table.write_text("a,label\n" + "".join(f"{i},{i % 2}\n" for i in range(16)))
-    env = fault("pread", path=table, rank=1, nth=1, seconds=6)
-    lockstep("train", out=tmp_path / "run", np=2, env=env, data=table, steps=2, hang_timeout=3)
+    path = tmp_path / "table.csv"
+    path.write_text("a,label\n" + "".join(f"{i},{i % 2}\n" for i in range(16)))
+    env = fault("pread", path=path, rank=1, nth=1, seconds=6)
+    lockstep("train", out=tmp_path / "run", np=2, env=env, data=path, steps=2, hang_timeout=3)

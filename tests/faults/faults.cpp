@@ -7,6 +7,7 @@
 //   FAULT_WHILE  only while this file exists
 //   FAULT_NTH    only the nth of those, from 1    MPI_Isend sends a wrong value instead.
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -99,6 +100,10 @@ ssize_t read(int descriptor, void* bytes, size_t count) {
 
 ssize_t pread(int descriptor, void* bytes, size_t count, off_t offset) {
   return spoil("pread", descriptor) ? -1 : REAL(pread)(descriptor, bytes, count, offset);
+}
+
+dirent* readdir(DIR* folder) {
+  return spoil("readdir", dirfd(folder)) ? nullptr : REAL(readdir)(folder);
 }
 
 int fsync(int descriptor) {

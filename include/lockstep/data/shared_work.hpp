@@ -11,10 +11,10 @@
 
 namespace lockstep {
 
-// The results of the passes over whole files that opening data takes: unpacking, tokenising and
-// checking. While an instance exists, the process's readers leave their results in it, and skip
-// each pass whose result it has. So one rank can do the work for all. A key holds the stamps of its
-// files, so a node with its own copy finds none and does the work itself.
+// The results of the passes over whole files that opening data takes: listing, unpacking, parsing,
+// tokenising and checking. While an instance exists, the process's readers leave their results in
+// it, and skip each pass whose result it has. So one rank can do the work for all. A key holds the
+// stamps of its files, so a node with its own copy finds none and does the work itself.
 class SharedWork {
  public:
   SharedWork();
@@ -32,8 +32,8 @@ class SharedWork {
   std::map<std::string, std::string> texts;
   std::map<std::string, std::shared_ptr<const Storage>> files;
 
-  static constexpr int64_t piece_bytes = 1
-                                         << 22;  // that `read_next` is asked for, but for the last
+  // What `read_next` is asked for, but for the last piece.
+  static constexpr int64_t piece_bytes = 1 << 22;
 };
 
 }  // namespace lockstep

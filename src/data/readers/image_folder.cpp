@@ -10,6 +10,7 @@
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/data/once.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {
@@ -22,6 +23,7 @@ struct Listing {
   Paths folders;
   Paths others;
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Listing, images, folders, others)
 
 // Formats that are not decoded count too, so that they are refused rather than left out. A TIFF
 // counts only by its ending, as cameras' raw files and GDAL's overviews start like one.
@@ -37,7 +39,7 @@ bool counts_as_image(const fs::path& path) {
 }
 
 // Without hidden entries, and sorted, as no file system promises an order.
-Listing list(const std::string& folder) {
+Listing read_listing(const std::string& folder) {
   Listing listing;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error); !error && entry != end(entry);
@@ -60,6 +62,10 @@ Listing list(const std::string& folder) {
   std::ranges::sort(listing.folders);
   std::ranges::sort(listing.others);
   return listing;
+}
+
+Listing list(const std::string& folder) {
+  return value_once("listing", {folder}, [&] { return read_listing(folder); });
 }
 
 // Adds the files in the folder and below it to `all`. Returns the number of images.

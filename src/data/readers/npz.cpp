@@ -8,10 +8,10 @@
 #include <filesystem>
 
 #include "data/file_pool.hpp"
-#include "data/once.hpp"
 #include "data/readers/named_arrays.hpp"
 #include "data/spooled_file.hpp"
 #include "lockstep/core/error.hpp"
+#include "lockstep/data/once.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {

@@ -3,13 +3,24 @@
 #include "data/tables/csv.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "data/tables/parsed_table.hpp"
 #include "data/utf8_storage.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/data/once.hpp"
 
 namespace lockstep::data {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CsvLayout, delimiter, width, names, first_line, title_lines,
+                                   starts_with_text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Parsing, mark, text_columns, skipped_lines)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Spelling, text, count, line)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ColumnProfile, spellings, overflow_line, numbers, first, largest,
+                                   is_whole, counts_up, unit, other_unit_line, marks_lines)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ParsedTable, path, names, columns, rows, delimiter)
+
 namespace {
 
 void check_width(const Record& record, const CsvLayout& layout, const std::string& path) {
@@ -47,6 +58,22 @@ ParsedTable parse_csv(const Storage& text, const std::string& path, const CsvLay
   return builder.finish();
 }
 
+// `open` gives the file as UTF-8. It is not called where another rank has parsed the file.
+ParsedTable parse_csv_once(const std::function<StoragePointer()>& open, const std::string& path,
+                           const CsvLayout& layout, const Parsing& parsing,
+                           const Names& missing_values) {
+  std::optional<ParsedTable> own;
+  const auto parsed = [&]() -> const ParsedTable& {
+    return own ? *own : own.emplace(parse_csv(*open(), path, layout, parsing, missing_values));
+  };
+  std::string what = "table ";
+  nlohmann::json::to_msgpack(nlohmann::json::array({layout, parsing}), what);
+  ParsedTable table = value_once(what, {path}, [&] { return parsed(); });
+  table.cells = file_once(what, {path}, [&] { return parsed().cells; });
+  // If the file changed between the two calls, one half came from elsewhere and may not fit.
+  return own ? std::move(*own) : std::move(table);
+}
+
 }  // namespace
 
 // UTF-16 and UTF-32 are full of zero bytes, so they are told by their byte-order mark.
@@ -59,16 +86,22 @@ bool is_text(const Storage& storage) {
 
 FileContents read_csv(StoragePointer storage, const std::string& path, const DataRequest& request) {
   const ReadingOptions& options = request.recipe.reading;
-  storage = as_utf8(std::move(storage), path, options.encoding);
-  const CsvLayout layout = find_header(find_delimiter(*storage, path), path, request);
+  StoragePointer text;
+  const auto open = [&] {
+    return text ? text : text = as_utf8(std::move(storage), path, options.encoding);
+  };
+  const CsvLayout layout =
+      value_once(fmt::format("header {}", static_cast<int>(request.use)), {path},
+                 [&] { return find_header(find_delimiter(*open(), path), path, request); });
   auto table = std::make_shared<ParsedTable>(
-      parse_csv(*storage, path, layout, {options.decimal_mark}, options.missing_values));
+      parse_csv_once(open, path, layout, {options.decimal_mark}, options.missing_values));
   if (table->rows == 0) {
     refuse("{} has no samples below its header", path);
   }
   table->parse = [path, layout, encoding = options.encoding,
                   missing = options.missing_values](const Parsing& parsing) {
-    return parse_csv(*as_utf8(open_storage(path), path, encoding), path, layout, parsing, missing);
+    const auto reopen = [&] { return as_utf8(open_storage(path), path, encoding); };
+    return parse_csv_once(reopen, path, layout, parsing, missing);
   };
   FileContents contents = {.format = layout.delimiter == '\t' ? "TSV" : "CSV",
                            .axes = Axes::model_order,

@@ -72,7 +72,7 @@ TableBuilder::TableBuilder(ParsedTable outline, int64_t width, const Parsing& pa
       indices_(width),
       row_(width + 1) {
   table_.columns.resize(width);
-  table_.cells = std::make_shared<SpooledFile>(table_.path);
+  table_.cells = cells_ = std::make_shared<SpooledFile>(table_.path);
   for (const int64_t column : parsing.text_columns) {
     is_text_.at(column) = true;
   }
@@ -84,7 +84,7 @@ TableBuilder::TableBuilder(ParsedTable outline, int64_t width, const Parsing& pa
 }
 
 ParsedTable TableBuilder::finish() {
-  table_.cells->finish();
+  cells_->finish();
   return std::move(table_);
 }
 
@@ -168,7 +168,7 @@ void TableBuilder::store_text(const std::string& text) {
 void TableBuilder::store(Cell cell) {
   row_[column_++] = cell;
   if (column_ + 1 == row_.size()) {
-    table_.cells->append(std::as_bytes(std::span(row_)));
+    cells_->append(std::as_bytes(std::span(row_)));
     ++table_.rows;
   }
 }

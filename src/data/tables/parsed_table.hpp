@@ -59,8 +59,8 @@ struct ParsedTable {
   Names names;  // empty without a header
   std::vector<ColumnProfile> columns;
   int64_t rows = 0;
-  std::shared_ptr<SpooledFile> cells;  // {rows, width + 1} Cells; the last is the row's line
-  char delimiter = '\0';               // none in a binary file, where line n is row n - 1
+  StoragePointer cells;   // {rows, width + 1} Cells; the last is the row's line
+  char delimiter = '\0';  // none in a binary file, where line n is row n - 1
   // Reads the file again. No file stays open in between, as a set may have thousands.
   std::function<ParsedTable(const Parsing&)> parse;
 
@@ -97,6 +97,7 @@ class TableBuilder {
   void store(Cell cell);
 
   ParsedTable table_;
+  std::shared_ptr<SpooledFile> cells_;
   const Parsing& parsing_;
   const Names& missing_texts_;
   std::vector<double> missing_numbers_;

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "data/once.hpp"
 #include "data/readers/readers.hpp"
 #include "data/text/text_file.hpp"
 #include "data/tokenizers/tokenizers.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/data/once.hpp"
 #include "lockstep/formats/encoding.hpp"
 
 namespace lockstep::data {

@@ -5,9 +5,9 @@
 #include <map>
 #include <mutex>
 
-#include "data/once.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
+#include "lockstep/data/once.hpp"
 #include "lockstep/formats/atomic_file.hpp"
 
 namespace lockstep::data {

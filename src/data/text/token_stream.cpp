@@ -5,7 +5,6 @@
 #include <iterator>
 #include <utility>
 
-#include "data/once.hpp"
 #include "data/readers/readers.hpp"
 #include "data/spooled_file.hpp"
 #include "data/text/text_file.hpp"
@@ -13,6 +12,7 @@
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/data/once.hpp"
 #include "lockstep/formats/decode.hpp"
 #include "lockstep/formats/encoding.hpp"
 

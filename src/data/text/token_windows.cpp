@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "data/dataset_kinds.hpp"
-#include "data/once.hpp"
 #include "data/order.hpp"
 #include "data/text/token_stream.hpp"
 #include "lockstep/core/error.hpp"
 #include "lockstep/core/hash.hpp"
 #include "lockstep/core/random.hpp"
 #include "lockstep/core/text.hpp"
+#include "lockstep/data/once.hpp"
 
 namespace lockstep::data {
 namespace {
