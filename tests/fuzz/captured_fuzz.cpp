@@ -26,7 +26,8 @@ std::string file_around(const std::string& text) {
       end += bytes;
     }
   }
-  const std::string json = header.dump();
+  // The parser stops at a NUL, so any bytes may follow one.
+  const std::string json = header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   const auto length = static_cast<int64_t>(json.size());
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json +
          std::string(end, '\0');
