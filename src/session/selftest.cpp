@@ -115,17 +115,21 @@ std::string hash_of_training(World& world, const Hardware& hardware, const Recip
 
 Faults check_promise(World& world, const Hardware& hardware, World& alone,
                      const Hardware& alone_hardware) {
+  const Trial trials[] = {{.grains_in_flight = 5},
+                          {.grains_in_flight = 2, .restart_step = 2},
+                          {.grains_in_flight = 2, .restart_step = 2, .saves_memory = true}};
   Faults faults;
   for (const Recipe& recipe : small_recipes()) {
     std::string expected;
     world.together([&] { expected = hash_of_training(alone, alone_hardware, recipe, {}); });
-    for (const Trial trial : {Trial{5}, Trial{2, 2, true}}) {
+    for (const Trial& trial : trials) {
       if (hash_of_training(world, hardware, recipe, trial) != expected) {
         faults.push_back(fmt::format(
-            "{} in {} precision on {} with {} in flight{} gave other bits than this rank alone",
+            "{} in {} precision on {} with {} in flight{}{} gave other bits than this rank alone",
             recipe.model.name, recipe.precision == Precision::fp32 ? "full" : "half",
             counted(world.size(), "rank"), counted(trial.grains_in_flight, "grain"),
-            trial.saves_memory ? ", sharding, recomputation and a restart" : ""));
+            trial.saves_memory ? ", sharding, recomputation" : "",
+            trial.restart_step > 0 ? " and a restart" : ""));
       }
     }
   }
@@ -140,7 +144,7 @@ Faults check_golden(World& alone, HardwareOptions options, const SelftestOptions
   Faults faults;
   for (const GoldenRun& run : golden_runs()) {
     selection.announce(run.name);
-    hashes[run.name] = hash_of_training(alone, cpu, run.recipe, {2});
+    hashes[run.name] = hash_of_training(alone, cpu, run.recipe, {.grains_in_flight = 2});
     if (hashes[run.name] != run.state_hash) {
       faults.push_back(fmt::format("{} gave the state hash {}, not {}", run.name, hashes[run.name],
                                    run.state_hash));
