@@ -62,6 +62,9 @@ ParsedTable parse_csv(const Storage& text, const std::string& path, const CsvLay
 ParsedTable parse_csv_once(const std::function<StoragePointer()>& open, const std::string& path,
                            const CsvLayout& layout, const Parsing& parsing,
                            const Names& missing_values) {
+  if (!is_work_shared()) {
+    return parse_csv(*open(), path, layout, parsing, missing_values);
+  }
   std::optional<ParsedTable> own;
   const auto parsed = [&]() -> const ParsedTable& {
     return own ? *own : own.emplace(parse_csv(*open(), path, layout, parsing, missing_values));
