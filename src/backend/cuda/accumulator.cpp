@@ -28,7 +28,7 @@ int64_t quantum_count(const ModelSpec& spec) {
 
 std::vector<int32_t> parameters_by_chunk(const ModelSpec& spec, int64_t floats) {
   std::vector<int32_t> parameters(floats / floats_per_chunk);
-  for (size_t i = 0; i < spec.parameters.size() && floats > 0; ++i) {
+  for (size_t i = 0; i < spec.parameters.size(); ++i) {
     const TensorSpec& parameter = spec.parameters[i];
     std::fill_n(parameters.begin() + parameter.offset / floats_per_chunk,
                 ceil_div(parameter.size(), floats_per_chunk), static_cast<int32_t>(i));
@@ -53,8 +53,6 @@ Accumulator::Accumulator(const ModelSpec& spec, const StateLayout& layout, int r
       parts_(uploaded(tensor_parts(spec, layout), stream, wait_)),
       part_squares_(Memory::on_device(bytes_of<double>(part_count_))),
       gradient_(Memory::on_device(bytes_of<float>(converted_.count))),
-      parameter_by_chunk_(uploaded(
-          parameters_by_chunk(spec, gathers_gradient() ? converted_.count : 0), stream, wait_)),
       quantum_by_parameter_(Memory::on_device(bytes_of<double>(quantum_count(spec)))),
       quantum_on_host_(Memory::pinned(quantum_by_parameter_.bytes())),
       digest_offset_(bytes_of<double>(std::ssize(spec.parameters))),
@@ -64,7 +62,12 @@ Accumulator::Accumulator(const ModelSpec& spec, const StateLayout& layout, int r
       quanta_offset_(totals_offset_ + round_up(spec.totals * total_bytes, alignment_bytes)),
       sums_(Memory::on_device(quanta_offset_ + bytes_of<uint64_t>(summed_.count))),
       sums_on_host_(Memory::pinned(totals_offset_ + spec.reported_totals * total_bytes)) {
-  stream_.clear(gradient_.as(), gradient_.bytes());  // sum_squares() converts no padding
+  if (gathers_gradient()) {
+    parameter_by_chunk_ = uploaded(parameters_by_chunk(spec, converted_.count), stream, wait_);
+  } else {
+    // The update reads the padding between tensors, which sum_squares() never writes.
+    stream_.clear(gradient_.as(), gradient_.bytes());
+  }
   if (layout.sharding() == Sharding::full) {
     zeros_ = Memory::on_device(
         bytes_of<uint64_t>(std::min(spec.parameter_floats, StateLayout::Part::max_floats)));

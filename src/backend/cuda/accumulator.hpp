@@ -41,7 +41,7 @@ class Accumulator : public ReducerBackend {
   HostSums fetch() override;
 
  private:
-  // Otherwise no other rank waits for the floats, and sum_squares() converts the sums.
+  // Whether the ranks exchange converted shards. If not, sum_squares() converts the sums to floats.
   bool gathers_gradient() const { return ranks_ > 1 && !layout_.is_sharded(); }
 
   const ModelSpec& spec_;

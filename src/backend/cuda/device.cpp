@@ -31,7 +31,7 @@ class CudaDevice : public Device {
         info_(std::move(gpu.info)),
         workers_(gpu.ranks_on_gpu, wait_),
         comm_(make_communicator(world, options, main_, wait_)) {
-    // The first worker has its workspace already.
+    // The plan counts each worker's workspace, and the first one's is allocated already.
     info_.memory_bytes = usable_memory() / gpu.ranks_on_gpu + cublas_workspace_bytes;
   }
 
